@@ -1,0 +1,212 @@
+//! The two ends of a ring. Each keeps its own counts, and never reads them back from the guest.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use crate::{Entry, Error, GuestRam, Layout, Result, Ring, Span};
+
+/// The reading end. Entries are first taken, then retired, which hands their slots back.
+#[derive(Clone, Debug)]
+pub struct Consumer<T> {
+    ring: Ring<T>,
+    taken: u32,
+    retired: u32,
+    /// The stock tail as last read, made free-running.
+    known_tail: u32,
+}
+
+impl<T: Entry> Consumer<T> {
+    pub fn new(ring: Ring<T>) -> Self {
+        Self::starting_at(ring, 0)
+    }
+
+    /// An end that has already retired `count` entries.
+    pub fn starting_at(ring: Ring<T>, count: u32) -> Self {
+        Self {
+            ring,
+            taken: count,
+            retired: count,
+            known_tail: count,
+        }
+    }
+
+    #[inline]
+    pub fn ring(&self) -> &Ring<T> {
+        &self.ring
+    }
+
+    /// The number of the next entry to be taken.
+    #[inline]
+    pub fn position(&self) -> u32 {
+        self.taken
+    }
+
+    /// Entries taken but not yet retired.
+    #[inline]
+    pub fn in_flight(&self) -> u32 {
+        self.taken.wrapping_sub(self.retired)
+    }
+
+    /// The slot of the next entry, if the producer has published it.
+    #[inline]
+    pub fn peek<'a>(&mut self, ram: &'a GuestRam) -> Result<Option<Span<'a>>> {
+        match self.ring.layout() {
+            Layout::Fast if self.in_flight() == self.ring.entries() => Ok(None),
+            Layout::Fast => self.stamped(ram, self.taken),
+            Layout::Stock => {
+                if self.known_tail == self.taken {
+                    self.known_tail = self.stock_tail(ram)?;
+                }
+                (self.known_tail != self.taken)
+                    .then(|| self.ring.slot(ram, self.taken))
+                    .transpose()
+            }
+        }
+    }
+
+    /// Moves past the entry that [`Self::peek`] returned.
+    #[inline]
+    pub fn take(&mut self) {
+        self.taken = self.taken.wrapping_add(1);
+    }
+
+    /// Hands the oldest `count` slots that were taken back to the producer.
+    #[inline]
+    pub fn retire(&mut self, ram: &GuestRam, count: u32) -> Result<()> {
+        self.retired = self.retired.wrapping_add(count.min(self.in_flight()));
+        ram.word(self.ring.head_address())?
+            .store(self.retired & self.ring.counter_mask(), Release);
+        Ok(())
+    }
+
+    /// Entries published but not yet taken.
+    pub fn waiting(&self, ram: &GuestRam) -> Result<u32> {
+        if self.ring.layout() == Layout::Stock {
+            return Ok(self.stock_tail(ram)?.wrapping_sub(self.taken));
+        }
+        // Stamps are published in order, so the valid ones are a prefix.
+        let (mut at_least, mut at_most) = (0, self.ring.entries() - self.in_flight());
+        while at_least < at_most {
+            let middle = at_least + (at_most - at_least) / 2;
+            match self.stamped(ram, self.taken.wrapping_add(middle))? {
+                Some(_) => at_least = middle + 1,
+                None => at_most = middle,
+            }
+        }
+        Ok(at_least)
+    }
+
+    /// The fixed parts of all entries that are published and not retired, oldest first.
+    pub fn outstanding<'a>(
+        &'a self,
+        ram: &'a GuestRam,
+    ) -> Result<impl ExactSizeIterator<Item = Result<T>> + 'a> {
+        let count = self.in_flight() + self.waiting(ram)?;
+        Ok((0..count).map(move |n| self.ring.slot(ram, self.retired.wrapping_add(n))?.read(0)))
+    }
+
+    /// Forgets everything that was posted, as a move to RESET does.
+    pub fn discard(&mut self, ram: &GuestRam) -> Result<()> {
+        match self.ring.layout() {
+            Layout::Fast => {
+                self.taken = self.taken.wrapping_add(self.waiting(ram).unwrap_or(0));
+                self.retire(ram, self.in_flight())
+            }
+            // The stock guest zeroes both counters itself.
+            Layout::Stock => {
+                (self.taken, self.retired, self.known_tail) = (0, 0, 0);
+                Ok(())
+            }
+        }
+    }
+
+    #[inline]
+    fn stamped<'a>(&self, ram: &'a GuestRam, n: u32) -> Result<Option<Span<'a>>> {
+        let slot = self.ring.slot(ram, n)?;
+        Ok((slot.word(T::STAMP)?.load(Acquire) == n.wrapping_add(1)).then_some(slot))
+    }
+
+    fn stock_tail(&self, ram: &GuestRam) -> Result<u32> {
+        let mask = self.ring.counter_mask();
+        let tail = ram.word(self.ring.stock_tail_address())?.load(Acquire);
+        let used = tail.wrapping_sub(self.retired) & mask;
+        if tail > mask || used > self.ring.entries() || used < self.in_flight() {
+            return Err(Error::Counter(tail));
+        }
+        Ok(self.retired.wrapping_add(used))
+    }
+}
+
+/// The writing end.
+#[derive(Clone, Debug)]
+pub struct Producer<T> {
+    ring: Ring<T>,
+    published: u32,
+    /// The consumer's head as last read, made free-running.
+    known_head: u32,
+}
+
+impl<T: Entry> Producer<T> {
+    pub fn new(ring: Ring<T>) -> Self {
+        Self::starting_at(ring, 0)
+    }
+
+    /// An end whose first `count` entries are already published and retired.
+    pub fn starting_at(ring: Ring<T>, count: u32) -> Self {
+        Self {
+            ring,
+            published: count,
+            known_head: count,
+        }
+    }
+
+    #[inline]
+    pub fn ring(&self) -> &Ring<T> {
+        &self.ring
+    }
+
+    /// The number of the next entry to be published.
+    #[inline]
+    pub fn position(&self) -> u32 {
+        self.published
+    }
+
+    /// Entries that the consumer has not retired, by its head as it is now.
+    pub fn unconsumed(&self, ram: &GuestRam) -> Result<u32> {
+        let mask = self.ring.counter_mask();
+        let head = ram.word(self.ring.head_address())?.load(Acquire);
+        let used = self.published.wrapping_sub(head) & mask;
+        if head > mask || used > self.ring.entries() {
+            return Err(Error::Counter(head));
+        }
+        Ok(used)
+    }
+
+    /// Publishes an entry made of `header` and the bytes of `body`, or fails with [`Error::Full`].
+    #[inline]
+    pub fn push(&mut self, ram: &GuestRam, mut header: T, body: &[u8]) -> Result<()> {
+        if self.published.wrapping_sub(self.known_head) == self.ring.entries() {
+            let unconsumed = self.unconsumed(ram)?;
+            if unconsumed == self.ring.entries() {
+                return Err(Error::Full);
+            }
+            self.known_head = self.published.wrapping_sub(unconsumed);
+        }
+        let slot = self.ring.slot(ram, self.published)?;
+        let signal = match self.ring.layout() {
+            Layout::Stock => ram.word(self.ring.stock_tail_address())?,
+            Layout::Fast => {
+                // Until the entry is whole, its stamp must be anything but the awaited one.
+                header.as_mut_bytes()[T::STAMP..][..4]
+                    .copy_from_slice(&self.published.to_ne_bytes());
+                slot.word(T::STAMP)?
+            }
+        };
+        if !body.is_empty() {
+            slot.write(size_of::<T>(), body)?;
+        }
+        slot.write(0, &header)?;
+        self.published = self.published.wrapping_add(1);
+        signal.store(self.published & self.ring.counter_mask(), Release);
+        Ok(())
+    }
+}

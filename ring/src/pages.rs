@@ -1,0 +1,77 @@
+//! Page directories: how a guest lists the pages of a ring or a memory region.
+
+use crate::abi::{ADDRESSES_PER_PAGE, MAX_PAGES, PAGE_SIZE};
+use crate::{Error, GuestRam, Result, Span};
+
+/// A private copy of a page directory. Each page was in guest RAM when it was read.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PageList(Vec<u64>);
+
+impl PageList {
+    /// An empty list that can be reloaded with up to `pages` pages without allocating.
+    pub fn with_capacity(pages: usize) -> Self {
+        Self(Vec::with_capacity(pages))
+    }
+
+    /// Copies the first `count` pages of the directory at `directory`.
+    pub fn read(ram: &GuestRam, directory: u64, count: u64) -> Result<Self> {
+        let mut list = Self::default();
+        list.reload(ram, directory, count)?;
+        Ok(list)
+    }
+
+    /// Like [`Self::read`], in place. After an error the list is empty.
+    pub fn reload(&mut self, ram: &GuestRam, directory: u64, count: u64) -> Result<()> {
+        self.0.clear();
+        self.append(ram, directory, count)
+            .inspect_err(|_| self.0.clear())
+    }
+
+    fn append(&mut self, ram: &GuestRam, directory: u64, count: u64) -> Result<()> {
+        if !(1..=MAX_PAGES).contains(&count) {
+            return Err(Error::PageCount(count));
+        }
+        let directory = page(ram, directory)?;
+        self.0.reserve_exact(count as usize);
+        for table_index in 0..count.div_ceil(ADDRESSES_PER_PAGE) {
+            let table = page(ram, directory.read(table_index as usize * 8)?)?;
+            let listed = ADDRESSES_PER_PAGE.min(count - table_index * ADDRESSES_PER_PAGE);
+            for index in 0..listed as usize {
+                let address = table.read(index * 8)?;
+                page(ram, address)?;
+                self.0.push(address);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn addresses(&self) -> &[u64] {
+        &self.0
+    }
+
+    /// Up to `len` bytes from byte `offset` of the listed pages: as many as are adjacent in RAM.
+    #[inline]
+    pub fn span_up_to<'a>(&self, ram: &'a GuestRam, offset: u64, len: u64) -> Result<Span<'a>> {
+        let pages = self.0.get((offset / PAGE_SIZE) as usize..);
+        let (first, later) = pages
+            .and_then(<[u64]>::split_first)
+            .ok_or(Error::OutOfBounds)?;
+        let start = first + offset % PAGE_SIZE;
+        let mut adjacent = PAGE_SIZE - offset % PAGE_SIZE;
+        for &next in later {
+            if adjacent >= len || next != start.wrapping_add(adjacent) {
+                break;
+            }
+            adjacent += PAGE_SIZE;
+        }
+        ram.span_up_to(start, adjacent.min(len))
+    }
+}
+
+#[inline]
+fn page(ram: &GuestRam, address: u64) -> Result<Span<'_>> {
+    if !address.is_multiple_of(PAGE_SIZE) {
+        return Err(Error::Misaligned(address));
+    }
+    ram.span(address, PAGE_SIZE)
+}

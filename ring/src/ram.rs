@@ -1,0 +1,259 @@
+//! Bounds-checked access to guest RAM. Every raw pointer into it stays in this module.
+//!
+//! The guest may write any byte at any time, so no reference to its bytes is ever made (atomics
+//! aside), and what the device acts on is read with loads that the compiler cannot repeat.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, Debug)]
+struct Region {
+    start: u64,
+    len: u64,
+    host: *mut u8,
+}
+
+/// One version of a guest's memory map.
+///
+/// Objects keep guest addresses and look them up on each use, so replacing the map is all that
+/// it takes to follow a hot-plug, and memory that left can never be reached.
+#[derive(Clone, Debug, Default)]
+pub struct GuestRam {
+    /// Sorted by address.
+    regions: Box<[Region]>,
+    memory: GuestMemoryMmap,
+}
+
+// SAFETY: the pointers lead into mappings that `memory` keeps alive, and which are made to be
+// shared between threads.
+unsafe impl Send for GuestRam {}
+// SAFETY: as for `Send`; `GuestRam` itself is immutable.
+unsafe impl Sync for GuestRam {}
+
+impl GuestRam {
+    /// Regions that are not both readable and writable are left out.
+    pub fn new(memory: GuestMemoryMmap) -> Self {
+        const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+        let regions = memory
+            .iter()
+            .filter(|region| region.prot() & READ_WRITE == READ_WRITE)
+            .map(|region| Region {
+                start: region.start_addr().0,
+                len: region.len(),
+                host: region.as_ptr(),
+            })
+            .collect();
+        Self { regions, memory }
+    }
+
+    /// The mappings, with the files behind them.
+    pub fn memory(&self) -> &GuestMemoryMmap {
+        &self.memory
+    }
+
+    /// Up to `len` bytes at `address`: fewer where its region ends.
+    #[inline]
+    pub fn span_up_to(&self, address: u64, len: u64) -> Result<Span<'_>> {
+        // Most guests have a region or two, where a scan beats a search.
+        let candidates = match self.regions.len() {
+            0..=4 => &self.regions[..],
+            _ => self.last_region_from(address),
+        };
+        for region in candidates.iter().rev() {
+            let offset = address.wrapping_sub(region.start);
+            if offset < region.len {
+                return Ok(Span {
+                    // SAFETY: the offset lies inside the region's mapping.
+                    start: unsafe { region.host.add(offset as usize) },
+                    len: len.min(region.len - offset) as usize,
+                    memory: PhantomData,
+                });
+            }
+        }
+        Err(Error::Unmapped(address))
+    }
+
+    fn last_region_from(&self, address: u64) -> &[Region] {
+        let end = self.regions.partition_point(|r| r.start <= address);
+        &self.regions[end.saturating_sub(1)..end]
+    }
+
+    /// Exactly `len` bytes at `address`, all in one region.
+    #[inline]
+    pub fn span(&self, address: u64, len: u64) -> Result<Span<'_>> {
+        let span = self.span_up_to(address, len)?;
+        if span.len as u64 == len {
+            Ok(span)
+        } else {
+            Err(Error::Unmapped(address.wrapping_add(span.len as u64)))
+        }
+    }
+
+    #[inline]
+    pub fn word(&self, address: u64) -> Result<&AtomicU32> {
+        self.span(address, 4)?.word(0)
+    }
+
+    /// Copies a value out, once. See [`Span::read`].
+    #[inline]
+    pub fn read<T: FromBytes + IntoBytes>(&self, address: u64) -> Result<T> {
+        self.span(address, size_of::<T>() as u64)?.read(0)
+    }
+
+    #[inline]
+    pub fn write<T: IntoBytes + Immutable + ?Sized>(&self, address: u64, value: &T) -> Result<()> {
+        self.span(address, size_of_val(value) as u64)?
+            .write(0, value)
+    }
+}
+
+/// Bytes that are adjacent in the daemon's address space.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    start: *mut u8,
+    len: usize,
+    memory: PhantomData<&'a ()>,
+}
+
+/// Lets the daemon's own buffers be one end of a copy.
+impl<'a> From<&'a mut [u8]> for Span<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self {
+            start: bytes.as_mut_ptr(),
+            len: bytes.len(),
+            memory: PhantomData,
+        }
+    }
+}
+
+impl<'a> Span<'a> {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline]
+    pub fn part(&self, offset: usize, len: usize) -> Result<Span<'a>> {
+        if offset > self.len || len > self.len - offset {
+            return Err(Error::OutOfBounds);
+        }
+        Ok(Self {
+            // SAFETY: the offset lies inside this span, or at its end.
+            start: unsafe { self.start.add(offset) },
+            len,
+            memory: PhantomData,
+        })
+    }
+
+    #[inline]
+    fn aligned<T>(&self, offset: usize) -> Result<*mut T> {
+        let pointer = self.part(offset, size_of::<T>())?.start.cast::<T>();
+        if pointer.is_aligned() {
+            Ok(pointer)
+        } else {
+            Err(Error::Misaligned(offset as u64))
+        }
+    }
+
+    #[inline]
+    pub fn word(&self, offset: usize) -> Result<&'a AtomicU32> {
+        // SAFETY: the word is in bounds, aligned, and valid for `'a`.
+        Ok(unsafe { AtomicU32::from_ptr(self.aligned(offset)?) })
+    }
+
+    #[inline]
+    pub fn double_word(&self, offset: usize) -> Result<&'a AtomicU64> {
+        // SAFETY: the word is in bounds, aligned, and valid for `'a`.
+        Ok(unsafe { AtomicU64::from_ptr(self.aligned(offset)?) })
+    }
+
+    /// Copies a value out, once. Its size is a multiple of 4 bytes, and so must its address be.
+    #[inline]
+    pub fn read<T: FromBytes + IntoBytes>(&self, offset: usize) -> Result<T> {
+        const { assert!(size_of::<T>().is_multiple_of(4)) };
+        let source = self.part(offset, size_of::<T>())?;
+        let words = source.aligned::<u32>(0)?;
+        let mut value = T::new_zeroed();
+        let bytes = value.as_mut_bytes();
+        if size_of::<T>().is_multiple_of(8) && words.cast::<u64>().is_aligned() {
+            for (index, chunk) in bytes.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+                // SAFETY: `source` is aligned for this, and as long as `bytes`.
+                *chunk = unsafe { words.cast::<u64>().add(index).read_volatile() }.to_ne_bytes();
+            }
+        } else {
+            for (index, chunk) in bytes.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+                // SAFETY: `source` is aligned for this, and as long as `bytes`.
+                *chunk = unsafe { words.add(index).read_volatile() }.to_ne_bytes();
+            }
+        }
+        Ok(value)
+    }
+
+    /// Copies out payload, on which the device makes no decision.
+    #[inline]
+    pub fn read_payload(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        let source = self.part(offset, into.len())?;
+        Span::from(into).copy_from(source);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn write<T: IntoBytes + Immutable + ?Sized>(&self, offset: usize, value: &T) -> Result<()> {
+        let bytes = value.as_bytes();
+        let target = self.part(offset, bytes.len())?;
+        // SAFETY: both are valid for the length, and no reference points into a span.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target.start, bytes.len()) };
+        Ok(())
+    }
+
+    /// Copies as many bytes as both spans have, and returns that number. They may overlap.
+    #[inline]
+    pub fn copy_from(&self, source: Span<'_>) -> usize {
+        let len = self.len.min(source.len);
+        // SAFETY: both are valid for the length, and no reference points into a span.
+        unsafe { ptr::copy(source.start, self.start, len) };
+        len
+    }
+
+    /// Like [`Self::copy_from`], but whoever sees the last byte also sees all earlier stores.
+    #[inline]
+    pub fn copy_last_byte_last(&self, source: Span<'_>) -> usize {
+        let Some(last) = self.len.min(source.len).checked_sub(1) else {
+            return 0;
+        };
+        // SAFETY: both are valid for `last + 1` bytes, and no reference points into a span.
+        unsafe {
+            let byte = source.start.add(last).read_volatile();
+            ptr::copy(source.start, self.start, last);
+            fence(Ordering::Release);
+            self.start.add(last).write_volatile(byte);
+        }
+        last + 1
+    }
+
+    /// Starts moving the cache line at `offset` to this core.
+    #[inline]
+    pub fn prefetch(&self, offset: usize) {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        if offset < self.len {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            // SAFETY: a prefetch cannot fault, and the offset lies inside the span.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(self.start.add(offset).cast()) };
+        }
+        #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+        let _ = offset;
+    }
+}
