@@ -1,0 +1,78 @@
+//! The lab's `pvrdmad`, with one device per guest.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::mpsc::Sender;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::guest::Guest;
+use super::process::{Event, Process, tethered};
+use super::{Lab, Source, Transport};
+
+pub struct Daemon {
+    pub process: Process,
+    program: PathBuf,
+    control: PathBuf,
+    sockets: Vec<PathBuf>,
+}
+
+impl Daemon {
+    pub fn start(
+        program: PathBuf,
+        lab: &Lab,
+        guests: &[Guest],
+        run_folder: &Path,
+        events: &Sender<Event>,
+    ) -> Result<Self> {
+        let control = run_folder.join("control");
+        let mut sockets = vec![control.clone()];
+        let mut command = tethered(&program);
+        command.arg("--control").arg(&control);
+        for guest in guests {
+            let socket = guest.path("device");
+            let mut device = format!("socket={},name={}", socket.display(), guest.name());
+            device += &match guest.transport {
+                Some(Transport::VfioUser) => ",transport=vfio-user".to_owned(),
+                _ => format!(",mac={}", guest.mac(0)),
+            };
+            command.args(["--device", &device]);
+            sockets.push(socket);
+        }
+        command.args(&lab.daemon_arguments);
+        Ok(Self {
+            process: Process::spawn(command, Source::Daemon, events)?,
+            program,
+            control,
+            sockets,
+        })
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.sockets.iter().all(|socket| socket.exists())
+    }
+
+    /// The part of `pvrdmad status --json` that is about `guest`.
+    pub fn status(&self, guest: &Guest) -> Result<Value> {
+        let output = Command::new(&self.program)
+            .args(["status", "--json", "--control"])
+            .arg(&self.control)
+            .output()?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "pvrdmad status: {complaint}");
+        let status: Value = serde_json::from_slice(&output.stdout)?;
+        let mut devices = status["devices"].as_array().into_iter().flatten();
+        let device = devices.find(|device| device["name"] == guest.name());
+        device.cloned().context("the status omits the device")
+    }
+
+    /// One of the device's counters or object counts.
+    pub fn counter(&self, guest: &Guest, name: &str) -> Result<u64> {
+        let status = self.status(guest)?;
+        ["counters", "objects"]
+            .iter()
+            .find_map(|group| status[group][name].as_u64())
+            .with_context(|| format!("the device has no counter {name:?}"))
+    }
+}

@@ -1,0 +1,165 @@
+//! Real guests under QEMU, attached to one daemon. `docs/lab.md` is the manual.
+//!
+//! Fill in a [`Lab`] and call [`Lab::run`]:
+//!
+//! ```ignore
+//! let lab = Lab { guests: 3, ..Lab::default() };
+//! lab.run(&Job::Script(script), &mut lab::print)?;
+//! ```
+
+mod barrier;
+mod daemon;
+mod guest;
+mod interrupt;
+mod kit;
+mod network;
+mod process;
+mod qemu;
+mod qmp;
+mod session;
+
+use std::fmt;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+
+pub use interrupt::Interrupted;
+
+/// Guest K has the address 192.0.2.K.
+pub const MAX_GUESTS: u8 = 254;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Transport {
+    /// Our driver and provider
+    VhostUser,
+    /// Linux's vmw_pvrdma and Debian's provider
+    VfioUser,
+}
+
+impl Transport {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::VhostUser => "vhost-user",
+            Self::VfioUser => "vfio-user",
+        }
+    }
+}
+
+/// Whether the guests have Soft-RoCE. Its device is `rxe0`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rxe {
+    Off,
+    /// In place of our device; no daemon runs.
+    Instead,
+    /// As well as our device, on a virtio NIC of its own with the address 198.51.100.K.
+    Beside,
+}
+
+/// What the guests do once they are up.
+pub enum Job {
+    /// All run this script, whose folder they see at `/share`.
+    Script(PathBuf),
+    /// Guest 1 runs this script, and the others idle.
+    ScriptInFirst(PathBuf),
+    /// Guest 1 has a shell on our terminal, and the others idle.
+    Shell,
+}
+
+impl Job {
+    /// The real path of its script, if it has one.
+    fn script(&self) -> Result<Option<PathBuf>> {
+        let (Self::Script(script) | Self::ScriptInFirst(script)) = self else {
+            return Ok(None);
+        };
+        let found = script.canonicalize();
+        let found = found.with_context(|| format!("cannot find the script {script:?}"))?;
+        ensure!(found.is_file(), "the script {script:?} is not a file");
+        Ok(Some(found))
+    }
+}
+
+#[derive(Clone)]
+pub struct Lab {
+    pub guests: u8,
+    /// Dealt to the guests in turn.
+    pub transports: Vec<Transport>,
+    pub rxe: Rxe,
+    /// The daemon to run; without one, the checkout's is built.
+    pub daemon: Option<PathBuf>,
+    pub daemon_arguments: Vec<String>,
+    /// Debian packages, on top of the base tree's.
+    pub packages: Vec<String>,
+    /// Each guest's RAM, as QEMU spells it.
+    pub memory: String,
+    pub cpus: u8,
+    /// Host folders, and where the guests see each, read-only.
+    pub shares: Vec<(PathBuf, String)>,
+    /// Variables for the job.
+    pub environment: Vec<(String, String)>,
+    /// Counts from the boot, after all building.
+    pub timeout: Option<Duration>,
+}
+
+impl Default for Lab {
+    fn default() -> Self {
+        Self {
+            guests: 2,
+            transports: vec![Transport::VhostUser],
+            rxe: Rxe::Off,
+            daemon: None,
+            daemon_arguments: Vec::new(),
+            packages: Vec::new(),
+            memory: "1G".into(),
+            cpus: 1,
+            shares: Vec::new(),
+            environment: Vec::new(),
+            timeout: None,
+        }
+    }
+}
+
+impl Lab {
+    /// Builds what is missing, boots the guests and gives `output` each line as it comes.
+    ///
+    /// Succeeds only if every guest's job does. Nothing is running when it returns.
+    pub fn run(&self, job: &Job, output: &mut Output) -> Result<()> {
+        session::run(self, job, output)
+    }
+
+    /// How each guest reaches our device, if it has one.
+    fn guest_transports(&self) -> impl Iterator<Item = Option<Transport>> {
+        let dealt = self.transports.iter().cycle().take(self.guests.into());
+        dealt.map(|&transport| (self.rxe != Rxe::Instead).then_some(transport))
+    }
+}
+
+pub type Output<'a> = dyn FnMut(Source, &str) + 'a;
+
+/// Where a line of output comes from. Guests are numbered from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Job(u8),
+    Kernel(u8),
+    Qemu(u8),
+    Daemon,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Job(guest) => write!(f, "guest{guest}:"),
+            Self::Kernel(guest) => write!(f, "guest{guest}: kernel:"),
+            Self::Qemu(guest) => write!(f, "guest{guest}: qemu:"),
+            Self::Daemon => write!(f, "pvrdmad:"),
+        }
+    }
+}
+
+/// The usual [`Output`]: standard output, each line after the name of its source.
+pub fn print(source: Source, line: &str) {
+    // A reader that has seen enough, such as `head`, must not keep us from cleaning up.
+    let _ = writeln!(io::stdout(), "{source} {line}");
+}

@@ -1,0 +1,335 @@
+//! One run of the lab: starts the processes, then serves the guests until their jobs end.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::barrier::Barrier;
+use super::daemon::Daemon;
+use super::guest::Guest;
+use super::interrupt::InterruptWatch;
+use super::process::{Event, Process, forward_lines};
+use super::qemu::Machine;
+use super::{Job, Lab, Output, Rxe, Source, kit, network, qmp};
+use crate::tree::Tree;
+use crate::{parts, workspace};
+
+/// Starts a request among a guest's output: `@@lab@@ CALLER VERB ARGUMENTS`.
+const REQUEST_MARK: &str = "@@lab@@ ";
+/// How often the deadlines and Ctrl-C are looked at.
+const TICK: Duration = Duration::from_millis(100);
+/// Far more than a boot takes, on however busy a host.
+const BOOT_TIME_PER_GUEST: Duration = Duration::from_secs(120);
+
+pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
+    // Built first: until the run folder exists, Ctrl-C leaves nothing to clean up.
+    let script = job.script()?;
+    let base = Tree::base()?;
+    let tree = base.with(&lab.packages)?;
+    let initramfs = parts::initramfs(&base)?;
+    let layers = lab
+        .guest_transports()
+        .map(|transport| kit::layers(&base, transport));
+    let layers = layers.collect::<Result<Vec<_>>>()?;
+    let daemon = match (&lab.daemon, lab.rxe) {
+        (_, Rxe::Instead) => None,
+        (Some(program), _) => Some(program.clone()),
+        (None, _) => Some(workspace::release_daemon()?),
+    };
+
+    let interrupt = InterruptWatch::start()?;
+    let folder = tempfile::Builder::new().prefix("pvrdmad-lab-").tempdir()?;
+    let guests = Guest::all(lab, folder.path());
+    let log_folder = folder.path().join("log");
+    let shares = kit::shares(lab, script.as_deref(), &log_folder);
+    let lans = if lab.rxe == Rxe::Beside { 2 } else { 1 };
+    let lans = (0..lans).map(|lan| network::connect(&guests, lan));
+    let lans = lans.collect::<Result<Vec<_>>>()?;
+
+    let mut session = Session::new(lab, &guests, &log_folder, interrupt, output)?;
+    let mut boot_and_serve = || {
+        if let Some(program) = daemon.clone() {
+            let daemon = Daemon::start(program, lab, &guests, folder.path(), &session.sender)?;
+            session.daemon = Some(daemon);
+            session.running += 1;
+            session.serve_until(|session| session.daemon.iter().all(Daemon::is_ready))?;
+        }
+        for (index, guest) in guests.iter().enumerate() {
+            kit::assemble(&layers[index], lab, job, guest, &shares)?;
+            session.boot(&Machine {
+                tree: &tree,
+                initramfs: &initramfs,
+                lab,
+                guest,
+                shares: &shares,
+                netdevs: lans.iter().map(|lan| lan[index].as_str()).collect(),
+                terminal: matches!(job, Job::Shell) && index == 0,
+            })?;
+        }
+        session.serve_until(|session| session.states.iter().all(|state| state.status.is_some()))
+    };
+    let served = boot_and_serve();
+    let stopped = session.stop();
+    served.and(stopped)?;
+
+    let failures: Vec<_> = (guests.iter().zip(&session.states))
+        .filter_map(|(guest, state)| Some((guest.name(), state.status.filter(|&s| s != 0)?)))
+        .map(|(name, status)| format!("the job in {name} exited with status {status}"))
+        .collect();
+    ensure!(failures.is_empty(), "{}", failures.join("; "));
+    Ok(())
+}
+
+/// What the host knows of a running guest.
+#[derive(Default)]
+struct GuestState {
+    qemu: Option<Process>,
+    port: Option<UnixStream>,
+    boots: u32,
+    /// The exit status of its job.
+    status: Option<u8>,
+}
+
+/// The process in a guest that waits for an answer.
+struct Caller {
+    guest: u8,
+    id: String,
+}
+
+struct Session<'a, 'o> {
+    guests: &'a [Guest],
+    states: Vec<GuestState>,
+    daemon: Option<Daemon>,
+    /// Processes whose standard error is still open.
+    running: usize,
+    daemon_log: File,
+    barrier: Barrier<Caller>,
+    sender: Sender<Event>,
+    events: Receiver<Event>,
+    started: Instant,
+    timeout: Option<Duration>,
+    interrupt: InterruptWatch,
+    output: &'a mut Output<'o>,
+}
+
+impl<'a, 'o> Session<'a, 'o> {
+    fn new(
+        lab: &Lab,
+        guests: &'a [Guest],
+        log_folder: &Path,
+        interrupt: InterruptWatch,
+        output: &'a mut Output<'o>,
+    ) -> Result<Self> {
+        fs::create_dir(log_folder)?;
+        let (sender, events) = mpsc::channel();
+        Ok(Self {
+            guests,
+            states: guests.iter().map(|_| GuestState::default()).collect(),
+            daemon: None,
+            running: 0,
+            daemon_log: File::create(log_folder.join("pvrdmad.log"))?,
+            barrier: Barrier::new(guests.len()),
+            sender,
+            events,
+            started: Instant::now(),
+            timeout: lab.timeout,
+            interrupt,
+            output,
+        })
+    }
+
+    fn boot(&mut self, machine: &Machine) -> Result<()> {
+        let number = machine.guest.number;
+        for (purpose, source) in [
+            ("console", Source::Kernel(number)),
+            ("job", Source::Job(number)),
+        ] {
+            let listener = UnixListener::bind(machine.guest.path(purpose))?;
+            let events = self.sender.clone();
+            thread::spawn(move || -> Result<()> {
+                let (stream, _) = listener.accept()?;
+                if source == Source::Job(number) {
+                    events.send(Event::Connected(number, stream.try_clone()?))?;
+                }
+                forward_lines(stream, source, &events);
+                Ok(())
+            });
+        }
+        let spawn = match machine.terminal {
+            true => Process::spawn_on_terminal,
+            false => Process::spawn,
+        };
+        let qemu = spawn(machine.command()?, Source::Qemu(number), &self.sender)?;
+        self.state(number).qemu = Some(qemu);
+        self.running += 1;
+        Ok(())
+    }
+
+    fn serve_until(&mut self, done: impl Fn(&Self) -> bool) -> Result<()> {
+        while !done(self) {
+            self.interrupt.check()?;
+            self.check_deadlines()?;
+            if let Ok(event) = self.events.recv_timeout(TICK) {
+                self.handle(event)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_deadlines(&self) -> Result<()> {
+        let elapsed = self.started.elapsed();
+        if let Some(timeout) = self.timeout {
+            ensure!(elapsed < timeout, "timed out after {} s", timeout.as_secs());
+        }
+        if let Some(index) = self.states.iter().position(|state| state.boots == 0) {
+            let allowed = BOOT_TIME_PER_GUEST * u32::try_from(self.guests.len())?;
+            ensure!(elapsed < allowed, "guest{} did not come up", index + 1);
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Connected(guest, port) => self.state(guest).port = Some(port),
+            Event::Line(source @ Source::Job(guest), line) => match line.split_once(REQUEST_MARK) {
+                Some((unfinished_line, request)) => {
+                    if !unfinished_line.is_empty() {
+                        self.show(source, unfinished_line);
+                    }
+                    self.serve_request(guest, request)?;
+                }
+                None => self.show(source, &line),
+            },
+            Event::Line(source, line) => {
+                self.show(source, &line);
+                if let Source::Kernel(guest) = source {
+                    let panicked = line.contains("end Kernel panic");
+                    ensure!(!panicked, "the kernel of guest{guest} panicked");
+                }
+            }
+            Event::Closed(Source::Qemu(guest)) => {
+                self.running -= 1;
+                bail!("the QEMU of guest{guest} ended before the lab did");
+            }
+            Event::Closed(Source::Daemon) => {
+                self.running -= 1;
+                let status = self.stop_daemon().err();
+                return Err(status.unwrap_or(anyhow!("pvrdmad ended before the lab did")));
+            }
+            Event::Closed(_) => {}
+        }
+        Ok(())
+    }
+
+    fn show(&mut self, source: Source, line: &str) {
+        match source {
+            Source::Daemon => drop(writeln!(self.daemon_log, "{line}")),
+            // QEMU's remark on the way that we end it.
+            Source::Qemu(_) if line.contains("terminating on signal 15") => return,
+            _ => {}
+        }
+        (self.output)(source, line);
+    }
+
+    fn serve_request(&mut self, guest: u8, request: &str) -> Result<()> {
+        let (id, request) = request.split_once(' ').unwrap_or((request, ""));
+        let id = id.to_owned();
+        let caller = Caller { guest, id };
+        let words: Vec<_> = request.split_whitespace().collect();
+        match words[..] {
+            ["broken"] => bail!("guest{guest} could not set itself up"),
+            ["booted"] => {
+                let state = self.state(guest);
+                state.boots += 1;
+                let boots = state.boots.to_string();
+                self.answer(&caller, &Ok(boots));
+            }
+            ["barrier"] => self.barrier.enter(guest, caller),
+            ["exit", status] => {
+                self.state(guest).status = Some(status.parse()?);
+                self.barrier.leave(guest);
+            }
+            _ => {
+                let answer = self.query(&words);
+                self.answer(&caller, &answer);
+            }
+        }
+        if let Some((callers, verdict)) = self.barrier.release() {
+            let answer = verdict.map(|()| String::new());
+            for caller in callers {
+                self.answer(&caller, &answer);
+            }
+        }
+        Ok(())
+    }
+
+    /// Serves the requests that are answered at once.
+    fn query(&self, words: &[&str]) -> Result<String> {
+        let guest = |number: &str| {
+            let mut guests = self.guests.iter();
+            let guest = guests.find(|guest| guest.number.to_string() == number);
+            guest.with_context(|| format!("there is no guest {number:?}"))
+        };
+        let daemon = || self.daemon.as_ref().context("this lab has no daemon");
+        let qmp = |number, command| qmp::execute(&guest(number)?.path("qmp"), command);
+        match *words {
+            ["hello"] => {}
+            ["pause", number] => qmp(number, "stop")?,
+            ["resume", number] => qmp(number, "cont")?,
+            ["status", number] => return Ok(daemon()?.status(guest(number)?)?.to_string()),
+            ["counter", name, number] => {
+                return Ok(daemon()?.counter(guest(number)?, name)?.to_string());
+            }
+            _ => bail!("unknown request {:?}", words.join(" ")),
+        }
+        Ok(String::new())
+    }
+
+    fn answer(&mut self, caller: &Caller, answer: &Result<String>) {
+        let answer = match answer {
+            Ok(text) => format!("ok {text}"),
+            Err(error) => format!("error {error:#}").replace('\n', " "),
+        };
+        if let Some(port) = &mut self.state(caller.guest).port {
+            // A QEMU that is gone is reported by its own event.
+            let _ = port.write_all(format!("{} {answer}\n", caller.id).as_bytes());
+        }
+    }
+
+    /// Ends the guests and then the daemon, and shows their last words.
+    fn stop(&mut self) -> Result<()> {
+        for state in &mut self.states {
+            state.qemu = None;
+        }
+        let stopped = self.stop_daemon();
+        while self.running > 0 {
+            match self.events.recv_timeout(Duration::from_secs(1)) {
+                Ok(Event::Closed(Source::Qemu(_) | Source::Daemon)) => self.running -= 1,
+                Ok(Event::Line(source, line)) if !line.contains(REQUEST_MARK) => {
+                    self.show(source, &line);
+                }
+                Ok(_) => {}
+                Err(_) => break,
+            }
+        }
+        stopped
+    }
+
+    fn stop_daemon(&mut self) -> Result<()> {
+        if let Some(mut daemon) = self.daemon.take() {
+            let status = daemon.process.stop()?;
+            ensure!(status.success(), "pvrdmad ended with {status}");
+        }
+        Ok(())
+    }
+
+    fn state(&mut self, guest: u8) -> &mut GuestState {
+        &mut self.states[usize::from(guest) - 1]
+    }
+}

@@ -1,0 +1,134 @@
+//! The Debian 13 tree: QEMU's home, the guests' root, and where guest code is compiled.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use nix::unistd::Uid;
+
+use crate::cache::Entry;
+use crate::{host, workspace};
+
+pub struct Tree {
+    pub root: PathBuf,
+}
+
+impl Tree {
+    /// The tree that `xtask/tree` describes.
+    pub fn base() -> Result<Self> {
+        host::install(host::LAB)?;
+        let recipe = workspace::path("xtask/tree");
+        let what = "the Debian 13 tree, once, in a few minutes";
+        let root =
+            Entry::new("tree")
+                .input_folder(&recipe)?
+                .get(what, |build| {
+                    let mut bootstrap = Command::new(recipe.join("bootstrap.sh"));
+                    bootstrap.arg(&build.out);
+                    if Uid::effective().is_root() {
+                        return build.run(&mut bootstrap);
+                    }
+                    host::install(host::UNPRIVILEGED_LAB)?;
+                    build
+                .run(bootstrap.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"))
+                .context("without root, the lab needs user namespaces and a range in /etc/subuid")
+                })?;
+        Ok(Self { root })
+    }
+
+    /// This tree with more packages. The two share the files of `/usr`.
+    pub fn with(&self, packages: &[String]) -> Result<Self> {
+        let packages: BTreeSet<_> = packages.iter().map(String::as_str).collect();
+        let packages = Vec::from_iter(packages);
+        if packages.is_empty() {
+            let root = self.root.clone();
+            return Ok(Self { root });
+        }
+        for package in &packages {
+            ensure!(is_package_name(package), "{package:?} is no package name");
+        }
+        let list = packages.join(" ");
+        let entry = self.derive("tree-with").input(&list);
+        let root = entry.get(&format!("a tree with {list}"), |build| {
+            // dpkg replaces files in /usr by renaming; elsewhere they are edited in place.
+            for top in fs::read_dir(&self.root)? {
+                let top = top?;
+                let link = (top.file_name() == "usr").then_some("--link");
+                let mut copy = Command::new("cp");
+                copy.arg("--archive").args(link);
+                build.run(copy.arg(top.path()).arg(&build.out))?;
+            }
+            let apt_get = || {
+                let mut command = enter("--bind", &build.out);
+                for file in ["/etc/hosts", "/etc/resolv.conf"] {
+                    command.args(["--ro-bind-try", file, file]);
+                }
+                // Packages give files away to system users, which one mapped user cannot.
+                command
+                    .env("FAKEROOTDONTTRYCHOWN", "1")
+                    .env("DEBIAN_FRONTEND", "noninteractive")
+                    .env("INITRD", "No")
+                    .args(["fakeroot", "apt-get", "--option=APT::Sandbox::User=root"]);
+                command
+            };
+            build.run(apt_get().arg("update"))?;
+            build.run(apt_get().args(["install", "--yes"]).args(&packages))?;
+            build.run(apt_get().arg("clean"))
+        })?;
+        Ok(Self { root })
+    }
+
+    /// A cache entry that depends on this tree.
+    pub fn derive(&self, name: &'static str) -> Entry {
+        Entry::new(name).input(self.root.as_os_str().as_bytes())
+    }
+
+    /// A command, still without its program, that runs in this tree and can change only
+    /// `out`, at `/mnt`, and a fresh `/tmp`. It sees `sources` at `/srv`.
+    pub fn command(&self, sources: &Path, out: &Path) -> Command {
+        let mut command = enter("--ro-bind", &self.root);
+        command.arg("--ro-bind").arg(sources).arg("/srv");
+        command.arg("--bind").arg(out).arg("/mnt");
+        command
+    }
+
+    pub fn kernel(&self) -> Result<PathBuf> {
+        Ok(self
+            .root
+            .join(format!("boot/vmlinuz-{}", self.kernel_version()?)))
+    }
+
+    pub fn kernel_version(&self) -> Result<String> {
+        let link = fs::read_link(self.root.join("vmlinuz")).context("the tree has no kernel")?;
+        let link = link.to_string_lossy();
+        Ok(link.trim_start_matches("boot/vmlinuz-").to_owned())
+    }
+}
+
+fn enter(bind: &str, root: &Path) -> Command {
+    let mut command = Command::new("bwrap");
+    if !Uid::effective().is_root() {
+        command.args(["--unshare-user", "--uid", "0", "--gid", "0"]);
+    }
+    let proxies = std::env::vars_os().filter(|(name, _)| name.as_bytes().ends_with(b"_proxy"));
+    command
+        .env_clear()
+        .envs(proxies)
+        .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
+        .args(["--unshare-pid", "--die-with-parent", bind])
+        .args([root, Path::new("/")])
+        .args(["--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"])
+        .args(["--chdir", "/"]);
+    command
+}
+
+/// Keeps apt from taking a name for an option or a pattern.
+fn is_package_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
+}
