@@ -1,0 +1,417 @@
+//! Creating, changing and destroying objects.
+
+use std::ops::Range;
+
+use pvrdma_ring::abi::command::{
+    Command, CreateBind, CreateContext, CreateCq, CreateCqResponse, CreateMr, CreateMrResponse,
+    CreateQp, CreateQpResponse, CreateSrq, DestroyBind, Handle, ModifyQp, ModifySrq, MrKind,
+    QueryPort, QueryQp, SrqAttributes,
+};
+use pvrdma_ring::abi::extension::DoorbellKind;
+use pvrdma_ring::abi::{
+    Access, FastRegisterOperands, Gid, PAGE_SIZE, PORT, PortAttributes, QpAttrMask, QpAttributes,
+    QpState, SrqAttrMask,
+};
+use pvrdma_ring::guest::write_directory;
+use pvrdma_ring::{CqShape, QpShape, SrqShape};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::Guest;
+use super::queues::{CqQueue, QpQueues, WorkQueue};
+use crate::{
+    Buffer, Connection, Context, Cq, Error, FastMr, Mr, Pd, Placement, Qp, QpConfig, Result, Srq,
+    Transition,
+};
+
+fn handle(handle: u32) -> Handle {
+    Handle {
+        handle,
+        reserved: 0,
+    }
+}
+
+impl Guest {
+    /// Runs any command with any body. The guest does not learn of objects made this way.
+    pub fn command<Response: FromBytes + IntoBytes>(
+        &mut self,
+        command: Command,
+        request: &(impl IntoBytes + Immutable + ?Sized),
+    ) -> Result<Response> {
+        let mut response = Response::new_zeroed();
+        let (ram, request) = (self.memory.ram(), request.as_bytes());
+        self.link
+            .command(ram, command, request, response.as_mut_bytes())?;
+        Ok(response)
+    }
+
+    /// Runs the command that `request` makes from the address of a directory of `pages`.
+    pub fn command_with_pages<Request: IntoBytes + Immutable, Response: FromBytes + IntoBytes>(
+        &mut self,
+        command: Command,
+        pages: &[u64],
+        request: impl FnOnce(u64) -> Request,
+    ) -> Result<Response> {
+        let directory = self.memory.directory(pages)?;
+        let response = self.command(command, &request(directory.physical(0)));
+        self.memory.free(directory);
+        response
+    }
+
+    fn create_with_ring<Request: IntoBytes + Immutable, Response: FromBytes + IntoBytes>(
+        &mut self,
+        command: Command,
+        page_count: u64,
+        request: impl FnOnce(u64) -> Request,
+    ) -> Result<(Response, Buffer)> {
+        let ring = self.alloc((page_count * PAGE_SIZE) as usize, Placement::Scattered)?;
+        match self.command_with_pages(command, ring.pages(), request) {
+            Ok(response) => Ok((response, ring)),
+            Err(error) => {
+                self.free(ring);
+                Err(error)
+            }
+        }
+    }
+
+    pub fn query_port(&mut self) -> Result<PortAttributes> {
+        let request = QueryPort {
+            port_num: PORT,
+            ..Default::default()
+        };
+        self.command(Command::QUERY_PORT, &request)
+    }
+
+    pub fn bind_gid(&mut self, index: u32, gid: Gid) -> Result<()> {
+        let request = CreateBind {
+            mtu: 1024,
+            vlan: 0xfff,
+            index,
+            gid,
+            gid_type: self.device.capabilities.gid_types,
+            ..Default::default()
+        };
+        self.command(Command::CREATE_BIND, &request)
+    }
+
+    pub fn unbind_gid(&mut self, index: u32, gid: Gid) -> Result<()> {
+        self.command(Command::DESTROY_BIND, &DestroyBind { index, gid })
+    }
+
+    pub fn create_context(&mut self) -> Result<Context> {
+        let doorbell_page = (1..u32::MAX)
+            .find(|page| !self.doorbell_pages.contains(page))
+            .ok_or(Error::Exhausted("doorbell pages"))?;
+        let uar_pfn = self.device.doorbell_frame + u64::from(doorbell_page);
+        let Handle { handle, .. } = self.command(Command::CREATE_UC, &CreateContext { uar_pfn })?;
+        self.doorbell_pages.insert(doorbell_page);
+        Ok(Context {
+            handle,
+            doorbell_page,
+        })
+    }
+
+    pub fn destroy_context(&mut self, context: Context) -> Result<()> {
+        self.doorbell_pages.remove(&context.doorbell_page);
+        self.command(Command::DESTROY_UC, &handle(context.handle))
+    }
+
+    pub fn create_pd(&mut self, context: Context) -> Result<Pd> {
+        let Handle { handle, .. } = self.command(Command::CREATE_PD, &handle(context.handle))?;
+        Ok(Pd { handle, context })
+    }
+
+    pub fn destroy_pd(&mut self, pd: Pd) -> Result<()> {
+        self.command(Command::DESTROY_PD, &handle(pd.handle))
+    }
+
+    pub fn register(&mut self, pd: Pd, buffer: &Buffer, access: Access) -> Result<Mr> {
+        self.register_range(pd, buffer, 0..buffer.len(), access)
+    }
+
+    pub fn register_range(
+        &mut self,
+        pd: Pd,
+        buffer: &Buffer,
+        range: Range<usize>,
+        access: Access,
+    ) -> Result<Mr> {
+        let start = buffer.address() + range.start as u64;
+        let length = range.len() as u64;
+        self.register_pages(pd, buffer.pages_of(range), start, length, access)
+    }
+
+    /// Registers any pages at any address.
+    pub fn register_pages(
+        &mut self,
+        pd: Pd,
+        pages: &[u64],
+        start: u64,
+        length: u64,
+        access: Access,
+    ) -> Result<Mr> {
+        let request = |pdir_dma| CreateMr {
+            start,
+            length,
+            pdir_dma,
+            pd_handle: pd.handle,
+            access_flags: access,
+            kind: MrKind::USER,
+            nchunks: pages.len() as u32,
+        };
+        let response = self.command_with_pages(Command::CREATE_MR, pages, request)?;
+        Ok(mr_at(start, response))
+    }
+
+    /// A region over all of RAM, at physical addresses.
+    pub fn create_dma_mr(&mut self, pd: Pd, access: Access) -> Result<Mr> {
+        let request = CreateMr {
+            pd_handle: pd.handle,
+            access_flags: access,
+            kind: MrKind::DMA,
+            ..Default::default()
+        };
+        Ok(mr_at(0, self.command(Command::CREATE_MR, &request)?))
+    }
+
+    pub fn create_fast_mr(&mut self, pd: Pd, max_pages: u32) -> Result<FastMr> {
+        let request = CreateMr {
+            pd_handle: pd.handle,
+            kind: MrKind::FAST,
+            nchunks: max_pages,
+            ..Default::default()
+        };
+        Ok(FastMr {
+            mr: mr_at(0, self.command(Command::CREATE_MR, &request)?),
+            directory: self.alloc(2 * PAGE_SIZE as usize, Placement::Scattered)?,
+        })
+    }
+
+    /// Gives `fast` its next key and the pages of `range`, to take effect by a
+    /// [`SendWr::fast_register`](crate::SendWr::fast_register) of the result.
+    pub fn map_fast_mr(
+        &mut self,
+        fast: &mut FastMr,
+        buffer: &Buffer,
+        range: Range<usize>,
+        access: Access,
+    ) -> Result<FastRegisterOperands> {
+        let pages = buffer.pages_of(range.clone());
+        let (root, tables) = fast.directory.pages().split_at(1);
+        write_directory(self.ram(), root[0], tables, pages)?;
+        let key = fast.mr.rkey & !0xff | fast.mr.rkey.wrapping_add(1) & 0xff;
+        (fast.mr.lkey, fast.mr.rkey) = (key, key);
+        fast.mr.address = buffer.address() + range.start as u64;
+        Ok(FastRegisterOperands {
+            iova_start: fast.mr.address,
+            pl_pdir_dma: root[0],
+            page_shift: PAGE_SIZE.ilog2(),
+            page_list_len: pages.len() as u32,
+            length: range.len() as u32,
+            access_flags: access,
+            rkey: key,
+            reserved: 0,
+        })
+    }
+
+    pub fn deregister(&mut self, mr: Mr) -> Result<()> {
+        self.command(Command::DESTROY_MR, &handle(mr.handle))
+    }
+
+    /// `entries` is rounded up to a power of two.
+    pub fn create_cq(&mut self, context: Context, entries: u32) -> Result<Cq> {
+        let entries = entries.next_power_of_two();
+        let shape = CqShape { entries };
+        let request = |pdir_dma| CreateCq {
+            pdir_dma,
+            ctx_handle: context.handle,
+            cqe: entries,
+            nchunks: shape.pages() as u32,
+            reserved: 0,
+        };
+        let (CreateCqResponse { cq_handle, cqe }, pages) =
+            self.create_with_ring(Command::CREATE_CQ, shape.pages(), request)?;
+        if cqe != entries {
+            let complaint = format!("it turned a CQ of {entries} entries into one of {cqe}");
+            return Err(Error::Protocol(complaint));
+        }
+        let queue = CqQueue::new(shape.ring(self.device.layout, pages.pages())?, context);
+        self.cqs.insert(&mut self.memory, cq_handle, queue, pages)?;
+        Ok(Cq { handle: cq_handle })
+    }
+
+    pub fn destroy_cq(&mut self, cq: Cq) -> Result<()> {
+        self.command::<()>(Command::DESTROY_CQ, &handle(cq.handle))?;
+        self.cqs.remove(&mut self.memory, cq.handle);
+        Ok(())
+    }
+
+    /// `max_wr` is rounded up to a power of two.
+    pub fn create_srq(&mut self, pd: Pd, max_wr: u32, max_sge: u32) -> Result<Srq> {
+        let max_wr = max_wr.next_power_of_two();
+        let shape = SrqShape { max_wr, max_sge };
+        let request = |pdir_dma| CreateSrq {
+            pdir_dma,
+            pd_handle: pd.handle,
+            nchunks: shape.pages() as u32,
+            attributes: SrqAttributes {
+                max_wr,
+                max_sge,
+                ..Default::default()
+            },
+            ..Default::default()
+        };
+        let (Handle { handle, .. }, pages) =
+            self.create_with_ring(Command::CREATE_SRQ, shape.pages(), request)?;
+        let ring = shape.ring(self.device.layout, pages.pages())?;
+        let queue = WorkQueue::new(ring, pd.context, DoorbellKind::SRQ, handle);
+        self.srqs.insert(&mut self.memory, handle, queue, pages)?;
+        Ok(Srq { handle })
+    }
+
+    pub fn set_srq_limit(&mut self, srq: Srq, srq_limit: u32) -> Result<()> {
+        let request = ModifySrq {
+            srq_handle: srq.handle,
+            attr_mask: SrqAttrMask::LIMIT,
+            attributes: SrqAttributes {
+                srq_limit,
+                ..Default::default()
+            },
+        };
+        self.command(Command::MODIFY_SRQ, &request)
+    }
+
+    pub fn query_srq(&mut self, srq: Srq) -> Result<SrqAttributes> {
+        self.command(Command::QUERY_SRQ, &handle(srq.handle))
+    }
+
+    pub fn destroy_srq(&mut self, srq: Srq) -> Result<()> {
+        self.command::<()>(Command::DESTROY_SRQ, &handle(srq.handle))?;
+        self.srqs.remove(&mut self.memory, srq.handle);
+        Ok(())
+    }
+
+    pub fn create_qp(&mut self, pd: Pd, config: &QpConfig) -> Result<Qp> {
+        let mut sizes = config.sizes;
+        sizes.max_send_wr = sizes.max_send_wr.next_power_of_two();
+        sizes.max_recv_wr = sizes.max_recv_wr.next_power_of_two();
+        if config.srq.is_some() {
+            (sizes.max_recv_wr, sizes.max_recv_sge) = (0, 0);
+        }
+        let shape = QpShape(sizes);
+        let send_chunks = shape.send_pages();
+        let total_chunks = 1 + send_chunks + shape.recv_pages();
+        let request = |pdir_dma| CreateQp {
+            pdir_dma,
+            pd_handle: pd.handle,
+            send_cq_handle: config.send_cq.handle,
+            recv_cq_handle: config.recv_cq.handle,
+            srq_handle: config.srq.map_or(0, |srq| srq.handle),
+            sizes,
+            access_flags: Access::LOCAL_WRITE,
+            total_chunks: total_chunks as u16,
+            send_chunks: send_chunks as u16,
+            sq_sig_all: config.signal_all.into(),
+            qp_type: config.kind,
+            is_srq: config.srq.is_some().into(),
+            ..Default::default()
+        };
+        let (created, pages): (CreateQpResponse, _) =
+            self.create_with_ring(Command::CREATE_QP, total_chunks, request)?;
+
+        let (handle, number) = (created.qp_handle, created.qpn);
+        let (layout, send_chunks) = (self.device.layout, send_chunks as usize);
+        let send = shape.send_ring(layout, pages.pages(), send_chunks)?;
+        let recv = match config.srq {
+            Some(_) => None,
+            None => Some(shape.recv_ring(layout, pages.pages(), send_chunks)?),
+        };
+        let queues = QpQueues {
+            number,
+            cqs: [config.send_cq, config.recv_cq],
+            send: WorkQueue::new(send, pd.context, DoorbellKind::SEND, handle),
+            recv: recv.map(|ring| WorkQueue::new(ring, pd.context, DoorbellKind::RECV, handle)),
+        };
+        self.qps.insert(&mut self.memory, handle, queues, pages)?;
+        Ok(Qp { handle, number })
+    }
+
+    /// After a move to RESET, polls skip the QP's earlier CQEs.
+    pub fn modify_qp(&mut self, qp: Qp, transition: &Transition) -> Result<()> {
+        let request = ModifyQp {
+            qp_handle: qp.handle,
+            attr_mask: transition.mask,
+            attributes: transition.attributes,
+        };
+        self.command::<()>(Command::MODIFY_QP, &request)?;
+        if request.attr_mask.contains(QpAttrMask::STATE)
+            && request.attributes.qp_state == QpState::RESET
+        {
+            self.discard_completions(qp)?;
+            self.qps.get(qp.handle)?.after_reset(self.memory.ram())?;
+        }
+        Ok(())
+    }
+
+    pub fn set_qp_state(&mut self, qp: Qp, state: QpState) -> Result<()> {
+        self.modify_qp(qp, &crate::transition_to(state))
+    }
+
+    /// Takes an RC QP from RESET to RTS.
+    pub fn connect_qp(&mut self, qp: Qp, connection: &Connection) -> Result<()> {
+        self.apply(qp, &connection.transitions())
+    }
+
+    /// See [`datagram_transitions`](crate::datagram_transitions) for those of a UD or GSI QP.
+    pub fn apply(&mut self, qp: Qp, transitions: &[Transition]) -> Result<()> {
+        transitions
+            .iter()
+            .try_for_each(|transition| self.modify_qp(qp, transition))
+    }
+
+    pub fn query_qp(&mut self, qp: Qp) -> Result<QpAttributes> {
+        let request = QueryQp {
+            qp_handle: qp.handle,
+            attr_mask: QpAttrMask::all(),
+        };
+        self.command(Command::QUERY_QP, &request)
+    }
+
+    /// Polls skip the QP's earlier CQEs.
+    pub fn destroy_qp(&mut self, qp: Qp) -> Result<()> {
+        self.command::<()>(Command::DESTROY_QP, &handle(qp.handle))?;
+        self.discard_completions(qp)?;
+        self.qps.remove(&mut self.memory, qp.handle);
+        Ok(())
+    }
+
+    fn discard_completions(&mut self, qp: Qp) -> Result<()> {
+        for cq in self.qps.get(qp.handle).into_iter().flat_map(|qp| qp.cqs) {
+            if let Ok(queue) = self.cqs.get(cq.handle) {
+                queue.discard(self.memory.ram(), qp.handle)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The pages of a QP's rings, for tests that corrupt or watch them.
+    pub fn qp_pages(&mut self, qp: Qp) -> Result<Buffer> {
+        self.qps.pages(qp.handle)
+    }
+
+    pub fn cq_pages(&mut self, cq: Cq) -> Result<Buffer> {
+        self.cqs.pages(cq.handle)
+    }
+
+    pub fn srq_pages(&mut self, srq: Srq) -> Result<Buffer> {
+        self.srqs.pages(srq.handle)
+    }
+}
+
+fn mr_at(address: u64, response: CreateMrResponse) -> Mr {
+    Mr {
+        handle: response.mr_handle,
+        lkey: response.lkey,
+        rkey: response.rkey,
+        address,
+    }
+}

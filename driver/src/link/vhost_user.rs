@@ -1,0 +1,341 @@
+//! A VMM's vhost-user front end, and the virtio half of our guest driver.
+
+use std::collections::VecDeque;
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use pvrdma_ring::abi::Event;
+use pvrdma_ring::abi::command::{Command, MAX_RESPONSE_SIZE, RequestHeader, ResponseHeader};
+use pvrdma_ring::abi::extension::{
+    COMMAND_QUEUE, CONFIG_MAGIC, Config, Doorbell, EVENT_QUEUE, Features, Hello, HelloResponse,
+    QUEUE_COUNT, WAKE_QUEUE,
+};
+use pvrdma_ring::{GuestRam, Layout};
+use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserHeaderFlag};
+use vhost::vhost_user::{
+    Frontend, VhostUserFrontend, VhostUserProtocolFeatures, VhostUserVirtioFeatures,
+};
+use vhost::{VhostBackend, VhostUserMemoryRegionInfo};
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
+use vm_memory::GuestMemoryBackend;
+use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::virtqueue::{self, Virtqueue};
+use super::{DeviceInfo, Link, MemoryChange, relax};
+use crate::{Error, Memory, Result, TIMEOUT};
+
+const FEATURES: u64 = 1 << VIRTIO_F_VERSION_1 | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits();
+const PROTOCOL_FEATURES: VhostUserProtocolFeatures = VhostUserProtocolFeatures::CONFIG
+    .union(VhostUserProtocolFeatures::MQ)
+    .union(VhostUserProtocolFeatures::REPLY_ACK)
+    .union(VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS);
+const EVENT_BUFFER_SIZE: usize = 8 * size_of::<Event>();
+/// Follows the queues' indices among the epoll tokens.
+const HANG_UP: u64 = QUEUE_COUNT as u64;
+
+pub struct VhostUser {
+    frontend: Frontend,
+    socket: UnixStream,
+    config: Config,
+    queues: [Virtqueue; QUEUE_COUNT],
+    interrupts: Epoll,
+    /// Where each queue stopped, while the machine is paused.
+    stopped_at: Option<[u16; QUEUE_COUNT]>,
+    commands_sent: u64,
+    free_doorbells: Vec<u16>,
+    events: VecDeque<Event>,
+}
+
+impl VhostUser {
+    /// Shares `memory` over `socket` and starts the virtqueues.
+    pub fn new(socket: UnixStream, memory: &mut Memory) -> Result<Self> {
+        let queues = [
+            Virtqueue::new(memory, MAX_RESPONSE_SIZE)?,
+            Virtqueue::new(memory, EVENT_BUFFER_SIZE)?,
+            Virtqueue::new(memory, size_of::<Doorbell>())?.without_interrupts(),
+        ];
+        let interrupts = Epoll::new()?;
+        // Edge-triggered, so that the eventfds need no reading.
+        let signalled = EventSet::IN | EventSet::EDGE_TRIGGERED;
+        for (token, queue) in (0..).zip(&queues) {
+            let event = EpollEvent::new(signalled, token);
+            interrupts.ctl(ControlOperation::Add, queue.call.as_raw_fd(), event)?;
+        }
+        let hang_up = EpollEvent::new(EventSet::READ_HANG_UP, HANG_UP);
+        interrupts.ctl(ControlOperation::Add, socket.as_raw_fd(), hang_up)?;
+
+        let mut link = Self {
+            frontend: Frontend::from_stream(socket.try_clone()?, QUEUE_COUNT as u64),
+            socket,
+            config: Config::default(),
+            queues,
+            interrupts,
+            stopped_at: Some([0; QUEUE_COUNT]),
+            commands_sent: 0,
+            free_doorbells: Vec::new(),
+            events: VecDeque::new(),
+        };
+        link.config = link.converse(|frontend, _| negotiate(frontend, memory.ram()))?;
+        link.reset(memory.ram())?;
+        Ok(link)
+    }
+
+    /// The device's config space.
+    pub fn config(&self) -> Config {
+        self.config
+    }
+
+    /// For tests that play a VMM that misbehaves.
+    pub fn frontend(&mut self) -> &mut Frontend {
+        &mut self.frontend
+    }
+
+    /// Puts any bytes on the command queue, and returns what the device wrote in answer.
+    pub fn exchange(&mut self, ram: &GuestRam, request: &[u8]) -> Result<Vec<u8>> {
+        let queue = &mut self.queues[COMMAND_QUEUE];
+        ram.span(queue.buffer(0), MAX_RESPONSE_SIZE as u64)?
+            .write(0, request)?;
+        queue.describe(ram, 0, request.len(), VRING_DESC_F_NEXT)?;
+        queue.describe(ram, 1, MAX_RESPONSE_SIZE, VRING_DESC_F_WRITE)?;
+        queue.offer(ram, 0)?;
+        queue.notify(ram)?;
+        let (_, len) = self
+            .collect(ram, COMMAND_QUEUE, TIMEOUT)?
+            .ok_or(Error::Timeout("the response to a command"))?;
+        let mut response = vec![0; len];
+        ram.span(self.queues[COMMAND_QUEUE].buffer(1), len as u64)?
+            .read_payload(0, &mut response)?;
+        Ok(response)
+    }
+
+    /// Sleeps until the device returns a buffer on `queue`, or `patience` runs out.
+    fn collect(
+        &mut self,
+        ram: &GuestRam,
+        queue: usize,
+        patience: Duration,
+    ) -> Result<Option<(u16, usize)>> {
+        let start = Instant::now();
+        let mut hung_up = false;
+        loop {
+            if let Some(used) = self.queues[queue].collect(ram)? {
+                return Ok(Some(used));
+            }
+            if hung_up {
+                return Err(Error::Disconnected);
+            }
+            let left = patience.saturating_sub(start.elapsed());
+            if left.is_zero() {
+                return Ok(None);
+            }
+            let milliseconds = left.as_micros().div_ceil(1000).try_into();
+            let mut ready = [EpollEvent::default(); QUEUE_COUNT + 1];
+            match self.interrupts.wait(milliseconds.unwrap_or(-1), &mut ready) {
+                Ok(count) => hung_up = ready[..count].iter().any(|e| e.data() == HANG_UP),
+                Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    /// Exchanges vhost-user messages. The front end retries a read that times out, so a silent
+    /// daemon is cut off from another thread.
+    fn converse<T>(
+        &mut self,
+        talk: impl FnOnce(&mut Frontend, &[Virtqueue]) -> Result<T>,
+    ) -> Result<T> {
+        let (talking, done) = mpsc::channel::<()>();
+        let socket = &self.socket;
+        std::thread::scope(|scope| {
+            let timer = scope.spawn(move || {
+                done.recv_timeout(TIMEOUT) == Err(RecvTimeoutError::Timeout)
+                    && socket.shutdown(Shutdown::Both).is_ok()
+            });
+            let result = talk(&mut self.frontend, &self.queues);
+            drop(talking);
+            match timer.join() {
+                Ok(false) => result,
+                _ => Err(Error::Timeout("a vhost-user reply")),
+            }
+        })
+    }
+}
+
+fn negotiate(frontend: &mut Frontend, ram: &GuestRam) -> Result<Config> {
+    frontend.set_owner()?;
+    let offered = frontend.get_features()?;
+    if offered & FEATURES != FEATURES {
+        return Err(Error::Protocol(format!("it offers features {offered:#x}")));
+    }
+    let offered = frontend.get_protocol_features()?;
+    if !offered.contains(PROTOCOL_FEATURES) {
+        return Err(Error::Protocol(format!("it offers only {offered:?}")));
+    }
+    frontend.set_protocol_features(PROTOCOL_FEATURES)?;
+    frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
+    frontend.set_features(FEATURES)?;
+
+    let regions = ram.memory().iter();
+    let table = regions.map(VhostUserMemoryRegionInfo::from_guest_region);
+    frontend.set_mem_table(&table.collect::<vhost::Result<Vec<_>>>()?)?;
+
+    let blank = [0; size_of::<Config>()];
+    let flags = VhostUserConfigFlags::empty();
+    let (_, space) = frontend.get_config(0, blank.len() as u32, flags, &blank)?;
+    Config::read_from_bytes(&space)
+        .ok()
+        .filter(|config| config.magic == CONFIG_MAGIC)
+        .ok_or_else(|| Error::Protocol(format!("its config space is {space:02x?}")))
+}
+
+impl Link for VhostUser {
+    fn start(&mut self, ram: &GuestRam) -> Result<DeviceInfo> {
+        let features = Features::FAST_RINGS;
+        let mut answer = HelloResponse::default();
+        let hello = Hello { features };
+        self.command(ram, Command::HELLO, hello.as_bytes(), answer.as_mut_bytes())?;
+        Ok(DeviceInfo {
+            layout: Layout::Fast,
+            capabilities: answer.capabilities,
+            max_inline_data: answer.max_inline_data,
+            doorbell_frame: 0,
+        })
+    }
+
+    fn stop(&mut self, ram: &GuestRam) -> Result<()> {
+        self.command(ram, Command::GOODBYE, &[], &mut [])
+    }
+
+    fn command(
+        &mut self,
+        ram: &GuestRam,
+        command: Command,
+        request: &[u8],
+        response: &mut [u8],
+    ) -> Result<()> {
+        self.commands_sent += 1;
+        let header = RequestHeader {
+            response: self.commands_sent,
+            command,
+            reserved: 0,
+        };
+        let answer = self.exchange(ram, &[header.as_bytes(), request].concat())?;
+        let malformed = || Error::Protocol(format!("it answered {command:?} with {answer:02x?}"));
+        let (status, body) = ResponseHeader::read_from_prefix(&answer).map_err(|_| malformed())?;
+        if status.ack != command.ack() || status.response != header.response {
+            return Err(malformed());
+        }
+        if status.err != 0 {
+            let errno = status.err.into();
+            return Err(Error::Refused { command, errno });
+        }
+        response.copy_from_slice(body.get(..response.len()).ok_or_else(malformed)?);
+        Ok(())
+    }
+
+    fn ring(&mut self, ram: &GuestRam, _doorbell_page: u32, doorbell: Doorbell) -> Result<()> {
+        let queue = &mut self.queues[WAKE_QUEUE];
+        let mut full_since = None;
+        let id = loop {
+            if let Some((id, _)) = queue.collect(ram)? {
+                break id;
+            }
+            if let Some(id) = self.free_doorbells.pop() {
+                break id;
+            }
+            let waited = full_since.get_or_insert_with(Instant::now).elapsed();
+            if waited > TIMEOUT {
+                return Err(Error::Timeout("room for a doorbell"));
+            }
+            relax(waited);
+        };
+        ram.write(queue.buffer(id), &doorbell)?;
+        queue.describe(ram, id, size_of::<Doorbell>(), 0)?;
+        queue.offer(ram, id)?;
+        queue.notify(ram)
+    }
+
+    fn next_event(&mut self, ram: &GuestRam, patience: Duration) -> Result<Option<Event>> {
+        while self.events.is_empty() {
+            let Some((id, len)) = self.collect(ram, EVENT_QUEUE, patience)? else {
+                break;
+            };
+            let queue = &mut self.queues[EVENT_QUEUE];
+            for offset in (0..len as u64).step_by(size_of::<Event>()) {
+                self.events.push_back(ram.read(queue.buffer(id) + offset)?);
+            }
+            queue.offer(ram, id)?;
+            queue.notify(ram)?;
+        }
+        Ok(self.events.pop_front())
+    }
+
+    fn change_memory(&mut self, change: MemoryChange<'_>) -> Result<()> {
+        let describe = VhostUserMemoryRegionInfo::from_guest_region;
+        self.converse(|frontend, _| {
+            match change {
+                MemoryChange::Plugged(new) => _ = frontend.add_mem_region(&describe(new)?)?,
+                MemoryChange::Unplugged(old) => frontend.remove_mem_region(&describe(old)?)?,
+            }
+            Ok(())
+        })
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        if self.stopped_at.is_none() {
+            self.stopped_at = Some(self.converse(|frontend, _| {
+                let mut bases = [0; QUEUE_COUNT];
+                for index in 0..QUEUE_COUNT {
+                    frontend.set_vring_enable(index, false)?;
+                }
+                for (index, base) in bases.iter_mut().enumerate() {
+                    *base = frontend.get_vring_base(index)? as u16;
+                }
+                Ok(bases)
+            })?);
+        }
+        Ok(())
+    }
+
+    fn resume(&mut self, ram: &GuestRam) -> Result<()> {
+        let Some(bases) = self.stopped_at.take() else {
+            return Ok(());
+        };
+        self.converse(|frontend, queues| {
+            frontend.set_features(FEATURES)?;
+            for (index, queue) in queues.iter().enumerate() {
+                frontend.set_vring_num(index, virtqueue::SIZE)?;
+                frontend.set_vring_base(index, bases[index])?;
+                frontend.set_vring_addr(index, &queue.addresses(ram)?)?;
+                frontend.set_vring_kick(index, &queue.kick)?;
+                frontend.set_vring_call(index, &queue.call)?;
+            }
+            for index in 0..QUEUE_COUNT {
+                frontend.set_vring_enable(index, true)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn reset(&mut self, ram: &GuestRam) -> Result<()> {
+        self.pause()?;
+        self.stopped_at = Some([0; QUEUE_COUNT]);
+        self.events.clear();
+        self.free_doorbells = (0..virtqueue::SIZE).collect();
+        for queue in &mut self.queues {
+            queue.clear(ram)?;
+        }
+        self.resume(ram)?;
+        let events = &mut self.queues[EVENT_QUEUE];
+        for id in 0..virtqueue::SIZE {
+            events.describe(ram, id, EVENT_BUFFER_SIZE, VRING_DESC_F_WRITE)?;
+            events.offer(ram, id)?;
+        }
+        events.notify(ram)
+    }
+}
