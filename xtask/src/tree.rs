@@ -90,7 +90,7 @@ impl Tree {
     /// `out`, at `/mnt`, and a fresh `/tmp`. It sees `sources` at `/srv`.
     pub fn command(&self, sources: &Path, out: &Path) -> Command {
         let mut command = enter("--ro-bind", &self.root);
-        command.arg("--ro-bind").arg(sources).arg("/srv");
+        command.arg("--ro-bind-try").arg(sources).arg("/srv");
         command.arg("--bind").arg(out).arg("/mnt");
         command
     }
