@@ -12,6 +12,8 @@ pub const RUST_BUILD: &[&str] = &["build-essential", "clang", "cmake", "libclang
 /// What makes the Debian tree and runs commands in it.
 pub const LAB: &[&str] = &["bubblewrap", "debian-archive-keyring", "mmdebstrap"];
 
+pub const LINT: &[&str] = &["shellcheck"];
+
 /// What lets mmdebstrap work without root.
 pub const UNPRIVILEGED_LAB: &[&str] = &["uidmap"];
 

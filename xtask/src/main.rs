@@ -1,9 +1,11 @@
 //! Builds and runs the lab, the tests and the benchmarks.
 
+mod bench;
 mod cache;
 mod host;
 mod lab;
 mod parts;
+mod test;
 mod tree;
 mod workspace;
 
@@ -22,8 +24,26 @@ use crate::lab::{Interrupted, Job, Lab, Rxe, Transport};
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Command {
+    /// Install the host packages that building, linting and the lab need
+    Setup,
     /// Boot guests, and run a script in all of them or a shell in the first
     Lab(LabArguments),
+    /// Boot two guests and show ping-pong, bandwidth and a watchdog warning
+    Demo(DaemonArgument),
+    /// Run the tests, those in real guests included
+    Test {
+        #[command(flatten)]
+        selection: test::Selection,
+        #[command(flatten)]
+        daemon: DaemonArgument,
+    },
+    /// Run the benchmarks, each beside its reference
+    Bench {
+        #[command(flatten)]
+        selection: bench::Selection,
+        #[command(flatten)]
+        daemon: DaemonArgument,
+    },
 }
 
 #[derive(Args)]
@@ -109,9 +129,19 @@ fn run_lab(arguments: LabArguments) -> Result<()> {
     }
 }
 
+fn run_demo(mut lab: Lab) -> Result<()> {
+    lab.timeout = Some(Duration::from_secs(600));
+    let job = Job::Script(workspace::path("tests/guest/demo.sh"));
+    lab.run(&job, &mut lab::print)
+}
+
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Lab(arguments) => run_lab(arguments),
+        Command::Setup => host::install(&[host::RUST_BUILD, host::LAB, host::LINT].concat()),
+        Command::Demo(daemon) => run_demo(daemon.lab()),
+        Command::Test { selection, daemon } => test::run(&selection, &daemon.lab()),
+        Command::Bench { selection, daemon } => bench::run(&selection, &daemon.lab()),
     };
     let Err(error) = result else {
         return ExitCode::SUCCESS;

@@ -1,71 +1,110 @@
-//! The guests' barrier. It fails rather than hangs once a guest can no longer reach it.
+//! Where guests wait for each other. A wait that cannot end fails instead of hanging.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::mem;
+use std::collections::BTreeSet;
 
 use anyhow::{Result, anyhow};
 
-pub struct Barrier<T> {
-    guests: usize,
-    waiting: BTreeMap<u8, Vec<T>>,
-    left: BTreeSet<u8>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Meeting {
+    Barrier,
+    /// The end of a check. A guest that is here has given up on that check's barriers,
+    /// so one failure does not put the guests out of step for the checks that follow.
+    Checkpoint,
 }
 
-impl<T> Barrier<T> {
+pub struct Barriers<T> {
+    guests: usize,
+    waiting: Vec<(Meeting, u8, T)>,
+    ended: BTreeSet<u8>,
+}
+
+impl<T> Barriers<T> {
     pub fn new(guests: usize) -> Self {
         Self {
             guests,
-            waiting: BTreeMap::new(),
-            left: BTreeSet::new(),
+            waiting: Vec::new(),
+            ended: BTreeSet::new(),
         }
     }
 
-    pub fn enter(&mut self, guest: u8, caller: T) {
-        self.waiting.entry(guest).or_default().push(caller);
+    pub fn enter(&mut self, meeting: Meeting, guest: u8, caller: T) {
+        self.waiting.push((meeting, guest, caller));
     }
 
     /// Notes that `guest` will never enter again.
-    pub fn leave(&mut self, guest: u8) {
-        self.left.insert(guest);
+    pub fn end(&mut self, guest: u8) {
+        self.ended.insert(guest);
     }
 
-    /// Takes the callers whose wait is over, if any, with what to tell them.
-    pub fn release(&mut self) -> Option<(Vec<T>, Result<()>)> {
-        let absent = self.left.iter().find(|g| !self.waiting.contains_key(g));
-        let verdict = match absent {
-            Some(guest) => Err(anyhow!("guest{guest} ended without reaching the barrier")),
-            None if self.waiting.len() == self.guests => Ok(()),
-            None => return None,
-        };
-        let callers = mem::take(&mut self.waiting).into_values().flatten();
-        Some((callers.collect(), verdict))
+    /// Takes the callers whose wait is over, with what to tell each.
+    pub fn release(&mut self) -> Vec<(T, Result<()>)> {
+        let mut released = Vec::new();
+        for meeting in [Meeting::Barrier, Meeting::Checkpoint] {
+            let mut gone = self.ended.clone();
+            if meeting == Meeting::Barrier {
+                gone.extend(self.present(Meeting::Checkpoint));
+            }
+            let absent = match gone.first() {
+                None if self.present(meeting).len() < self.guests => continue,
+                absent => absent,
+            };
+            let verdict = || match absent {
+                Some(guest) => Err(anyhow!("guest{guest} ended without reaching the barrier")),
+                None => Ok(()),
+            };
+            let callers = self.waiting.extract_if(.., |(at, ..)| *at == meeting);
+            released.extend(callers.map(|(.., caller)| (caller, verdict())));
+        }
+        released
+    }
+
+    fn present(&self, meeting: Meeting) -> BTreeSet<u8> {
+        let waiting = self.waiting.iter().filter(|(at, ..)| *at == meeting);
+        waiting.map(|&(_, guest, _)| guest).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::Meeting::{Barrier, Checkpoint};
     use super::*;
+
+    fn release(barriers: &mut Barriers<char>) -> Vec<(char, bool)> {
+        let released = barriers.release().into_iter();
+        released.map(|(who, how)| (who, how.is_ok())).collect()
+    }
 
     #[test]
     fn waits_for_every_guest_rather_than_for_a_number_of_calls() {
-        let mut barrier = Barrier::new(2);
-        barrier.enter(1, 'a');
-        barrier.enter(1, 'b');
-        assert!(barrier.release().is_none());
-        barrier.enter(2, 'c');
-        let (callers, verdict) = barrier.release().unwrap();
-        assert_eq!(callers, ['a', 'b', 'c']);
-        assert!(verdict.is_ok());
-        assert!(barrier.release().is_none());
+        let mut barriers = Barriers::new(2);
+        barriers.enter(Barrier, 1, 'a');
+        barriers.enter(Barrier, 1, 'b');
+        assert_eq!(release(&mut barriers), []);
+        barriers.enter(Barrier, 2, 'c');
+        assert_eq!(
+            release(&mut barriers),
+            [('a', true), ('b', true), ('c', true)]
+        );
+        assert_eq!(release(&mut barriers), []);
     }
 
     #[test]
     fn fails_once_a_guest_has_ended() {
-        let mut barrier = Barrier::new(3);
-        barrier.enter(1, 'a');
-        barrier.leave(2);
-        let (callers, verdict) = barrier.release().unwrap();
-        assert_eq!(callers, ['a']);
-        assert!(verdict.unwrap_err().to_string().contains("guest2"));
+        let mut barriers = Barriers::new(3);
+        barriers.enter(Barrier, 1, 'a');
+        barriers.end(2);
+        assert_eq!(release(&mut barriers), [('a', false)]);
+    }
+
+    #[test]
+    fn a_checkpoint_brings_guests_back_into_step() {
+        let mut barriers = Barriers::new(2);
+        barriers.enter(Barrier, 1, 'a');
+        barriers.enter(Checkpoint, 2, 'b');
+        assert_eq!(release(&mut barriers), [('a', false)]);
+        barriers.enter(Checkpoint, 1, 'c');
+        assert_eq!(release(&mut barriers), [('b', true), ('c', true)]);
+        barriers.enter(Barrier, 1, 'd');
+        assert_eq!(release(&mut barriers), []);
     }
 }

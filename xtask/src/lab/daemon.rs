@@ -49,6 +49,11 @@ impl Daemon {
         })
     }
 
+    /// Ends it as a crash would.
+    pub fn kill(mut self) -> Result<()> {
+        self.process.kill()
+    }
+
     pub fn is_ready(&self) -> bool {
         self.sockets.iter().all(|socket| socket.exists())
     }

@@ -66,6 +66,10 @@ impl Process {
         Ok(Self(child.context("cannot run setpriv")?))
     }
 
+    pub fn kill(&mut self) -> Result<()> {
+        Ok(self.0.kill()?)
+    }
+
     /// Ends the process, gently at first, unless it has ended already.
     pub fn stop(&mut self) -> Result<ExitStatus> {
         if self.0.try_wait()?.is_none() {

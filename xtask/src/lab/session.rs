@@ -8,9 +8,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::barrier::Barrier;
+use super::barrier::{Barriers, Meeting};
 use super::daemon::Daemon;
 use super::guest::Guest;
 use super::interrupt::InterruptWatch;
@@ -26,6 +26,8 @@ const REQUEST_MARK: &str = "@@lab@@ ";
 const TICK: Duration = Duration::from_millis(100);
 /// Far more than a boot takes, on however busy a host.
 const BOOT_TIME_PER_GUEST: Duration = Duration::from_secs(120);
+
+const NO_DAEMON: &str = "no daemon is running";
 
 pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
     // Built first: until the run folder exists, Ctrl-C leaves nothing to clean up.
@@ -109,7 +111,7 @@ struct Session<'a, 'o> {
     /// Processes whose standard error is still open.
     running: usize,
     daemon_log: File,
-    barrier: Barrier<Caller>,
+    barriers: Barriers<Caller>,
     sender: Sender<Event>,
     events: Receiver<Event>,
     started: Instant,
@@ -134,7 +136,7 @@ impl<'a, 'o> Session<'a, 'o> {
             daemon: None,
             running: 0,
             daemon_log: File::create(log_folder.join("pvrdmad.log"))?,
-            barrier: Barrier::new(guests.len()),
+            barriers: Barriers::new(guests.len()),
             sender,
             events,
             started: Instant::now(),
@@ -219,8 +221,11 @@ impl<'a, 'o> Session<'a, 'o> {
             }
             Event::Closed(Source::Daemon) => {
                 self.running -= 1;
-                let status = self.stop_daemon().err();
-                return Err(status.unwrap_or(anyhow!("pvrdmad ended before the lab did")));
+                // Unless a guest asked for it.
+                if self.daemon.is_some() {
+                    self.stop_daemon()?;
+                    bail!("pvrdmad ended before the lab did");
+                }
             }
             Event::Closed(_) => {}
         }
@@ -250,21 +255,23 @@ impl<'a, 'o> Session<'a, 'o> {
                 let boots = state.boots.to_string();
                 self.answer(&caller, &Ok(boots));
             }
-            ["barrier"] => self.barrier.enter(guest, caller),
+            ["barrier"] => self.barriers.enter(Meeting::Barrier, guest, caller),
+            ["checkpoint"] => self.barriers.enter(Meeting::Checkpoint, guest, caller),
+            ["kill-daemon"] => {
+                let killed = self.daemon.take().context(NO_DAEMON).and_then(Daemon::kill);
+                self.answer(&caller, &killed.map(|()| String::new()));
+            }
             ["exit", status] => {
                 self.state(guest).status = Some(status.parse()?);
-                self.barrier.leave(guest);
+                self.barriers.end(guest);
             }
             _ => {
                 let answer = self.query(&words);
                 self.answer(&caller, &answer);
             }
         }
-        if let Some((callers, verdict)) = self.barrier.release() {
-            let answer = verdict.map(|()| String::new());
-            for caller in callers {
-                self.answer(&caller, &answer);
-            }
+        for (caller, verdict) in self.barriers.release() {
+            self.answer(&caller, &verdict.map(|()| String::new()));
         }
         Ok(())
     }
@@ -276,7 +283,7 @@ impl<'a, 'o> Session<'a, 'o> {
             let guest = guests.find(|guest| guest.number.to_string() == number);
             guest.with_context(|| format!("there is no guest {number:?}"))
         };
-        let daemon = || self.daemon.as_ref().context("this lab has no daemon");
+        let daemon = || self.daemon.as_ref().context(NO_DAEMON);
         let qmp = |number, command| qmp::execute(&guest(number)?.path("qmp"), command);
         match *words {
             ["hello"] => {}

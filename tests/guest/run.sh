@@ -1,0 +1,28 @@
+#!/bin/sh
+# Runs the checks named in CHECKS, as SUITE/NAME, in step with the other guests.
+# After each it prints `@result SUITE/NAME STATUS`, which `cargo xtask test` reads.
+
+for check in $CHECKS; do
+    # Only this check reboots a guest, so that is where a guest carries on.
+    if [ "$BOOT" -gt 1 ] && [ -z "${resumed-}" ]; then
+        [ "$check" = lifecycle/reboot ] || continue
+        resumed=yes
+    fi
+
+    read -r warnings_before </sys/kernel/warn_count
+    # `timeout` leads a process group, which holds whatever the check leaves running.
+    timeout --kill-after 5 "$CHECK_SECONDS" sh /share/check.sh "${check%%/*}" "${check#*/}" &
+    wait $!
+    status=$?
+    kill -KILL -$! 2>/dev/null
+    [ $status -ne 124 ] || echo "timed out after $CHECK_SECONDS s"
+
+    read -r warnings_after </sys/kernel/warn_count
+    if [ "$warnings_after" -ne "$warnings_before" ]; then
+        dmesg | tail -n 80
+        echo 'the kernel warned'
+        status=1
+    fi
+    echo "@result $check $status"
+    lab-call checkpoint || exit
+done

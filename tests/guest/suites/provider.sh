@@ -1,0 +1,38 @@
+# shellcheck shell=sh
+# What only our own driver and provider do. The verbs-* programs are in guest/tests.
+
+few_wakeups() {
+    counts=$(count_wakeups)
+    is_client || return 0
+    wakeups=${counts% *} messages=${counts#* }
+    echo "$wakeups wake-ups for $messages messages"
+    [ "$messages" -ge 50000 ] || fail 'the device missed messages'
+    [ $((wakeups * 100)) -lt "$messages" ] || fail 'not under 1 wake-up per 100 messages'
+}
+
+# Usage: notices_loss COMMAND... A program's receives are flushed when COMMAND takes the device.
+notices_loss() {
+    : >/tmp/device-loss
+    verbs-device-loss 100 >/tmp/device-loss &
+    await busybox grep -q ready /tmp/device-loss
+    "$@"
+    wait $!
+}
+
+unload_while_in_use() {
+    notices_loss lab-driver unload
+    lab-driver load
+}
+
+kill_daemon() {
+    lab-barrier
+    on_server lab-call kill-daemon
+}
+
+check few-wakeups few_wakeups
+for program in cq-events inline qp-reset shared-cq bad-posts; do
+    check $program on_client verbs-$program
+done
+check unload-while-in-use on_client unload_while_in_use
+# Last, since nothing works after it.
+check daemon-killed notices_loss kill_daemon

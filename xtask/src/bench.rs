@@ -1,0 +1,199 @@
+//! `cargo xtask bench`: the native benchmarks, and perftest in real guests.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use comfy_table::{CellAlignment, Table, presets};
+use serde::{Deserialize, Serialize};
+use xshell::cmd;
+
+use crate::lab::{Job, Lab, Rxe, Transport};
+use crate::{host, workspace};
+
+const ROUNDS: usize = 5;
+
+#[derive(Args)]
+pub struct Selection {
+    /// Print one JSON array instead of a table
+    #[arg(long)]
+    json: bool,
+    /// The benchmarks to run; all by default
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Row {
+    name: String,
+    unit: String,
+    ours: f64,
+    reference: f64,
+    reference_name: String,
+    ratio: f64,
+}
+
+struct GuestBenchmark {
+    name: &'static str,
+    transport: Transport,
+    /// Its name in `tests/guest/bench.sh`.
+    measure: &'static str,
+    unit: &'static str,
+    reference_name: &'static str,
+}
+
+const RXE: &str = "rxe in the same guests";
+
+const GUEST_BENCHMARKS: &[GuestBenchmark] = &[
+    GuestBenchmark {
+        name: "guest_latency_vs_rxe",
+        transport: Transport::VhostUser,
+        measure: "latency",
+        unit: "us",
+        reference_name: RXE,
+    },
+    GuestBenchmark {
+        name: "guest_bandwidth_vs_rxe",
+        transport: Transport::VhostUser,
+        measure: "bandwidth",
+        unit: "MiB/s",
+        reference_name: RXE,
+    },
+    GuestBenchmark {
+        name: "guest_wakeups_per_message",
+        transport: Transport::VhostUser,
+        measure: "wakeups",
+        unit: "count",
+        reference_name: "messages of ib_write_bw",
+    },
+    GuestBenchmark {
+        name: "stock_latency_vs_rxe",
+        transport: Transport::VfioUser,
+        measure: "latency",
+        unit: "us",
+        reference_name: RXE,
+    },
+];
+
+pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
+    let names = &selection.names;
+    let in_guests = |name: &&String| GUEST_BENCHMARKS.iter().any(|known| known.name == *name);
+    let native: Vec<_> = names.iter().filter(|name| !in_guests(name)).collect();
+    let mut rows = Vec::new();
+    if names.is_empty() || !native.is_empty() {
+        rows = run_natively(&native)?;
+    }
+    for transport in [Transport::VhostUser, Transport::VfioUser] {
+        let chosen: Vec<_> = GUEST_BENCHMARKS
+            .iter()
+            .filter(|benchmark| benchmark.transport == transport)
+            .filter(|benchmark| names.is_empty() || names.iter().any(|n| n == benchmark.name))
+            .collect();
+        if !chosen.is_empty() {
+            rows.extend(run_in_guests(lab, transport, &chosen)?);
+        }
+    }
+    match selection.json {
+        true => println!("{}", serde_json::to_string_pretty(&rows)?),
+        false => println!("{}", table(&rows)),
+    }
+    Ok(())
+}
+
+fn run_natively(names: &[&String]) -> Result<Vec<Row>> {
+    host::install(host::RUST_BUILD)?;
+    let sh = workspace::shell()?;
+    let json = cmd!(sh, "cargo bench --bench native -- {names...}").read()?;
+    serde_json::from_str(&json).context("cannot read the native benchmarks' results")
+}
+
+fn run_in_guests(base: &Lab, transport: Transport, chosen: &[&GuestBenchmark]) -> Result<Vec<Row>> {
+    let measures: Vec<_> = chosen.iter().map(|benchmark| benchmark.measure).collect();
+    let lab = Lab {
+        transports: vec![transport],
+        rxe: Rxe::Beside,
+        environment: vec![
+            ("MEASURE".into(), measures.join(" ")),
+            ("ROUNDS".into(), ROUNDS.to_string()),
+        ],
+        timeout: Some(Duration::from_secs(1200)),
+        ..base.clone()
+    };
+    eprintln!("xtask: measuring in guests over {}", transport.name());
+    let job = Job::Script(workspace::path("tests/guest/bench.sh"));
+    let mut lines = Vec::new();
+    let ended = lab.run(&job, &mut |source, line| {
+        lines.push(format!("{source} {line}"))
+    });
+    let rows = ended.and_then(|()| {
+        chosen
+            .iter()
+            .map(|benchmark| benchmark.row(&lines))
+            .collect()
+    });
+    rows.inspect_err(|_| eprintln!("{}", lines.join("\n")))
+}
+
+impl GuestBenchmark {
+    fn row(&self, lines: &[String]) -> Result<Row> {
+        let mark = format!("@sample {} ", self.measure);
+        let samples = lines.iter().filter_map(|line| line.split_once(&mark));
+        // perftest prints "inf" or "-nan" when a busy host spoils its clock calibration.
+        let figure = |text: &str| text.parse().ok().filter(|figure: &f64| figure.is_finite());
+        let (ours, reference): (Vec<_>, Vec<_>) = samples
+            .filter_map(|(_, figures)| figures.split_once(' '))
+            .filter_map(|(ours, reference)| Some((figure(ours)?, figure(reference)?)))
+            .filter(|&(_, reference)| reference > 0.0)
+            .unzip();
+        let (name, usable) = (self.name, ours.len());
+        ensure!(usable > ROUNDS / 2, "{name}: only {usable} usable rounds");
+        let (ours, reference) = (median(ours), median(reference));
+        Ok(Row {
+            name: name.into(),
+            unit: self.unit.into(),
+            ours,
+            reference,
+            reference_name: self.reference_name.into(),
+            ratio: ours / reference,
+        })
+    }
+}
+
+fn median(mut figures: Vec<f64>) -> f64 {
+    figures.sort_by(f64::total_cmp);
+    figures[(figures.len() - 1) / 2].midpoint(figures[figures.len() / 2])
+}
+
+fn table(rows: &[Row]) -> Table {
+    let mut table = Table::new();
+    table.load_preset(presets::ASCII_MARKDOWN);
+    table.set_header([
+        "Name",
+        "Ours",
+        "Reference",
+        "Ratio",
+        "Unit",
+        "The reference is",
+    ]);
+    for row in rows {
+        let [ours, reference, ratio] = [row.ours, row.reference, row.ratio].map(three_digits);
+        table.add_row([
+            &row.name,
+            &ours,
+            &reference,
+            &ratio,
+            &row.unit,
+            &row.reference_name,
+        ]);
+    }
+    for figures in table.column_iter_mut().skip(1).take(3) {
+        figures.set_cell_alignment(CellAlignment::Right);
+    }
+    table
+}
+
+/// Drops the decimals beyond three significant digits.
+fn three_digits(figure: f64) -> String {
+    let decimals = (0..8).find(|&decimals| figure * 10f64.powi(decimals) >= 100.0);
+    format!("{figure:.*}", decimals.unwrap_or(0) as usize)
+}

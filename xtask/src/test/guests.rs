@@ -1,0 +1,238 @@
+//! The suites of `tests/guest`. A boot is slow, so each serves many checks.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use xshell::cmd;
+
+use super::{Selection, Tally};
+use crate::lab::Transport::{self, VfioUser, VhostUser};
+use crate::lab::{self, Interrupted, Job, Lab, Rxe, Source};
+use crate::workspace;
+
+pub const PREFIX: &str = "guest/";
+
+/// The exit status of a check that cannot run.
+const SKIPPED: &str = "77";
+
+/// One boot of two guests.
+struct Plan {
+    name: &'static str,
+    transports: &'static [Transport],
+    rxe: Rxe,
+    suites: &'static [&'static str],
+    slow: bool,
+}
+
+const fn quick(
+    name: &'static str,
+    transports: &'static [Transport],
+    suites: &'static [&'static str],
+) -> Plan {
+    Plan {
+        name,
+        transports,
+        rxe: Rxe::Off,
+        suites,
+        slow: false,
+    }
+}
+
+const PLANS: &[Plan] = &[
+    quick(
+        "vhost-user",
+        &[VhostUser],
+        &[
+            "pingpong",
+            "perftest",
+            "cm",
+            "addresses",
+            "watchdog",
+            "lifecycle",
+            "provider",
+        ],
+    ),
+    quick(
+        "vfio-user",
+        &[VfioUser],
+        &[
+            "pingpong",
+            "perftest",
+            "cm",
+            "addresses",
+            "watchdog",
+            "lifecycle",
+        ],
+    ),
+    quick(
+        "mixed",
+        &[VhostUser, VfioUser],
+        &["pingpong", "perftest", "cm"],
+    ),
+    Plan {
+        slow: true,
+        ..quick("vhost-user", &[VhostUser], &["nvme", "hpc"])
+    },
+    Plan {
+        slow: true,
+        ..quick("vfio-user", &[VfioUser], &["nvme", "hpc"])
+    },
+    Plan {
+        slow: true,
+        rxe: Rxe::Beside,
+        ..quick("mixed", &[VhostUser, VfioUser], &["rdma-core"])
+    },
+];
+
+const SLOW_PACKAGES: &[&str] = &[
+    "fio",
+    "libfabric-bin",
+    "libopenmpi-dev",
+    "nvme-cli",
+    "openmpi-bin",
+    "ucx-utils",
+];
+
+pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
+    for plan in PLANS.iter().filter(|plan| selection.slow || !plan.slow) {
+        let mut checks = plan.checks()?;
+        checks.retain(|check| plan.full_name(check).contains(&selection.filter));
+        if checks.is_empty() {
+            continue;
+        }
+        println!("\nrunning {} checks in {} guests", checks.len(), plan.name);
+        let lab = plan.lab(base, &checks);
+        let mut report = Report {
+            plan,
+            pending: checks.into(),
+            guests: lab.guests.into(),
+            verbose: selection.verbose,
+            current: Check::default(),
+            since: Instant::now(),
+            tally,
+        };
+        let job = Job::Script(workspace::path("tests/guest/run.sh"));
+        match lab.run(&job, &mut |source, line| report.read(source, line)) {
+            Err(error) if error.is::<Interrupted>() => return Err(error),
+            ended => report.finish(ended),
+        }
+    }
+    Ok(())
+}
+
+impl Plan {
+    /// Its checks, as `suite/name`.
+    fn checks(&self) -> Result<Vec<String>> {
+        let sh = workspace::shell()?;
+        let mut checks = Vec::new();
+        for suite in self.suites {
+            let names = cmd!(sh, "sh tests/guest/check.sh {suite}").read()?;
+            checks.extend(names.lines().map(|name| format!("{suite}/{name}")));
+        }
+        Ok(checks)
+    }
+
+    fn full_name(&self, check: &str) -> String {
+        format!("{PREFIX}{}/{check}", self.name)
+    }
+
+    fn lab(&self, base: &Lab, checks: &[String]) -> Lab {
+        let (check_seconds, lab_seconds) = if self.slow { (1500, 3600) } else { (120, 900) };
+        let mut lab = Lab {
+            transports: self.transports.into(),
+            rxe: self.rxe,
+            environment: vec![
+                ("CHECKS".into(), checks.join(" ")),
+                ("CHECK_SECONDS".into(), check_seconds.to_string()),
+            ],
+            timeout: Some(Duration::from_secs(lab_seconds)),
+            ..base.clone()
+        };
+        if self.slow {
+            lab.packages = SLOW_PACKAGES.iter().map(|&name| name.into()).collect();
+            lab.memory = "2G".into();
+        }
+        lab
+    }
+}
+
+/// What the guests have said during one check.
+#[derive(Default)]
+struct Check {
+    output: Vec<(Source, String)>,
+    statuses: Vec<String>,
+    skip_reason: String,
+}
+
+/// Turns the guests' output into one verdict per check.
+struct Report<'a> {
+    plan: &'a Plan,
+    pending: VecDeque<String>,
+    guests: usize,
+    verbose: bool,
+    current: Check,
+    since: Instant,
+    tally: &'a mut Tally,
+}
+
+impl Report<'_> {
+    fn read(&mut self, source: Source, line: &str) {
+        if let Some((_, result)) = line.split_once("@result ") {
+            let (check, status) = result.split_once(' ').unwrap_or_default();
+            let expected = self.pending.front().is_some_and(|next| next == check);
+            let status = if expected { status } else { "out of step" };
+            self.current.statuses.push(status.into());
+            if self.current.statuses.len() == self.guests {
+                self.conclude();
+            }
+        } else if let Some(reason) = line.strip_prefix("@skip ") {
+            self.current.skip_reason = reason.into();
+        } else if self.verbose || line.starts_with("note: ") {
+            lab::print(source, line);
+        } else {
+            self.current.output.push((source, line.into()));
+        }
+    }
+
+    fn conclude(&mut self) {
+        let check = mem::take(&mut self.current);
+        let name = self
+            .plan
+            .full_name(&self.pending.pop_front().unwrap_or_default());
+        let seconds = mem::replace(&mut self.since, Instant::now())
+            .elapsed()
+            .as_secs();
+        let statuses = || check.statuses.iter();
+        if statuses().all(|status| status == "0") {
+            println!("test {name} ... ok ({seconds} s)");
+            self.tally.passed += 1;
+        } else if statuses().all(|status| status == "0" || status == SKIPPED) {
+            println!("test {name} ... skipped: {}", check.skip_reason);
+            self.tally.skipped += 1;
+        } else {
+            self.fail(name, &check, &format!("{seconds} s"));
+        }
+    }
+
+    /// Fails whatever the lab's end has left without a verdict.
+    fn finish(mut self, ended: Result<()>) {
+        if let Err(error) = ended {
+            let check = mem::take(&mut self.current);
+            let name = self.pending.pop_front().unwrap_or("shutdown".into());
+            self.fail(self.plan.full_name(&name), &check, &format!("{error:#}"));
+        }
+        while let Some(name) = self.pending.pop_front() {
+            self.fail(self.plan.full_name(&name), &Check::default(), "not run");
+        }
+    }
+
+    fn fail(&mut self, name: String, check: &Check, detail: &str) {
+        println!("test {name} ... FAILED ({detail})");
+        for (source, line) in &check.output {
+            lab::print(*source, line);
+        }
+        self.tally.failed.push(name);
+    }
+}
