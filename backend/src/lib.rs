@@ -1,1 +1,195 @@
-//! Backends.
+//! A guest's RDMA objects, and the backends that carry out the work posted to them.
+//!
+//! The device owns one [`Objects`] and one [`Backend`] per guest, under one [`Shared`] lock. It
+//! checks commands and decides whose turn it is; the backend moves the data.
+
+pub mod local;
+mod mailbox;
+pub mod objects;
+mod shared;
+mod table;
+pub mod work;
+
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use pvrdma_ring::abi::{Gid, Mtu, PortState, QpAttrMask, QpAttributes};
+
+pub use mailbox::Mailbox;
+pub use objects::Objects;
+pub use shared::Shared;
+pub use table::Table;
+
+/// Why a command was refused.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Invalid(&'static str),
+    #[error("there is no {0} {1}")]
+    NoSuch(&'static str, u32),
+    #[error("the limit on {0} is reached")]
+    Exhausted(&'static str),
+    #[error("{0} is not supported")]
+    Unsupported(&'static str),
+    #[error("the driver has not started the device")]
+    NotStarted,
+    #[error(transparent)]
+    Memory(#[from] pvrdma_ring::Error),
+}
+
+impl Error {
+    /// What the guest is told.
+    pub fn errno(&self) -> u8 {
+        (match self {
+            Self::Invalid(_) | Self::NoSuch(..) => libc::EINVAL,
+            Self::Exhausted(_) => libc::ENOMEM,
+            Self::Unsupported(_) => libc::EOPNOTSUPP,
+            Self::NotStarted => libc::ENODEV,
+            Self::Memory(pvrdma_ring::Error::Unmapped(_)) => libc::EFAULT,
+            Self::Memory(_) => libc::EINVAL,
+        }) as u8
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What one guest may have. Counts are bounds on handles; depths are powers of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub contexts: u32,
+    pub pds: u32,
+    pub mrs: u32,
+    pub cqs: u32,
+    pub srqs: u32,
+    pub qps: u32,
+    pub queue_depth: u32,
+    pub srq_depth: u32,
+    pub cq_depth: u32,
+    pub sges: u32,
+    pub inline_bytes: u32,
+    pub outstanding_reads: u8,
+    pub message_bytes: u32,
+    /// Pages listed by all MRs and rings together, each of which costs the daemon 8 bytes.
+    pub listed_pages: u64,
+    pub atomics: bool,
+    /// The most pages in one fast registration, or 0 without that feature.
+    pub fast_pages: u32,
+}
+
+impl Limits {
+    /// The device's own limits. A backend can only lower them.
+    pub const DEVICE: Self = Self {
+        contexts: 1024,
+        pds: 32768,
+        mrs: 65536,
+        cqs: 65536,
+        srqs: 8192,
+        qps: 32768,
+        queue_depth: 16384,
+        srq_depth: 16384,
+        cq_depth: 1 << 20,
+        sges: work::MAX_SGES as u32,
+        inline_bytes: 432,
+        outstanding_reads: 128,
+        message_bytes: 1 << 31,
+        listed_pages: 1 << 24,
+        atomics: true,
+        fast_pages: 128,
+    };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortStatus {
+    pub state: PortState,
+    pub mtu: Mtu,
+}
+
+/// One of a guest's objects, by handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Object {
+    Context(u32),
+    Pd(u32),
+    Mr(u32),
+    Cq(u32),
+    Srq(u32),
+    Qp(u32),
+}
+
+/// One queue's share of a worker.
+#[derive(Clone, Copy, Debug)]
+pub struct Turn {
+    pub now: Instant,
+    /// What is left to spend, in bytes copied.
+    pub budget: u64,
+    /// Unless this turn does work, the QP is let go: the backend must arrange its wake-ups now.
+    pub last_look: bool,
+}
+
+impl Turn {
+    /// What handling one WQE counts as, besides its payload.
+    pub const WQE_COST: u64 = 1024;
+
+    #[inline]
+    pub fn spend(&mut self, cost: u64) {
+        self.budget = self.budget.saturating_sub(cost);
+    }
+}
+
+/// Why a QP's turn ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    /// There is nothing to do until the guest posts or the mailbox names this QP.
+    Idle,
+    /// There is more to do right away.
+    Busy,
+    /// The oldest request is held up. Try again at this time, at the latest.
+    Stalled(Instant),
+}
+
+/// Carries out one guest's work. The device has checked every argument.
+pub trait Backend: Send {
+    fn limits(&self) -> Limits;
+
+    fn port(&self) -> PortStatus;
+
+    fn bind(&mut self, gid: Gid) -> Result<()>;
+
+    fn unbind(&mut self, gid: Gid);
+
+    /// `object` has just been added to `objects`, and is taken out again if this fails. The
+    /// backend may change what the guest will be told: an MR's keys, a QP's number.
+    fn create(&mut self, objects: &mut Objects, object: Object) -> Result<()>;
+
+    /// `object` is about to be removed, and nothing depends on it any more. After this the
+    /// backend makes no completion for it and never touches its memory.
+    fn destroy(&mut self, objects: &mut Objects, object: Object);
+
+    /// The QP is about to get `attributes`, of which `mask` were set by the guest.
+    fn modify_qp(
+        &mut self,
+        objects: &mut Objects,
+        qp: u32,
+        mask: QpAttrMask,
+        attributes: &QpAttributes,
+    ) -> Result<()>;
+
+    /// Works on a QP's queues, and spends the turn's budget on whatever gets done.
+    fn advance(&mut self, objects: &mut Objects, qp: u32, turn: &mut Turn) -> Progress;
+}
+
+/// A device as other devices see it.
+pub type Peer = Shared<dyn AsMut<Objects> + Send>;
+
+/// What a backend is told of the device that it is made for.
+pub struct Attachment {
+    pub name: Arc<str>,
+    /// Guests reach each other only within one network.
+    pub network: Arc<str>,
+    pub device: Weak<Peer>,
+    pub mailbox: Arc<Mailbox>,
+}
+
+/// What all devices of a daemon are plugged into.
+pub trait Fabric: Send + Sync {
+    fn attach(&self, attachment: Attachment) -> Box<dyn Backend>;
+}

@@ -135,6 +135,19 @@ impl<'a> From<&'a mut [u8]> for Span<'a> {
 }
 
 impl<'a> Span<'a> {
+    pub const EMPTY: Self = Self {
+        start: ptr::dangling_mut(),
+        len: 0,
+        memory: PhantomData,
+    };
+
+    /// What follows the first `count` bytes.
+    #[inline]
+    pub fn after(&self, count: usize) -> Span<'a> {
+        self.part(count, self.len.saturating_sub(count))
+            .unwrap_or(Self::EMPTY)
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.len

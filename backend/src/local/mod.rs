@@ -1,0 +1,146 @@
+//! The local backend: one copy, from the sender's pages straight into the receiver's.
+//!
+//! The sender's worker does all of a request, holding both devices' locks, one request at a time
+//! and in order. So fences hold by themselves, and a send's completion is visible before its
+//! receiver can be served again.
+
+mod connected;
+mod copy;
+mod datagram;
+mod ends;
+mod header;
+mod requester;
+mod responder;
+mod retry;
+mod routes;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pvrdma_ring::abi::{EventType, Gid, Mtu, PortState, QpAttrMask, QpAttributes, QpState, QpType};
+
+use self::requester::Requester;
+use self::routes::{Network, Routes};
+use crate::work::RecvWork;
+use crate::{
+    Attachment, Backend, Fabric, Limits, Object, Objects, PortStatus, Progress, Result, Turn,
+};
+
+const MTU: Mtu = Mtu::BYTES_4096;
+
+/// The guests of one daemon, by network.
+#[derive(Default)]
+pub struct LocalFabric {
+    networks: Mutex<HashMap<Arc<str>, Arc<Network>>>,
+}
+
+impl Fabric for LocalFabric {
+    fn attach(&self, attachment: Attachment) -> Box<dyn Backend> {
+        let mut networks = self.networks.lock();
+        let network = networks.entry(attachment.network.clone()).or_default();
+        Box::new(Local {
+            routes: Routes::new(network.clone(), attachment.name, attachment.device),
+            requesters: Vec::new(),
+            receive: RecvWork::default(),
+        })
+    }
+}
+
+struct Local {
+    routes: Routes,
+    /// By QP handle. Made on a QP's first send.
+    requesters: Vec<Option<Box<Requester>>>,
+    /// Room for the peer's receive WQE.
+    receive: RecvWork,
+}
+
+impl Local {
+    fn forget_requester(&mut self, qp: u32) {
+        if let Some(requester) = self.requesters.get_mut(qp as usize) {
+            *requester = None;
+        }
+    }
+
+    fn is_mid_message(&self, qp: u32) -> bool {
+        matches!(self.requesters.get(qp as usize), Some(Some(requester)) if requester.done > 0)
+    }
+
+    fn send(&mut self, objects: &mut Objects, qp: u32, turn: &mut Turn) -> Progress {
+        if self.requesters.len() <= qp as usize {
+            self.requesters.resize_with(qp as usize + 1, || None);
+        }
+        let requester = self.requesters[qp as usize].get_or_insert_with(|| Requester::new(qp));
+        let (routes, receive) = (&mut self.routes, &mut self.receive);
+        match objects.qps[qp].kind {
+            QpType::RC => connected::send(requester, objects, routes, receive, turn),
+            _ => datagram::send(requester, objects, routes, receive, turn),
+        }
+    }
+}
+
+impl Backend for Local {
+    fn limits(&self) -> Limits {
+        Limits::DEVICE
+    }
+
+    fn port(&self) -> PortStatus {
+        PortStatus {
+            state: PortState::ACTIVE,
+            mtu: MTU,
+        }
+    }
+
+    fn bind(&mut self, gid: Gid) -> Result<()> {
+        self.routes.claim(gid);
+        Ok(())
+    }
+
+    fn unbind(&mut self, gid: Gid) {
+        self.routes.release(gid);
+    }
+
+    fn create(&mut self, _objects: &mut Objects, _object: Object) -> Result<()> {
+        // The device's own keys and QP numbers serve, and there is no host object to make.
+        Ok(())
+    }
+
+    fn destroy(&mut self, _objects: &mut Objects, object: Object) {
+        if let Object::Qp(qp) = object {
+            self.forget_requester(qp);
+        }
+    }
+
+    fn modify_qp(
+        &mut self,
+        objects: &mut Objects,
+        qp: u32,
+        _mask: QpAttrMask,
+        attributes: &QpAttributes,
+    ) -> Result<()> {
+        if attributes.qp_state == QpState::RESET || objects.qps[qp].state() == QpState::SQE {
+            self.forget_requester(qp);
+        }
+        Ok(())
+    }
+
+    fn advance(&mut self, objects: &mut Objects, handle: u32, turn: &mut Turn) -> Progress {
+        let qp = &mut objects.qps[handle];
+        match qp.state() {
+            QpState::RTS => match qp.send.peek(&objects.ram) {
+                Ok(None) => Progress::Idle,
+                _ => self.send(objects, handle, turn),
+            },
+            QpState::SQD if self.is_mid_message(handle) => self.send(objects, handle, turn),
+            QpState::SQD => {
+                let was_draining = std::mem::take(&mut qp.attributes.sq_draining) != 0;
+                if was_draining && qp.attributes.en_sqd_async_notify != 0 {
+                    objects.raise(EventType::SQ_DRAINED, handle);
+                }
+                Progress::Idle
+            }
+            QpState::SQE | QpState::ERR => objects.flush(handle, turn),
+            _ => Progress::Idle,
+        }
+    }
+}

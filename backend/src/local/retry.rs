@@ -1,0 +1,123 @@
+//! How long a request that is held up is tried, by the QP's timers.
+
+use std::time::{Duration, Instant};
+
+use pvrdma_ring::abi::QpAttributes;
+
+/// The `rnr_retry` that means "for ever".
+const ENDLESS: u8 = 7;
+/// Between tries that only a change in the peer's state makes useful: a receive wakes the sender.
+const SLOW_PROBE: Duration = Duration::from_millis(100);
+/// Guests lose their CPU for longer than the timeouts that programs choose for a wire.
+const MIN_ACK_TIMEOUT: Duration = Duration::from_millis(16);
+/// Stands in for the endless timeout 0 where nobody is there to answer.
+const ABSENT_ACK_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The state of one request's retries. Each method gives the next time to try, if any is left.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Retries {
+    rnr_count: u8,
+    rnr_due: Option<Instant>,
+    unanswered_since: Option<Instant>,
+}
+
+impl Retries {
+    /// The responder has no receive. A try before the timer ran out is free.
+    pub fn receiver_not_ready(&mut self, now: Instant, limit: u8, timer: u8) -> Option<Instant> {
+        self.unanswered_since = None;
+        if limit == ENDLESS {
+            return Some(now + SLOW_PROBE);
+        }
+        if self.rnr_due.is_none_or(|due| now >= due) {
+            if self.rnr_count >= limit {
+                return None;
+            }
+            self.rnr_count += 1;
+            self.rnr_due = Some(now + rnr_delay(timer));
+        }
+        self.rnr_due
+    }
+
+    /// Nothing answers. Tries are cheap, so they start at once and slow down.
+    pub fn unanswered(&mut self, now: Instant, qp: &QpAttributes, paused: bool) -> Option<Instant> {
+        let since = *self.unanswered_since.get_or_insert(now);
+        let next = now + (now - since).clamp(Duration::from_millis(1), SLOW_PROBE);
+        let timeout = match qp.timeout {
+            0 if paused => return Some(next),
+            0 => ABSENT_ACK_TIMEOUT,
+            exponent => Duration::from_nanos(4096 << exponent).max(MIN_ACK_TIMEOUT),
+        };
+        let deadline = since + timeout * (u32::from(qp.retry_cnt) + 1);
+        (now < deadline).then(|| next.min(deadline))
+    }
+
+    /// QP1's receiver has no receive, and is given `patience` to post one.
+    pub fn backlogged(&mut self, now: Instant, patience: Duration) -> Option<Instant> {
+        let deadline = *self.rnr_due.get_or_insert(now + patience);
+        (now < deadline).then_some(deadline)
+    }
+}
+
+/// InfiniBand's encoding of `min_rnr_timer`: 10 µs, 20, 30, 40, 60, 80, 120…, with 0 the longest.
+fn rnr_delay(code: u8) -> Duration {
+    let code = if code == 0 { 32 } else { code };
+    let tens_of_microseconds = match code {
+        1 => 1,
+        even if even.is_multiple_of(2) => 1 << (even / 2),
+        odd => 3 << (odd / 2 - 1),
+    };
+    Duration::from_micros(10 * tens_of_microseconds)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rnr_delays_are_those_of_the_specification() {
+        let micros = [0, 1, 2, 3, 4, 5, 12, 13, 31].map(|code| rnr_delay(code).as_micros());
+        assert_eq!(micros, [655_360, 10, 20, 30, 40, 60, 640, 960, 491_520]);
+    }
+
+    #[test]
+    fn early_tries_do_not_use_up_rnr_retries() {
+        let (start, delay) = (Instant::now(), rnr_delay(12));
+        let mut retries = Retries::default();
+        for _ in 0..10 {
+            assert_eq!(
+                retries.receiver_not_ready(start, 2, 12),
+                Some(start + delay)
+            );
+        }
+        let second = retries.receiver_not_ready(start + delay, 2, 12);
+        assert_eq!(second, Some(start + 2 * delay));
+        assert_eq!(retries.receiver_not_ready(start + 2 * delay, 2, 12), None);
+    }
+
+    fn patience(timeout: u8, retry_cnt: u8, paused: bool) -> Option<Duration> {
+        let qp = QpAttributes {
+            timeout,
+            retry_cnt,
+            ..QpAttributes::default()
+        };
+        let (start, mut retries) = (Instant::now(), Retries::default());
+        let mut now = start;
+        while now - start < Duration::from_secs(60) {
+            match retries.unanswered(now, &qp, paused) {
+                Some(next) => now = next,
+                None => return Some(now - start),
+            }
+        }
+        None
+    }
+
+    #[test]
+    fn only_a_paused_peer_is_awaited_for_ever() {
+        let one_try = Duration::from_nanos(4096 << 14);
+        assert_eq!(patience(14, 7, false), Some(8 * one_try));
+        assert_eq!(patience(14, 7, true), Some(8 * one_try));
+        assert_eq!(patience(1, 0, false), Some(MIN_ACK_TIMEOUT));
+        assert_eq!(patience(0, 2, false), Some(3 * ABSENT_ACK_TIMEOUT));
+        assert_eq!(patience(0, 2, true), None);
+    }
+}

@@ -1,0 +1,184 @@
+//! Queue pairs.
+
+use std::fmt;
+
+use pvrdma_ring::abi::{EventType, Gid, QpAttributes, QpState, QpType, SendFlags, SendHeader};
+use pvrdma_ring::handshake::WakeRequest;
+use pvrdma_ring::{Consumer, GuestRam};
+
+use super::{Objects, RecvQueue};
+use crate::work::RecvWork;
+
+#[derive(Debug)]
+pub enum Receives {
+    Own(RecvQueue),
+    /// The handle of an SRQ.
+    Shared(u32),
+}
+
+/// Why a QP's oldest send makes no progress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stall {
+    NoReceive,
+    UnknownAddress(Gid),
+    PeerPaused,
+    PeerNotConnected,
+}
+
+impl fmt::Display for Stall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoReceive => f.write_str("the peer has no receive posted"),
+            Self::UnknownAddress(gid) => write!(f, "nobody owns the destination address {gid}"),
+            Self::PeerPaused => f.write_str("the peer's VM is paused"),
+            Self::PeerNotConnected => {
+                f.write_str("the peer QP is not ready or not connected to it")
+            }
+        }
+    }
+}
+
+/// The receive that a message is part-way into: taken from its queue, not yet retired.
+#[derive(Debug, Default)]
+pub struct HeldReceive {
+    /// Allocated on first use, then kept.
+    work: Option<Box<RecvWork>>,
+    is_held: bool,
+}
+
+impl HeldReceive {
+    pub fn hold(&mut self, receive: &RecvWork) {
+        (**self.work.get_or_insert_default()).clone_from(receive);
+        self.is_held = true;
+    }
+
+    #[inline]
+    pub fn take(&mut self) -> Option<&RecvWork> {
+        let was_held = std::mem::take(&mut self.is_held);
+        self.work.as_deref().filter(|_| was_held)
+    }
+}
+
+#[derive(Debug)]
+pub struct Qp {
+    /// What peers address it by.
+    pub number: u32,
+    pub kind: QpType,
+    pub context: u32,
+    pub pd: u32,
+    pub send_cq: u32,
+    pub recv_cq: u32,
+    pub signal_all: bool,
+    /// Includes the state and the sizes.
+    pub attributes: QpAttributes,
+    pub send: Consumer<SendHeader>,
+    pub send_wake: WakeRequest,
+    pub receives: Receives,
+    pub held_receive: HeldReceive,
+    /// Unique in the daemon, and new after each reset, so that half a message is never continued
+    /// into another connection.
+    pub incarnation: u64,
+    /// It has had its "communication established" event.
+    pub established: bool,
+    /// It has had its "last WQE reached" event.
+    pub last_wqe_reached: bool,
+    /// A sender has waited in vain for a receive here, so others need not until there is one.
+    pub deaf: bool,
+    pub stall: Option<Stall>,
+}
+
+impl Qp {
+    /// The device's own QP numbers put the handle's generation above it, so that traffic for a
+    /// destroyed QP does not reach the next one with its handle.
+    pub fn number_for(handle: u32, generation: u32) -> u32 {
+        (generation & 0xff) << 16 | handle
+    }
+
+    #[inline]
+    pub(crate) fn handle_of(number: u32) -> u32 {
+        number & 0xffff
+    }
+
+    #[inline]
+    pub fn state(&self) -> QpState {
+        self.attributes.qp_state
+    }
+
+    #[inline]
+    pub fn can_receive(&self) -> bool {
+        matches!(
+            self.state(),
+            QpState::RTR | QpState::RTS | QpState::SQD | QpState::SQE
+        )
+    }
+
+    /// Whether a send with these flags completes even when it succeeds.
+    #[inline]
+    pub fn signals(&self, flags: SendFlags) -> bool {
+        self.signal_all || flags.contains(SendFlags::SIGNALLED)
+    }
+
+    pub fn new_incarnation() -> u64 {
+        use std::sync::atomic::{AtomicU64, Ordering};
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        NEXT.fetch_add(1, Ordering::Relaxed)
+    }
+
+    fn discard_rings(&mut self, ram: &GuestRam) {
+        // A ring that left guest RAM is reported when it is next used.
+        let _ = self.send.discard(ram);
+        if let Receives::Own(queue) = &mut self.receives {
+            let _ = queue.ring.discard(ram);
+        }
+    }
+}
+
+impl Objects {
+    /// Moves a QP to ERR, and has it flushed. `event` tells the guest, where no completion does.
+    #[cold]
+    pub fn fail_qp(&mut self, handle: u32, event: Option<EventType>) {
+        let qp = &mut self.qps[handle];
+        if matches!(qp.state(), QpState::ERR | QpState::RESET) {
+            return;
+        }
+        qp.attributes.qp_state = QpState::ERR;
+        qp.stall = None;
+        if let Some(event) = event {
+            self.raise(event, handle);
+        }
+        self.mailbox.post(handle);
+    }
+
+    /// Fails a QP whose ring cannot be read or written.
+    #[cold]
+    pub fn break_qp(&mut self, handle: u32, cause: pvrdma_ring::Error) {
+        if self.qps[handle].state() != QpState::ERR {
+            log::warn!(target: &self.name, "QP {handle} has a broken ring: {cause}");
+        }
+        self.fail_qp(handle, Some(EventType::QP_FATAL));
+    }
+
+    /// Silently forgets a QP's work and its connection.
+    pub fn reset_qp(&mut self, handle: u32) {
+        self.drop_held_receive(handle);
+        let qp = &mut self.qps[handle];
+        qp.discard_rings(&self.ram);
+        qp.attributes = QpAttributes {
+            sizes: qp.attributes.sizes,
+            ..QpAttributes::default()
+        };
+        qp.incarnation = Qp::new_incarnation();
+        (qp.established, qp.last_wqe_reached, qp.stall) = (false, false, None);
+    }
+
+    /// Gives up a half-filled receive with no completion. An SRQ gets its slot back.
+    pub fn drop_held_receive(&mut self, handle: u32) {
+        let qp = &mut self.qps[handle];
+        if qp.held_receive.take().is_some()
+            && let Receives::Shared(srq) = qp.receives
+            && !self.frozen
+        {
+            let _ = self.srqs[srq].queue.ring.retire(&self.ram, 1);
+        }
+    }
+}

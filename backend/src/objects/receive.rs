@@ -1,0 +1,126 @@
+//! Receive queues, a QP's own or shared, and the senders that wait on them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use pvrdma_ring::abi::extension::word;
+use pvrdma_ring::abi::{EventType, RecvHeader};
+use pvrdma_ring::handshake::WakeRequest;
+use pvrdma_ring::{Consumer, GuestRam, Layout, Result, Ring};
+
+use super::{Objects, Receives};
+use crate::Mailbox;
+use crate::work::{Checked, RecvWork};
+
+pub struct RecvQueue {
+    pub ring: Consumer<RecvHeader>,
+    pub max_sge: u32,
+    wake: WakeRequest,
+    /// Sending QPs that found it empty, by the address of their mailbox and their handle.
+    waiters: HashMap<(usize, u32), Arc<Mailbox>>,
+}
+
+impl std::fmt::Debug for RecvQueue {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.ring.fmt(f)
+    }
+}
+
+impl RecvQueue {
+    pub fn new(ring: Ring<RecvHeader>, max_sge: u32) -> Self {
+        Self {
+            ring: Consumer::new(ring),
+            max_sge,
+            wake: WakeRequest::default(),
+            waiters: HashMap::new(),
+        }
+    }
+
+    fn wake_word<'a>(&self, ram: &'a GuestRam) -> Result<&'a std::sync::atomic::AtomicU32> {
+        ram.word(self.ring.ring().state_page() + word::RECV_WAKE)
+    }
+
+    /// Asks the guest to ring on its next post. The caller must then look once more.
+    pub fn ask_for_doorbell(&mut self, ram: &GuestRam) -> Result<()> {
+        if self.ring.ring().layout() == Layout::Fast && !self.wake.is_asking() {
+            self.wake.ask(self.wake_word(ram)?);
+        }
+        Ok(())
+    }
+
+    /// Has `qp` of the device that owns `mailbox` woken by the next doorbell.
+    pub fn add_waiter(&mut self, mailbox: &Arc<Mailbox>, qp: u32) {
+        self.waiters
+            .entry((Arc::as_ptr(mailbox).addr(), qp))
+            .or_insert_with(|| mailbox.clone());
+    }
+
+    pub fn doorbell_rang(&mut self, ram: &GuestRam) {
+        if let Ok(word) = self.wake_word(ram) {
+            self.wake.withdraw(word);
+        }
+        for ((_, qp), mailbox) in self.waiters.drain() {
+            mailbox.post(qp);
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Srq {
+    pub context: u32,
+    pub pd: u32,
+    pub queue: RecvQueue,
+    /// While not 0, an event is due when fewer receives than this are left.
+    pub limit: u32,
+    pub dependents: u32,
+}
+
+impl Objects {
+    /// The queue that a QP receives from.
+    #[inline]
+    pub fn recv_queue(&mut self, qp: u32) -> (&mut RecvQueue, &GuestRam) {
+        let queue = match &mut self.qps[qp].receives {
+            Receives::Own(queue) => queue,
+            Receives::Shared(srq) => &mut self.srqs[*srq].queue,
+        };
+        (queue, &self.ram)
+    }
+
+    /// The PD in which the keys of a QP's receives must lie.
+    #[inline]
+    pub fn recv_pd(&self, qp: u32) -> u32 {
+        let qp = &self.qps[qp];
+        match qp.receives {
+            Receives::Own(_) => qp.pd,
+            Receives::Shared(srq) => self.srqs[srq].pd,
+        }
+    }
+
+    /// Takes a QP's next receive into `work`, if there is one. The inner result is its check.
+    #[inline]
+    pub fn take_receive(&mut self, qp: u32, work: &mut RecvWork) -> Result<Option<Checked<()>>> {
+        if let Some(held) = self.qps[qp].held_receive.take() {
+            work.clone_from(held);
+            return Ok(Some(Ok(())));
+        }
+        let (queue, ram) = self.recv_queue(qp);
+        let Some(slot) = queue.ring.peek(ram)? else {
+            return Ok(None);
+        };
+        let checked = work.load(slot, queue.max_sge);
+        queue.ring.take();
+        if let Receives::Shared(srq) = self.qps[qp].receives {
+            self.check_srq_limit(srq)?;
+        }
+        Ok(Some(checked))
+    }
+
+    fn check_srq_limit(&mut self, handle: u32) -> Result<()> {
+        let srq = &mut self.srqs[handle];
+        if srq.limit != 0 && srq.queue.ring.waiting(&self.ram)? < srq.limit {
+            srq.limit = 0;
+            self.raise(EventType::SRQ_LIMIT_REACHED, handle);
+        }
+        Ok(())
+    }
+}
