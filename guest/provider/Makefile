@@ -1,0 +1,45 @@
+# SPDX-License-Identifier: MIT OR GPL-2.0-only
+ifndef RDMA_CORE
+$(error set RDMA_CORE to the unpacked source of the installed rdma-core)
+endif
+OUT ?= build
+CFLAGS ?= -O2 -g
+LIBDIR ?= /usr/lib/$(shell $(CC) -print-multiarch)
+SYSCONFDIR ?= /etc
+
+NAME := virtio_pvrdma
+SOURCE := $(abspath $(RDMA_CORE))
+PRIVATE_ABI := $(shell sed -n 's/^set(IBVERBS_PABI_VERSION "\(.*\)")/\1/p' $(SOURCE)/CMakeLists.txt)
+ifeq ($(PRIVATE_ABI),)
+$(error $(RDMA_CORE) is not an rdma-core source tree)
+endif
+LIBRARY := $(OUT)/lib$(NAME)-rdmav$(PRIVATE_ABI).so
+INCLUDE := $(OUT)/rdma-core-include
+
+.PHONY: all install clean
+all: $(LIBRARY)
+
+$(LIBRARY): $(wildcard *.[ch] ../include/*.h) $(INCLUDE)/config.h
+	$(CC) $(CFLAGS) -std=gnu11 -D_GNU_SOURCE -Wall -Werror -I../include \
+		-isystem $(INCLUDE) -fPIC -fvisibility=hidden -shared -Wl,-z,defs \
+		$(LDFLAGS) -o $@ *.c -libverbs -lpthread
+
+# The private headers, arranged as rdma-core's own build would arrange them.
+$(INCLUDE)/config.h: $(SOURCE)/CMakeLists.txt
+	rm -rf $(INCLUDE)
+	mkdir -p $(INCLUDE)/infiniband $(INCLUDE)/kernel-abi
+	ln -s $(SOURCE)/ccan $(SOURCE)/util $(SOURCE)/kernel-headers/rdma $(INCLUDE)
+	ln -s $(SOURCE)/libibverbs/*.h \
+		$(SOURCE)/kernel-headers/rdma/ib_user_ioctl_verbs.h $(INCLUDE)/infiniband
+	python3 $(SOURCE)/buildlib/make_abi_structs.py \
+		$(INCLUDE)/rdma/ib_user_verbs.h $(INCLUDE)/kernel-abi/ib_user_verbs.h
+	{ grep '^#define HAVE_' $(SOURCE)/buildlib/config.h.in; \
+		echo '#define IBVERBS_PABI_VERSION $(PRIVATE_ABI)'; } > $@
+
+install: $(LIBRARY)
+	install -D -m 644 -t $(DESTDIR)$(LIBDIR)/libibverbs $(LIBRARY)
+	install -d $(DESTDIR)$(SYSCONFDIR)/libibverbs.d
+	echo 'driver $(NAME)' > $(DESTDIR)$(SYSCONFDIR)/libibverbs.d/$(NAME).driver
+
+clean:
+	rm -rf $(LIBRARY) $(INCLUDE)

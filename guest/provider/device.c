@@ -1,0 +1,165 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/* Recognising the device, opening it, and address handles. */
+
+#include <limits.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "provider.h"
+
+static int query_device(struct ibv_context *context,
+			const struct ibv_query_device_ex_input *input,
+			struct ibv_device_attr_ex *attr, size_t attr_size)
+{
+	struct ib_uverbs_ex_query_device_resp response;
+	size_t size = sizeof(response);
+	uint64_t version;
+	int err;
+
+	err = ibv_cmd_query_device_any(context, input, attr, attr_size, &response,
+				       &size);
+	if (err)
+		return err;
+	version = response.base.fw_ver;
+	snprintf(attr->orig_attr.fw_ver, sizeof(attr->orig_attr.fw_ver), "%u.%u.%u",
+		 (uint32_t)(version >> 32), (uint16_t)(version >> 16),
+		 (uint16_t)version);
+	return 0;
+}
+
+static int query_port(struct ibv_context *context, uint8_t port,
+		      struct ibv_port_attr *attr)
+{
+	struct ibv_query_port command;
+
+	return ibv_cmd_query_port(context, port, attr, &command, sizeof(command));
+}
+
+/* The kernel checks the source GID and the route, as for any RoCE adapter. */
+static struct ibv_ah *create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
+{
+	struct pv_ah *ah = calloc(1, sizeof(*ah));
+	struct {
+		struct ib_uverbs_create_ah_resp core;
+		struct pvrdmad_create_ah_out out;
+	} response;
+	int err;
+
+	if (!ah)
+		return NULL;
+	err = ibv_cmd_create_ah(pd, &ah->verbs, attr, &response.core,
+				sizeof(response));
+	if (err)
+		return pv_fail(ah, err);
+	ah->av = response.out.av;
+	return &ah->verbs;
+}
+
+static int destroy_ah(struct ibv_ah *ah)
+{
+	int err = ibv_cmd_destroy_ah(ah);
+
+	if (!err)
+		free(to_ah(ah));
+	return err;
+}
+
+static void free_context(struct ibv_context *verbs)
+{
+	struct pv_context *context = to_context(verbs);
+
+	munmap(context->status, PVRDMAD_PAGE_SIZE);
+	verbs_uninit_context(&context->verbs);
+	free(context);
+}
+
+static const struct verbs_context_ops device_ops = {
+	.query_device_ex = query_device,
+	.query_port = query_port,
+	.create_ah = create_ah,
+	.destroy_ah = destroy_ah,
+	.free_context = free_context,
+};
+
+static int open_context(struct pv_context *context, int fd)
+{
+	struct ibv_get_context command;
+	struct {
+		struct ib_uverbs_get_context_resp core;
+		struct pvrdmad_alloc_context_out out;
+	} response;
+	int err;
+
+	err = ibv_cmd_get_context(&context->verbs, &command, sizeof(command),
+				  &response.core, sizeof(response));
+	if (err)
+		return err;
+	context->limits = response.out.limits;
+	context->status = mmap(NULL, PVRDMAD_PAGE_SIZE, PROT_READ, MAP_SHARED, fd, 0);
+	return context->status == MAP_FAILED ? errno : 0;
+}
+
+static struct verbs_context *alloc_context(struct ibv_device *device, int fd,
+					   void *private_data)
+{
+	struct pv_context *context;
+	int err;
+
+	context = verbs_init_and_alloc_context(device, fd, context, verbs,
+					       RDMA_DRIVER_UNKNOWN);
+	if (!context)
+		return NULL;
+	err = open_context(context, fd);
+	if (err) {
+		verbs_uninit_context(&context->verbs);
+		return pv_fail(context, err);
+	}
+
+	verbs_set_ops(&context->verbs, &device_ops);
+	verbs_set_ops(&context->verbs, &pv_memory_ops);
+	verbs_set_ops(&context->verbs, &pv_cq_ops);
+	verbs_set_ops(&context->verbs, &pv_qp_ops);
+	verbs_set_ops(&context->verbs, &pv_post_ops);
+	if (context->limits.max_srq_wr)
+		verbs_set_ops(&context->verbs, &pv_srq_ops);
+	return &context->verbs;
+}
+
+/*
+ * We have no driver id, udev renames devices and the virtio id may be borrowed.
+ * What does identify the device is the kernel driver that is bound to it.
+ */
+static bool match_device(struct verbs_sysfs_dev *device)
+{
+	char link[PATH_MAX], driver[PATH_MAX];
+	ssize_t length;
+
+	snprintf(link, sizeof(link), "%s/device/driver", device->ibdev_path);
+	length = readlink(link, driver, sizeof(driver) - 1);
+	if (length < 0)
+		return false;
+	driver[length] = '\0';
+	return !strcmp(basename(driver), PVRDMAD_DRIVER_NAME);
+}
+
+static struct verbs_device *alloc_device(struct verbs_sysfs_dev *device)
+{
+	return calloc(1, sizeof(struct verbs_device));
+}
+
+static void free_device(struct verbs_device *device)
+{
+	free(device);
+}
+
+static const struct verbs_device_ops provider = {
+	.name = PVRDMAD_DRIVER_NAME,
+	.match_min_abi_version = PVRDMAD_UVERBS_ABI,
+	.match_max_abi_version = PVRDMAD_UVERBS_ABI,
+	.match_device = match_device,
+	.alloc_device = alloc_device,
+	.uninit_device = free_device,
+	.alloc_context = alloc_context,
+};
+PROVIDER_DRIVER(virtio_pvrdma, provider);

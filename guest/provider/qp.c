@@ -1,0 +1,119 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/* Queue pairs: creating, modifying, querying and destroying them. */
+
+#include "provider.h"
+
+static void open_queue(struct pv_qp *qp, struct pv_wq *wq,
+		       const struct pvrdmad_array *array, struct ibv_cq *verbs_cq)
+{
+	struct pv_cq *cq = to_cq(verbs_cq);
+
+	pthread_spin_init(&wq->lock, PTHREAD_PROCESS_PRIVATE);
+	pvrdmad_wq_init(&wq->queue, qp->ring.page0, array, wq == &qp->send,
+			cq->queue.status);
+	pthread_spin_lock(&cq->lock);
+	pvrdmad_cq_attach(&cq->queue, &wq->queue, qp->id);
+	pthread_spin_unlock(&cq->lock);
+}
+
+static struct ibv_qp *create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
+{
+	struct {
+		struct ibv_create_qp core;
+		struct pvrdmad_create_ring_in in;
+	} command;
+	struct {
+		struct ib_uverbs_create_qp_resp core;
+		struct pvrdmad_create_qp_out out;
+	} response;
+	struct pvrdmad_qp_layout layout;
+	struct pvrdmad_qp_cap want;
+	struct pv_qp *qp;
+	int err;
+
+	if (init->qp_type != IBV_QPT_RC && init->qp_type != IBV_QPT_UD)
+		return pv_fail(NULL, EOPNOTSUPP);
+	pvrdmad_copy_qp_cap(&want, &init->cap);
+	if (!init->send_cq || !init->recv_cq ||
+	    !pvrdmad_lay_out_qp(&layout, &to_context(pd->context)->limits, &want,
+				init->srq))
+		return pv_fail(NULL, EINVAL);
+	qp = calloc(1, sizeof(*qp));
+	if (!qp)
+		return NULL;
+	err = pv_ring_alloc(&qp->ring, pvrdmad_pages_through(&layout.recv));
+	if (err)
+		return pv_fail(qp, err);
+
+	/* The kernel arrives at the same layout, and writes it to init->cap. */
+	command.in.address = (uintptr_t)qp->ring.page0;
+	err = ibv_cmd_create_qp(pd, &qp->verbs, init, &command.core, sizeof(command),
+				&response.core, sizeof(response));
+	if (err) {
+		pv_ring_free(&qp->ring);
+		return pv_fail(qp, err);
+	}
+
+	qp->id = response.out.qp_id;
+	qp->max_inline_data = layout.cap.max_inline_data;
+	open_queue(qp, &qp->send, &layout.send, init->send_cq);
+	if (!init->srq)
+		open_queue(qp, &qp->recv, &layout.recv, init->recv_cq);
+	return &qp->verbs;
+}
+
+static void clean_cq(struct pv_qp *qp, struct pv_wq *wq, struct ibv_cq *verbs_cq,
+		     bool detach)
+{
+	struct pv_cq *cq = to_cq(verbs_cq);
+
+	pthread_spin_lock(&cq->lock);
+	pvrdmad_cq_discard(&cq->queue, qp->id);
+	if (detach)
+		pvrdmad_cq_detach(&wq->queue);
+	pthread_spin_unlock(&cq->lock);
+}
+
+static void clean_cqs(struct pv_qp *qp, bool detach)
+{
+	clean_cq(qp, &qp->send, qp->verbs.send_cq, detach);
+	clean_cq(qp, &qp->recv, qp->verbs.recv_cq, detach);
+}
+
+static int destroy_qp(struct ibv_qp *verbs)
+{
+	struct pv_qp *qp = to_qp(verbs);
+	int err = ibv_cmd_destroy_qp(verbs);
+
+	if (err)
+		return err;
+	clean_cqs(qp, true);
+	pv_ring_free(&qp->ring);
+	free(qp);
+	return 0;
+}
+
+static int modify_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask)
+{
+	struct ibv_modify_qp command = {};
+	int err = ibv_cmd_modify_qp(verbs, attr, mask, &command, sizeof(command));
+
+	if (!err && (mask & IBV_QP_STATE) && attr->qp_state == IBV_QPS_RESET)
+		clean_cqs(to_qp(verbs), false);
+	return err;
+}
+
+static int query_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask,
+		    struct ibv_qp_init_attr *init)
+{
+	struct ibv_query_qp command;
+
+	return ibv_cmd_query_qp(verbs, attr, mask, init, &command, sizeof(command));
+}
+
+const struct verbs_context_ops pv_qp_ops = {
+	.create_qp = create_qp,
+	.destroy_qp = destroy_qp,
+	.modify_qp = modify_qp,
+	.query_qp = query_qp,
+};
