@@ -119,6 +119,7 @@ static struct verbs_context *alloc_context(struct ibv_device *device, int fd,
 	verbs_set_ops(&context->verbs, &device_ops);
 	verbs_set_ops(&context->verbs, &pv_memory_ops);
 	verbs_set_ops(&context->verbs, &pv_cq_ops);
+	verbs_set_ops(&context->verbs, &pv_poll_ops);
 	verbs_set_ops(&context->verbs, &pv_qp_ops);
 	verbs_set_ops(&context->verbs, &pv_post_ops);
 	if (context->limits.max_srq_wr)

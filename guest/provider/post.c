@@ -1,36 +1,15 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* Posting work. A list costs one lock and one fence, and rarely a doorbell. */
+/* Posting lists of work. A list costs one lock and one fence, and rarely a doorbell. */
 
-#include "provider.h"
-
-static_assert(sizeof(struct ibv_sge) == sizeof(struct pvrdmad_sge) &&
-	      offsetof(struct ibv_sge, lkey) == offsetof(struct pvrdmad_sge, lkey),
-	      "SGEs are copied whole");
-pv_same_value(PVRDMAD_SEND_FENCE, IBV_SEND_FENCE);
-pv_same_value(PVRDMAD_SEND_SIGNALED, IBV_SEND_SIGNALED);
-pv_same_value(PVRDMAD_SEND_SOLICITED, IBV_SEND_SOLICITED);
-pv_same_value(PVRDMAD_SEND_INLINE, IBV_SEND_INLINE);
-pv_same_value(PVRDMAD_WR_WRITE, IBV_WR_RDMA_WRITE);
-pv_same_value(PVRDMAD_WR_WRITE_IMM, IBV_WR_RDMA_WRITE_WITH_IMM);
-pv_same_value(PVRDMAD_WR_SEND, IBV_WR_SEND);
-pv_same_value(PVRDMAD_WR_SEND_IMM, IBV_WR_SEND_WITH_IMM);
-pv_same_value(PVRDMAD_WR_READ, IBV_WR_RDMA_READ);
-pv_same_value(PVRDMAD_WR_COMPARE_SWAP, IBV_WR_ATOMIC_CMP_AND_SWP);
-pv_same_value(PVRDMAD_WR_FETCH_ADD, IBV_WR_ATOMIC_FETCH_AND_ADD);
-
-#define SEND_FLAGS (IBV_SEND_FENCE | IBV_SEND_SIGNALED | IBV_SEND_SOLICITED | \
-		    IBV_SEND_INLINE)
+#include "send.h"
 
 static inline int fill_datagram(struct pvrdmad_send_wqe *wqe,
 				const struct ibv_send_wr *wr)
 {
-	if ((wr->opcode != IBV_WR_SEND && wr->opcode != IBV_WR_SEND_WITH_IMM) ||
-	    !wr->wr.ud.ah)
+	if (pvrdmad_rarely(!pv_is_plain_send(wr->opcode)))
 		return EINVAL;
-	wqe->ud.remote_qpn = wr->wr.ud.remote_qpn;
-	wqe->ud.remote_qkey = wr->wr.ud.remote_qkey;
-	wqe->ud.av = to_ah(wr->wr.ud.ah)->av;
-	return 0;
+	return pv_set_destination(wqe, wr->wr.ud.ah, wr->wr.ud.remote_qpn,
+				  wr->wr.ud.remote_qkey);
 }
 
 static inline int fill_connected(struct pvrdmad_send_wqe *wqe,
@@ -44,8 +23,6 @@ static inline int fill_connected(struct pvrdmad_send_wqe *wqe,
 		wqe->opcode = PVRDMAD_WR_SEND_INVALIDATE;
 		return 0;
 	case IBV_WR_RDMA_READ:
-		wqe->send_flags &= ~PVRDMAD_SEND_INLINE;
-		/* fall through */
 	case IBV_WR_RDMA_WRITE:
 	case IBV_WR_RDMA_WRITE_WITH_IMM:
 		wqe->rdma = (struct pvrdmad_rdma_operands){
@@ -55,7 +32,6 @@ static inline int fill_connected(struct pvrdmad_send_wqe *wqe,
 		return 0;
 	case IBV_WR_ATOMIC_CMP_AND_SWP:
 	case IBV_WR_ATOMIC_FETCH_AND_ADD:
-		wqe->send_flags &= ~PVRDMAD_SEND_INLINE;
 		wqe->atomic = (struct pvrdmad_atomic_operands){
 			.remote_addr = wr->wr.atomic.remote_addr,
 			.compare_add = wr->wr.atomic.compare_add,
@@ -68,66 +44,43 @@ static inline int fill_connected(struct pvrdmad_send_wqe *wqe,
 	}
 }
 
-static inline int fill_inline(struct pvrdmad_send_wqe *wqe,
-			      const struct ibv_send_wr *wr, uint32_t room)
+static inline int fill_data(const struct pv_qp *qp, struct pvrdmad_send_wqe *wqe,
+			    const struct ibv_send_wr *wr)
 {
-	char *bytes = (char *)(wqe + 1);
-	uint32_t length = 0;
+	int err = 0;
 
-	for (int i = 0; i < wr->num_sge; i++) {
-		const struct ibv_sge *sge = &wr->sg_list[i];
+	if (!(wr->send_flags & IBV_SEND_INLINE) || !pv_may_be_inline(wqe->opcode))
+		return pv_set_sges(qp, wqe, wr->sg_list, wr->num_sge);
 
-		if (pvrdmad_rarely(sge->length > room - length))
-			return EINVAL;
-		memcpy(bytes + length, (void *)(uintptr_t)sge->addr, sge->length);
-		length += sge->length;
-	}
-	wqe->header.num_sge = length;
-	return 0;
+	for (int i = 0; i < wr->num_sge && !err; i++)
+		err = pv_append_inline(qp, wqe, (void *)(uintptr_t)wr->sg_list[i].addr,
+				       wr->sg_list[i].length);
+	return err;
 }
 
 static inline int post_one_send(struct pv_qp *qp, const struct ibv_send_wr *wr)
 {
-	struct pvrdmad_wq *queue = &qp->send.queue;
-	struct pvrdmad_send_wqe *wqe;
+	struct pvrdmad_send_wqe *wqe = pvrdmad_wq_reserve(&qp->send.queue);
 	int err;
 
-	if (pvrdmad_rarely((uint32_t)wr->num_sge > queue->max_sge))
-		return EINVAL;
-	wqe = pvrdmad_wq_reserve(queue);
 	if (pvrdmad_rarely(!wqe))
 		return ENOMEM;
-
-	wqe->header.wr_id = wr->wr_id;
-	wqe->opcode = wr->opcode;
-	wqe->send_flags = wr->send_flags & SEND_FLAGS;
-	wqe->imm_or_rkey = wr->invalidate_rkey;
-	err = qp->verbs.qp_type == IBV_QPT_RC ? fill_connected(wqe, wr) :
-						fill_datagram(wqe, wr);
-	if (pvrdmad_rarely(err))
-		return err;
-
-	if (wqe->send_flags & PVRDMAD_SEND_INLINE) {
-		err = fill_inline(wqe, wr, qp->max_inline_data);
-		if (pvrdmad_rarely(err))
-			return err;
-	} else {
-		wqe->header.num_sge = wr->num_sge;
-		pvrdmad_copy_sges(wqe + 1, wr->sg_list, wr->num_sge);
-	}
-	pvrdmad_wq_publish(queue, &wqe->header);
-	return 0;
+	pv_set_header(wqe, wr->wr_id, wr->opcode, wr->send_flags, wr->invalidate_rkey);
+	err = pv_is_datagram(qp) ? fill_datagram(wqe, wr) : fill_connected(wqe, wr);
+	if (!err)
+		err = fill_data(qp, wqe, wr);
+	if (!err)
+		pvrdmad_wq_publish(&qp->send.queue, &wqe->header);
+	return err;
 }
 
 static int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr,
 		     struct ibv_send_wr **bad_wr)
 {
 	struct pv_qp *qp = to_qp(verbs);
-	struct ibv_send_wr *unused;
 	int err = 0;
-	bool ring;
 
-	if (pvrdmad_rarely(verbs->state < IBV_QPS_RTS)) {
+	if (pvrdmad_rarely(!pv_may_send(qp))) {
 		*bad_wr = wr;
 		return EINVAL;
 	}
@@ -135,11 +88,8 @@ static int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr,
 	pthread_spin_lock(&qp->send.lock);
 	while (wr && !(err = post_one_send(qp, wr)))
 		wr = wr->next;
-	ring = pvrdmad_wq_end_posts(&qp->send.queue);
-	pthread_spin_unlock(&qp->send.lock);
+	pv_end_sends_and_unlock(qp);
 
-	if (pvrdmad_rarely(ring))
-		pv_ring_doorbell(ibv_cmd_post_send(verbs, NULL, &unused));
 	if (pvrdmad_rarely(err))
 		*bad_wr = wr;
 	return err;

@@ -25,9 +25,10 @@ struct pv_ring {
 };
 
 struct pv_cq {
-	struct ibv_cq verbs;
+	struct verbs_cq verbs;
 	pthread_spinlock_t lock;
 	struct pvrdmad_cq queue;
+	const struct pvrdmad_cqe *current;	/* between start_poll and end_poll */
 	struct pv_ring ring;
 };
 
@@ -36,10 +37,18 @@ struct pv_wq {
 	struct pvrdmad_wq queue;
 };
 
+/* The sends between ibv_wr_start() and ibv_wr_complete(), not yet stamped */
+struct pv_batch {
+	uint32_t first;
+	int error;
+	struct pvrdmad_send_wqe *current;	/* NULL after an error */
+};
+
 struct pv_qp {
-	struct ibv_qp verbs;
+	struct verbs_qp verbs;
 	uint32_t max_inline_data;
 	struct pv_wq send, recv;
+	struct pv_batch batch;
 	uint64_t id;
 	struct pv_ring ring;
 };
@@ -56,8 +65,8 @@ struct pv_ah {
 };
 
 #define to_context(p) container_of(p, struct pv_context, verbs.context)
-#define to_cq(p) container_of(p, struct pv_cq, verbs)
-#define to_qp(p) container_of(p, struct pv_qp, verbs)
+#define to_cq(p) container_of(p, struct pv_cq, verbs.cq)
+#define to_qp(p) container_of(p, struct pv_qp, verbs.qp)
 #define to_srq(p) container_of(p, struct pv_srq, verbs)
 #define to_ah(p) container_of(p, struct pv_ah, verbs)
 
@@ -80,7 +89,15 @@ int pv_ring_alloc(struct pv_ring *ring, uint32_t pages);
 void pv_ring_free(struct pv_ring *ring);
 extern const struct verbs_context_ops pv_memory_ops;
 
-/* cq.c, qp.c, srq.c and post.c */
-extern const struct verbs_context_ops pv_cq_ops, pv_qp_ops, pv_srq_ops, pv_post_ops;
+/* batch.c */
+int pv_check_batch_ops(const struct ibv_qp_init_attr_ex *init);
+void pv_enable_batches(struct pv_qp *qp);
+
+/* poll.c */
+void pv_enable_extended_polling(struct pv_cq *cq);
+
+/* cq.c, poll.c, qp.c, srq.c and post.c */
+extern const struct verbs_context_ops pv_cq_ops, pv_poll_ops, pv_qp_ops, pv_srq_ops,
+	pv_post_ops;
 
 #endif

@@ -16,7 +16,20 @@ static void open_queue(struct pv_qp *qp, struct pv_wq *wq,
 	pthread_spin_unlock(&cq->lock);
 }
 
-static struct ibv_qp *create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
+static int check_init_attr(const struct ibv_qp_init_attr_ex *init)
+{
+	if (init->qp_type != IBV_QPT_RC && init->qp_type != IBV_QPT_UD)
+		return EOPNOTSUPP;
+	if (init->comp_mask & ~(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
+		return EOPNOTSUPP;
+	if (!(init->comp_mask & IBV_QP_INIT_ATTR_PD) || !init->send_cq || !init->recv_cq)
+		return EINVAL;
+	return init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS ?
+	       pv_check_batch_ops(init) : 0;
+}
+
+static struct ibv_qp *create_qp_ex(struct ibv_context *context,
+				   struct ibv_qp_init_attr_ex *init)
 {
 	struct {
 		struct ibv_create_qp core;
@@ -26,17 +39,15 @@ static struct ibv_qp *create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init
 		struct ib_uverbs_create_qp_resp core;
 		struct pvrdmad_create_qp_out out;
 	} response;
+	int err = check_init_attr(init);
 	struct pvrdmad_qp_layout layout;
 	struct pvrdmad_qp_cap want;
 	struct pv_qp *qp;
-	int err;
 
-	if (init->qp_type != IBV_QPT_RC && init->qp_type != IBV_QPT_UD)
-		return pv_fail(NULL, EOPNOTSUPP);
+	if (err)
+		return pv_fail(NULL, err);
 	pvrdmad_copy_qp_cap(&want, &init->cap);
-	if (!init->send_cq || !init->recv_cq ||
-	    !pvrdmad_lay_out_qp(&layout, &to_context(pd->context)->limits, &want,
-				init->srq))
+	if (!pvrdmad_lay_out_qp(&layout, &to_context(context)->limits, &want, init->srq))
 		return pv_fail(NULL, EINVAL);
 	qp = calloc(1, sizeof(*qp));
 	if (!qp)
@@ -47,8 +58,8 @@ static struct ibv_qp *create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init
 
 	/* The kernel arrives at the same layout, and writes it to init->cap. */
 	command.in.address = (uintptr_t)qp->ring.page0;
-	err = ibv_cmd_create_qp(pd, &qp->verbs, init, &command.core, sizeof(command),
-				&response.core, sizeof(response));
+	err = ibv_cmd_create_qp_ex(context, &qp->verbs, init, &command.core,
+				   sizeof(command), &response.core, sizeof(response));
 	if (err) {
 		pv_ring_free(&qp->ring);
 		return pv_fail(qp, err);
@@ -59,7 +70,29 @@ static struct ibv_qp *create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init
 	open_queue(qp, &qp->send, &layout.send, init->send_cq);
 	if (!init->srq)
 		open_queue(qp, &qp->recv, &layout.recv, init->recv_cq);
-	return &qp->verbs;
+	if (init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)
+		pv_enable_batches(qp);
+	return &qp->verbs.qp;
+}
+
+static struct ibv_qp *create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
+{
+	struct ibv_qp_init_attr_ex extended = {
+		.qp_context = init->qp_context,
+		.send_cq = init->send_cq,
+		.recv_cq = init->recv_cq,
+		.srq = init->srq,
+		.cap = init->cap,
+		.qp_type = init->qp_type,
+		.sq_sig_all = init->sq_sig_all,
+		.comp_mask = IBV_QP_INIT_ATTR_PD,
+		.pd = pd,
+	};
+	struct ibv_qp *qp = create_qp_ex(pd->context, &extended);
+
+	if (qp)
+		init->cap = extended.cap;
+	return qp;
 }
 
 static void clean_cq(struct pv_qp *qp, struct pv_wq *wq, struct ibv_cq *verbs_cq,
@@ -76,8 +109,8 @@ static void clean_cq(struct pv_qp *qp, struct pv_wq *wq, struct ibv_cq *verbs_cq
 
 static void clean_cqs(struct pv_qp *qp, bool detach)
 {
-	clean_cq(qp, &qp->send, qp->verbs.send_cq, detach);
-	clean_cq(qp, &qp->recv, qp->verbs.recv_cq, detach);
+	clean_cq(qp, &qp->send, qp->verbs.qp.send_cq, detach);
+	clean_cq(qp, &qp->recv, qp->verbs.qp.recv_cq, detach);
 }
 
 static int destroy_qp(struct ibv_qp *verbs)
@@ -113,6 +146,7 @@ static int query_qp(struct ibv_qp *verbs, struct ibv_qp_attr *attr, int mask,
 
 const struct verbs_context_ops pv_qp_ops = {
 	.create_qp = create_qp,
+	.create_qp_ex = create_qp_ex,
 	.destroy_qp = destroy_qp,
 	.modify_qp = modify_qp,
 	.query_qp = query_qp,
