@@ -36,10 +36,10 @@ not() { ! "$@"; }
 prints() {
     pattern=$1
     shift
-    output=$("$@" 2>&1) || fail "$output
-exit status $?: $*"
-    printf '%s\n' "$output"
-    printf '%s\n' "$output" | busybox grep -Eq -e "$pattern" || fail "no line matches: $pattern"
+    output=$(busybox mktemp)
+    # shellcheck disable=SC3040 # the guests' dash has it
+    (set -o pipefail && "$@" 2>&1 | busybox tee "$output") || fail "exit status $?: $*"
+    busybox grep -Eq -e "$pattern" "$output" || fail "no line matches: $pattern"
 }
 
 tcp_listens() { busybox grep -q ':0000 0A ' /proc/net/tcp /proc/net/tcp6; }

@@ -6,7 +6,9 @@ ucx() {
     UCX_NET_DEVICES=$(lab-driver device):1
     export UCX_NET_DEVICES UCX_TLS="$1" UCX_IB_GID_INDEX=1
     shift
-    pair tcp '^Final:' ucx_perftest -n 200 -w 10 "$@"
+    # Debian's ucx_perftest starts MPI, which has no part in this.
+    export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self OMPI_MCA_osc=sm
+    pair tcp '^Final:' ucx_perftest -P 0 -n 200 -w 10 "$@"
 }
 
 # Usage: libfabric PROVIDER ENDPOINT SIZE. With -c it checks the data.
