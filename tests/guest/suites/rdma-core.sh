@@ -6,11 +6,14 @@ unpack_suite() {
     # These are for other vendors' hardware, and take long to find that out.
     rm /tmp/tests/test_mlx5_* /tmp/tests/test_efa* /tmp/tests/test_cuda_*
     gunzip /tmp/tests/*.gz
+    # pyverbs crashes, on rxe too, when Python collects an object after its context.
+    sed -i '1a import gc; gc.disable()' /tmp/tests/run_tests.py
 }
 
 # Usage: run_suite DEVICE. Leaves the log in /tmp/DEVICE.log and prints the verdicts.
 run_suite() {
-    python3 /tmp/tests/run_tests.py --dev "$1" --gid 1 --verbose >/dev/null 2>"/tmp/$1.log" || true
+    python3 /tmp/tests/run_tests.py --dev "$1" --gid 1 --verbose >/dev/null 2>"/tmp/$1.log" ||
+        true
     awk -f /share/rdma-core/verdicts.awk "/tmp/$1.log" || fail "$(tail -n 30 "/tmp/$1.log")"
 }
 
