@@ -101,7 +101,7 @@ pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
 }
 
 fn run_natively(names: &[&String]) -> Result<Vec<Row>> {
-    host::install(host::RUST_BUILD)?;
+    host::install(&[host::RUST_BUILD, host::BENCH].concat())?;
     let sh = workspace::shell()?;
     let json = cmd!(sh, "cargo bench --bench native -- {names...}").read()?;
     serde_json::from_str(&json).context("cannot read the native benchmarks' results")

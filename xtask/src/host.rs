@@ -12,6 +12,9 @@ pub const RUST_BUILD: &[&str] = &["build-essential", "clang", "cmake", "libclang
 /// What makes the Debian tree and runs commands in it.
 pub const LAB: &[&str] = &["bubblewrap", "debian-archive-keyring", "mmdebstrap"];
 
+/// The peer that the native benchmarks measure beside us.
+pub const BENCH: &[&str] = &["ucx-utils"];
+
 pub const LINT: &[&str] = &["shellcheck"];
 
 /// What lets mmdebstrap work without root.
