@@ -32,7 +32,9 @@ mod connection;
 mod guest;
 pub mod link;
 mod memory;
+mod node;
 mod objects;
+mod process;
 mod work;
 
 use std::time::Duration;
@@ -40,7 +42,9 @@ use std::time::Duration;
 pub use connection::{Connection, Transition, datagram_transitions, transition_to};
 pub use guest::Guest;
 pub use memory::{Buffer, Memory, Placement, Region};
+pub use node::{Node, numbered_gid, pattern};
 pub use objects::{Context, Cq, FULL_ACCESS, FastMr, Mr, Pd, Qp, QpConfig, Srq};
+pub use process::{DaemonProcess, wait_for};
 pub use pvrdma_ring::{GuestRam, Layout, abi};
 pub use work::{Payload, RecvWr, Remote, SendWr};
 

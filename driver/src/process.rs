@@ -1,0 +1,66 @@
+//! A daemon as a child process.
+
+use std::io;
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus};
+use std::time::Instant;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::link::relax;
+use crate::{Error, Result, TIMEOUT};
+
+/// Killed when dropped.
+pub struct DaemonProcess(Child);
+
+impl DaemonProcess {
+    /// Runs `command`, and waits until it has made all of `sockets`.
+    pub fn start(command: &mut Command, sockets: &[PathBuf]) -> Result<Self> {
+        let mut daemon = Self(command.spawn()?);
+        for socket in sockets {
+            wait_for("the daemon's sockets", || match daemon.0.try_wait()? {
+                Some(status) => Err(io::Error::other(format!("the daemon ended: {status}")).into()),
+                None => Ok(socket.exists().then_some(())),
+            })?;
+        }
+        Ok(daemon)
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_raw(self.0.id() as i32)
+    }
+
+    /// Sends `signal`, unless the daemon has ended, and waits for its end.
+    pub fn stop(&mut self, signal: Signal) -> Result<ExitStatus> {
+        if self.0.try_wait()?.is_none() {
+            kill(self.pid(), signal)?;
+        }
+        self.wait()
+    }
+
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        wait_for("the daemon's exit", || Ok(self.0.try_wait()?))
+    }
+}
+
+impl Drop for DaemonProcess {
+    fn drop(&mut self) {
+        let _ = self.stop(Signal::SIGKILL);
+    }
+}
+
+/// Repeats `attempt` until it yields a value. `what` names that value in a timeout.
+pub fn wait_for<T>(
+    what: &'static str,
+    mut attempt: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt()? {
+            Some(value) => return Ok(value),
+            None if start.elapsed() > TIMEOUT => return Err(Error::Timeout(what)),
+            None => relax(start.elapsed()),
+        }
+    }
+}
