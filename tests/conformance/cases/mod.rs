@@ -1,0 +1,89 @@
+//! The cases, by topic.
+
+/// Lists a module's cases, each with what it needs.
+macro_rules! cases {
+    ($($function:ident $([$($need:ident),*])?,)*) => {
+        pub const CASES: &[super::Listing] = &[
+            $((stringify!($function), &[$($(super::Need::$need),*)?], $function),)*
+        ];
+    };
+}
+
+mod addresses;
+mod commands;
+mod datagrams;
+mod errors;
+mod kernel;
+mod machine;
+mod notifications;
+mod operation;
+mod ordering;
+mod retries;
+mod shared_receives;
+mod states;
+mod transfers;
+
+use anyhow::Result;
+
+use crate::end::End;
+
+/// What a case takes beyond two endpoints with everyday verbs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// Both ends are Rust guests of a pvrdma device.
+    Device,
+    /// The rig starts one daemon for both ends, so that its status and log can be read.
+    OwnDaemon,
+    /// 128 bytes of inline data.
+    Inline,
+    /// A memory region of 1 GiB.
+    HugeMr,
+    /// The SQD state.
+    Drain,
+    /// What the local backend promises about order, beyond the verbs specification.
+    LocalOrdering,
+    /// A kernel's DMA MR.
+    DmaMr,
+    /// Fast registration and both invalidations.
+    FastRegistration,
+    /// QP1.
+    Gsi,
+    /// Connections outlive a pause of the VM.
+    Freeze,
+    /// The rig must put the two ends in different networks.
+    SeparateNetworks,
+}
+
+type Body = fn(&mut End, &mut End) -> Result<()>;
+type Listing = (&'static str, &'static [Need], Body);
+
+pub struct Case {
+    /// `topic::case`.
+    pub name: String,
+    pub needs: &'static [Need],
+    pub run: Body,
+}
+
+pub fn all() -> impl Iterator<Item = Case> {
+    let topics = [
+        ("transfers", transfers::CASES),
+        ("ordering", ordering::CASES),
+        ("errors", errors::CASES),
+        ("retries", retries::CASES),
+        ("states", states::CASES),
+        ("notifications", notifications::CASES),
+        ("datagrams", datagrams::CASES),
+        ("shared_receives", shared_receives::CASES),
+        ("kernel", kernel::CASES),
+        ("addresses", addresses::CASES),
+        ("commands", commands::CASES),
+        ("machine", machine::CASES),
+    ];
+    topics.into_iter().flat_map(|(topic, listings)| {
+        listings.iter().map(move |&(name, needs, run)| Case {
+            name: format!("{topic}::{name}"),
+            needs,
+            run,
+        })
+    })
+}

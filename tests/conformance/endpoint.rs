@@ -1,0 +1,185 @@
+//! What a case may ask of either end, and how the Rust guest provides it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use pvrdma_driver::abi::command::SrqAttributes;
+use pvrdma_driver::abi::{Access, Cqe, Event, Gid, QpAttributes};
+use pvrdma_driver::{
+    Buffer, Cq, Mr, Node, Pd, Placement, Qp, QpConfig, RecvWr, SendWr, Srq, Transition,
+};
+
+use crate::support::Daemon;
+
+/// One process with verbs. Handles are the endpoint's own, and its CQEs and events use them.
+pub trait Endpoint {
+    /// The index and value of its GID, which is an IPv4 address.
+    fn gid(&self) -> (u8, Gid);
+    /// The port's active MTU, in bytes.
+    fn mtu(&mut self) -> Result<usize>;
+
+    /// The address of new, zeroed pages.
+    fn alloc(&mut self, len: usize) -> Result<u64>;
+    fn store(&mut self, address: u64, bytes: &[u8]) -> Result<()>;
+    fn load(&mut self, address: u64, into: &mut [u8]) -> Result<()>;
+
+    fn create_pd(&mut self) -> Result<Pd>;
+    fn register(&mut self, pd: Pd, address: u64, len: usize, access: Access) -> Result<Mr>;
+    fn deregister(&mut self, mr: Mr) -> Result<()>;
+    /// All CQs notify through one channel.
+    fn create_cq(&mut self, entries: u32) -> Result<Cq>;
+    fn create_srq(&mut self, pd: Pd, max_wr: u32, max_sge: u32) -> Result<Srq>;
+    fn set_srq_limit(&mut self, srq: Srq, limit: u32) -> Result<()>;
+    fn query_srq(&mut self, srq: Srq) -> Result<SrqAttributes>;
+    fn create_qp(&mut self, pd: Pd, config: &QpConfig) -> Result<Qp>;
+    fn modify_qp(&mut self, qp: Qp, transition: &Transition) -> Result<()>;
+    fn query_qp(&mut self, qp: Qp) -> Result<QpAttributes>;
+    fn destroy_qp(&mut self, qp: Qp) -> Result<()>;
+
+    fn post_sends(&mut self, qp: Qp, requests: &[SendWr<'_>]) -> Result<()>;
+    fn post_recvs(&mut self, qp: Qp, requests: &[RecvWr<'_>]) -> Result<()>;
+    fn post_srq_recvs(&mut self, srq: Srq, requests: &[RecvWr<'_>]) -> Result<()>;
+    fn poll(&mut self, cq: Cq) -> Result<Option<Cqe>>;
+    fn arm(&mut self, cq: Cq, solicited_only: bool) -> Result<()>;
+    fn next_notification(&mut self, patience: Duration) -> Result<Option<Cq>>;
+    fn next_event(&mut self, patience: Duration) -> Result<Option<Event>>;
+
+    /// What lies beneath, for cases that need [`Need::Device`](crate::cases::Need::Device).
+    fn as_guest(&mut self) -> Option<&mut GuestEndpoint> {
+        None
+    }
+}
+
+/// A Rust guest on any link. Its buffers have scattered pages.
+pub struct GuestEndpoint {
+    pub node: Node,
+    /// Its daemon and the number of its device there, if the rig started that daemon.
+    pub daemon: Option<(Arc<Daemon>, usize)>,
+    buffers: BTreeMap<u64, Buffer>,
+}
+
+impl GuestEndpoint {
+    pub fn new(node: Node, daemon: Option<(Arc<Daemon>, usize)>) -> Self {
+        Self {
+            node,
+            daemon,
+            buffers: BTreeMap::new(),
+        }
+    }
+
+    /// The buffer that holds `address`, and the offset in it.
+    pub fn locate(&self, address: u64) -> Result<(Buffer, usize)> {
+        let nearest = self.buffers.range(..=address).next_back();
+        let (start, buffer) = nearest.context("the address is in no buffer")?;
+        Ok((buffer.clone(), (address - start) as usize))
+    }
+}
+
+impl Endpoint for GuestEndpoint {
+    fn gid(&self) -> (u8, Gid) {
+        (0, self.node.gid)
+    }
+
+    fn mtu(&mut self) -> Result<usize> {
+        let mtu = self.node.guest.query_port()?.active_mtu;
+        Ok(mtu.bytes().context("the port has an unknown MTU")? as usize)
+    }
+
+    fn alloc(&mut self, len: usize) -> Result<u64> {
+        let buffer = self.node.guest.alloc(len, Placement::Scattered)?;
+        let address = buffer.address();
+        self.buffers.insert(address, buffer);
+        Ok(address)
+    }
+
+    fn store(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+        let (buffer, offset) = self.locate(address)?;
+        Ok(self.node.guest.write(&buffer, offset, bytes)?)
+    }
+
+    fn load(&mut self, address: u64, into: &mut [u8]) -> Result<()> {
+        let (buffer, offset) = self.locate(address)?;
+        Ok(buffer.read(self.node.guest.ram(), offset, into)?)
+    }
+
+    fn create_pd(&mut self) -> Result<Pd> {
+        Ok(self.node.guest.create_pd(self.node.context)?)
+    }
+
+    fn register(&mut self, pd: Pd, address: u64, len: usize, access: Access) -> Result<Mr> {
+        let (buffer, offset) = self.locate(address)?;
+        let range = offset..offset + len;
+        Ok(self.node.guest.register_range(pd, &buffer, range, access)?)
+    }
+
+    fn deregister(&mut self, mr: Mr) -> Result<()> {
+        Ok(self.node.guest.deregister(mr)?)
+    }
+
+    fn create_cq(&mut self, entries: u32) -> Result<Cq> {
+        Ok(self.node.guest.create_cq(self.node.context, entries)?)
+    }
+
+    fn create_srq(&mut self, pd: Pd, max_wr: u32, max_sge: u32) -> Result<Srq> {
+        Ok(self.node.guest.create_srq(pd, max_wr, max_sge)?)
+    }
+
+    fn set_srq_limit(&mut self, srq: Srq, limit: u32) -> Result<()> {
+        Ok(self.node.guest.set_srq_limit(srq, limit)?)
+    }
+
+    fn query_srq(&mut self, srq: Srq) -> Result<SrqAttributes> {
+        Ok(self.node.guest.query_srq(srq)?)
+    }
+
+    fn create_qp(&mut self, pd: Pd, config: &QpConfig) -> Result<Qp> {
+        Ok(self.node.guest.create_qp(pd, config)?)
+    }
+
+    fn modify_qp(&mut self, qp: Qp, transition: &Transition) -> Result<()> {
+        Ok(self.node.guest.modify_qp(qp, transition)?)
+    }
+
+    fn query_qp(&mut self, qp: Qp) -> Result<QpAttributes> {
+        Ok(self.node.guest.query_qp(qp)?)
+    }
+
+    fn destroy_qp(&mut self, qp: Qp) -> Result<()> {
+        Ok(self.node.guest.destroy_qp(qp)?)
+    }
+
+    fn post_sends(&mut self, qp: Qp, requests: &[SendWr<'_>]) -> Result<()> {
+        Ok(self.node.guest.post_sends(qp, requests.iter().copied())?)
+    }
+
+    fn post_recvs(&mut self, qp: Qp, requests: &[RecvWr<'_>]) -> Result<()> {
+        Ok(self.node.guest.post_recvs(qp, requests.iter().copied())?)
+    }
+
+    fn post_srq_recvs(&mut self, srq: Srq, requests: &[RecvWr<'_>]) -> Result<()> {
+        let requests = requests.iter().copied();
+        Ok(self.node.guest.post_srq_recvs(srq, requests)?)
+    }
+
+    fn poll(&mut self, cq: Cq) -> Result<Option<Cqe>> {
+        Ok(self.node.guest.poll(cq)?)
+    }
+
+    fn arm(&mut self, cq: Cq, solicited_only: bool) -> Result<()> {
+        Ok(self.node.guest.arm(cq, solicited_only)?)
+    }
+
+    fn next_notification(&mut self, patience: Duration) -> Result<Option<Cq>> {
+        Ok(self.node.guest.next_notification(patience)?)
+    }
+
+    fn next_event(&mut self, patience: Duration) -> Result<Option<Event>> {
+        Ok(self.node.guest.next_event(patience)?)
+    }
+
+    fn as_guest(&mut self) -> Option<&mut GuestEndpoint> {
+        Some(self)
+    }
+}

@@ -1,0 +1,60 @@
+//! A rig that starts a daemon with two devices for each case.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use pvrdma_driver::{Guest, Node, numbered_gid};
+
+use super::Rig;
+use crate::cases::{Case, Need};
+use crate::endpoint::{Endpoint, GuestEndpoint};
+use crate::support::{Daemon, RAM_SIZE};
+
+#[derive(Clone, Copy)]
+pub struct Transport {
+    /// As `--device` spells it.
+    pub name: &'static str,
+    /// Boots a guest on a socket, with so many bytes of RAM.
+    pub connect: fn(PathBuf, u64) -> pvrdma_driver::Result<Guest>,
+}
+
+pub const VHOST_USER: Transport = Transport {
+    name: "vhost-user",
+    connect: Guest::connect,
+};
+
+pub struct Spawned {
+    pub name: String,
+    pub daemon_args: Vec<String>,
+    pub transports: [Transport; 2],
+    pub objection: fn(&Case) -> Option<&'static str>,
+}
+
+impl Rig for Spawned {
+    fn name(&self) -> String {
+        self.name.clone()
+    }
+
+    fn objection(&self, case: &Case) -> Option<String> {
+        (self.objection)(case).map(String::from)
+    }
+
+    fn endpoints(&self, case: &Case) -> Result<[Box<dyn Endpoint>; 2]> {
+        let apart = case.needs.contains(&Need::SeparateNetworks);
+        let networks = ["red", if apart { "blue" } else { "red" }];
+        let [first, second] = [0, 1].map(|device| {
+            let (transport, network) = (self.transports[device].name, networks[device]);
+            format!("transport={transport},network={network}")
+        });
+        let args: Vec<_> = self.daemon_args.iter().map(String::as_str).collect();
+        let daemon = Arc::new(Daemon::with_devices(&[&first, &second], &args)?);
+        let endpoint = |device: usize| -> Result<Box<dyn Endpoint>> {
+            let guest = (self.transports[device].connect)(daemon.socket(device), RAM_SIZE)?;
+            let node = Node::new(guest, numbered_gid(device))?;
+            let daemon = Some((daemon.clone(), device));
+            Ok(Box::new(GuestEndpoint::new(node, daemon)))
+        };
+        Ok([endpoint(0)?, endpoint(1)?])
+    }
+}

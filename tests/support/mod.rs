@@ -1,0 +1,148 @@
+//! The real daemon in a temporary folder, for tests and benchmarks.
+#![allow(dead_code, reason = "each test program uses its own part")]
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
+use pvrdma_driver::{DaemonProcess, Guest, Node, numbered_gid};
+use serde::Deserialize;
+use tempfile::TempDir;
+
+/// The RAM of a test guest. It is sparse, so only what is touched counts.
+pub const RAM_SIZE: u64 = 8 << 30;
+
+/// The daemon under test: `$PVRDMAD`, or else the one that cargo built.
+pub fn binary() -> OsString {
+    std::env::var_os("PVRDMAD").unwrap_or_else(|| env!("CARGO_BIN_EXE_pvrdmad").into())
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub struct Objects {
+    pub contexts: u64,
+    pub pds: u64,
+    pub mrs: u64,
+    pub cqs: u64,
+    pub srqs: u64,
+    pub qps: u64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Counters {
+    pub wakeups: u64,
+    pub commands: u64,
+    pub messages_sent: u64,
+    pub bytes_sent: u64,
+    pub messages_received: u64,
+    pub bytes_received: u64,
+    pub error_completions: u64,
+    pub watchdog_warnings: u64,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct DeviceStatus {
+    pub name: String,
+    pub transport: String,
+    pub network: String,
+    pub state: String,
+    pub gids: Vec<String>,
+    pub objects: Objects,
+    pub counters: Counters,
+}
+
+/// When dropped, it fails the test if the daemon panicked, and shows the log if the test failed.
+pub struct Daemon {
+    pub process: DaemonProcess,
+    folder: TempDir,
+}
+
+impl Daemon {
+    /// Serves `count` devices with default options.
+    pub fn start(count: usize, args: &[&str]) -> Result<Self> {
+        Self::with_devices(&vec![""; count], args)
+    }
+
+    /// Serves a device for each list of options, such as `network=red,name=a`, or an empty one.
+    pub fn with_devices(devices: &[&str], args: &[&str]) -> Result<Self> {
+        Self::launch(Command::new(binary()), devices, args)
+    }
+
+    /// Like [`Self::with_devices`], by a `command` that ends in the daemon's name.
+    pub fn launch(mut command: Command, devices: &[&str], args: &[&str]) -> Result<Self> {
+        let folder = TempDir::new()?;
+        let mut sockets = vec![folder.path().join("control")];
+        command.arg("--control").arg(&sockets[0]).args(args);
+        for (index, options) in devices.iter().enumerate() {
+            let socket = socket_in(&folder, index);
+            let device = format!("socket={},{options}", socket.display());
+            command.args(["--device", device.trim_end_matches(',')]);
+            sockets.push(socket);
+        }
+        let log = folder.path().join("log");
+        command.stdout(Stdio::null()).stderr(File::create(&log)?);
+        let process = DaemonProcess::start(&mut command, &sockets)
+            .with_context(|| fs::read_to_string(&log).unwrap_or_default())?;
+        Ok(Self { process, folder })
+    }
+
+    pub fn socket(&self, device: usize) -> PathBuf {
+        socket_in(&self.folder, device)
+    }
+
+    pub fn control_socket(&self) -> PathBuf {
+        self.folder.path().join("control")
+    }
+
+    /// A guest on a vhost-user device.
+    pub fn guest(&self, device: usize) -> Result<Guest> {
+        Ok(Guest::connect(self.socket(device), RAM_SIZE)?)
+    }
+
+    /// The same, set up with the GID that has the device's number.
+    pub fn node(&self, device: usize) -> Result<Node> {
+        Ok(Node::new(self.guest(device)?, numbered_gid(device))?)
+    }
+
+    pub fn status(&self, device: usize) -> Result<DeviceStatus> {
+        #[derive(Deserialize)]
+        struct Status {
+            devices: Vec<DeviceStatus>,
+        }
+        let output = Command::new(binary())
+            .args(["status", "--json", "--control"])
+            .arg(self.control_socket())
+            .output()?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "status failed: {complaint}");
+        let Status { devices } = serde_json::from_slice(&output.stdout)?;
+        devices.into_iter().nth(device).context("no such device")
+    }
+
+    pub fn log(&self) -> String {
+        let bytes = fs::read(self.folder.path().join("log")).expect("the log is readable");
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    pub fn proc_path(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.process.pid()).into()
+    }
+}
+
+fn socket_in(folder: &TempDir, device: usize) -> PathBuf {
+    folder.path().join(format!("device{device}"))
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = self.process.stop(Signal::SIGKILL);
+        let log = self.log();
+        if std::thread::panicking() {
+            eprintln!("the daemon's log:\n{log}");
+        } else {
+            assert!(!log.contains("panicked"), "the daemon panicked:\n{log}");
+        }
+    }
+}
