@@ -124,6 +124,11 @@ impl<T: Entry> Ring<T> {
         self.stride
     }
 
+    /// How many data pages it keeps the addresses of.
+    pub fn page_count(&self) -> u64 {
+        self.pages.len() as u64
+    }
+
     /// The guest address of page 0.
     #[inline]
     pub fn state_page(&self) -> u64 {

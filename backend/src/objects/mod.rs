@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::{Event, EventType, GSI_QPN, Gid, GidType};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use cq::Cq;
 pub use mr::{Mr, Region};
@@ -44,7 +44,8 @@ pub struct Pd {
 }
 
 /// Totals since the daemon started. A message is one request, counted at both of its ends.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Counters {
     /// Doorbells that the guest rang.
     pub wakeups: u64,

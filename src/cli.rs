@@ -1,0 +1,116 @@
+//! The command line.
+
+use std::num::NonZeroUsize;
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use log::LevelFilter;
+use pvrdmad::config::{BackendConfig, Config, DeviceConfig, SocketSource};
+use pvrdmad::device::Tuning;
+
+/// A paravirtual RDMA device for KVM guests.
+#[derive(Parser)]
+#[command(
+    version,
+    args_conflicts_with_subcommands = true,
+    arg_required_else_help = true
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub serve: ServeArgs,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show the devices of a running daemon
+    Status {
+        /// The daemon's control socket
+        #[arg(long, value_name = "PATH")]
+        control: PathBuf,
+        /// Print JSON, with every counter
+        #[arg(long)]
+        json: bool,
+    },
+}
+
+#[derive(Args)]
+pub struct ServeArgs {
+    /// Serve one guest over vhost-user, at this socket
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["fd", "device"])]
+    socket_path: Option<PathBuf>,
+    /// Serve one guest over vhost-user, on this inherited socket (listening or connected)
+    #[arg(long, value_name = "N", conflicts_with = "device", value_parser = clap::value_parser!(RawFd).range(0..))]
+    fd: Option<RawFd>,
+    /// Serve a guest; repeat for more. Optional keys: name, network, mac, transport
+    #[arg(long, value_name = "socket=PATH[,KEY=VALUE...]")]
+    device: Vec<DeviceConfig>,
+    #[command(flatten)]
+    backend: BackendArgs,
+    /// Answer `pvrdmad status` at this socket
+    #[arg(long, value_name = "PATH")]
+    control: Option<PathBuf>,
+    /// Threads that move data; devices are dealt to them in turn
+    #[arg(long, value_name = "N", default_value = "1")]
+    workers: NonZeroUsize,
+    /// Warn after this many consecutive empty polls of a CQ; 0 is off
+    #[arg(long, value_name = "N", default_value_t = Tuning::default().empty_poll_warn)]
+    empty_poll_warn: u32,
+    /// How long a worker may spin on an empty send queue; 0 is never
+    #[arg(long, value_name = "MICROSECONDS", default_value_t = Tuning::default().linger.as_micros() as u32)]
+    spin_time: u32,
+    /// off, error, warn, info, debug or trace [default: RUST_LOG, or info]
+    #[arg(long, value_name = "LEVEL")]
+    pub log_level: Option<LevelFilter>,
+    /// Print the vhost-user backend's capabilities as JSON, and exit
+    #[arg(long)]
+    pub print_capabilities: bool,
+}
+
+#[derive(Args)]
+pub struct BackendArgs {
+    /// What carries the traffic
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    backend: BackendKind,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum BackendKind {
+    /// Copy between the guests of this daemon
+    #[default]
+    Local,
+}
+
+impl BackendArgs {
+    fn into_config(self) -> anyhow::Result<BackendConfig> {
+        Ok(match self.backend {
+            BackendKind::Local => BackendConfig::Local,
+        })
+    }
+}
+
+impl ServeArgs {
+    pub fn into_config(self) -> anyhow::Result<Config> {
+        let single = self
+            .socket_path
+            .map(SocketSource::Path)
+            .or(self.fd.map(SocketSource::Inherited));
+        Ok(Config {
+            devices: single
+                .map(DeviceConfig::new)
+                .into_iter()
+                .chain(self.device)
+                .collect(),
+            backend: self.backend.into_config()?,
+            control: self.control,
+            workers: self.workers,
+            tuning: Tuning {
+                empty_poll_warn: self.empty_poll_warn,
+                linger: Duration::from_micros(self.spin_time.into()),
+            },
+        })
+    }
+}

@@ -1,0 +1,230 @@
+//! What the daemon is to serve, checked.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroUsize;
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use clap::ValueEnum;
+use macaddr::MacAddr6;
+use serde::{Deserialize, Serialize};
+
+use crate::device::{Identity, Tuning};
+
+const DEFAULT_NETWORK: &str = "default";
+const MAX_NAME_LENGTH: usize = 64;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Transport {
+    #[default]
+    VhostUser,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SocketSource {
+    Path(PathBuf),
+    Inherited(RawFd),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceConfig {
+    pub socket: SocketSource,
+    pub name: Arc<str>,
+    pub network: Arc<str>,
+    pub mac: Option<MacAddr6>,
+    pub transport: Transport,
+}
+
+impl DeviceConfig {
+    /// A device with defaults, named after its socket.
+    pub fn new(socket: SocketSource) -> Self {
+        let name: String = match &socket {
+            SocketSource::Path(path) => {
+                let stem = path
+                    .file_stem()
+                    .unwrap_or(path.as_os_str())
+                    .to_string_lossy();
+                let tame = |c| if is_name_character(c) { c } else { '_' };
+                stem.chars().map(tame).take(MAX_NAME_LENGTH).collect()
+            }
+            SocketSource::Inherited(fd) => format!("fd{fd}"),
+        };
+        Self {
+            socket,
+            name: name.into(),
+            network: DEFAULT_NETWORK.into(),
+            mac: None,
+            transport: Transport::default(),
+        }
+    }
+
+    /// The GUID is the MAC's EUI-64, or else random.
+    pub fn identity(&self) -> Identity {
+        let guid = match self.mac.map(MacAddr6::into_array) {
+            Some([a, b, c, d, e, f]) => [a ^ 2, b, c, 0xff, 0xfe, d, e, f],
+            None => (RandomState::new().hash_one(&self.name) >> 8 | 2 << 56).to_be_bytes(),
+        };
+        Identity {
+            name: self.name.clone(),
+            network: self.network.clone(),
+            guid,
+        }
+    }
+}
+
+/// Names go into logs and metrics as they are, so they hold nothing that needs quoting.
+fn is_name_character(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "._-".contains(c)
+}
+
+fn parse_name(text: &str) -> anyhow::Result<Arc<str>> {
+    ensure!(
+        (1..=MAX_NAME_LENGTH).contains(&text.len()) && text.chars().all(is_name_character),
+        "use 1 to {MAX_NAME_LENGTH} letters, digits, dots, dashes and underscores"
+    );
+    Ok(text.into())
+}
+
+fn parse_mac(text: &str) -> anyhow::Result<MacAddr6> {
+    let mac: MacAddr6 = text
+        .parse()
+        .map_err(|_| anyhow!("write it like 52:54:00:12:34:56"))?;
+    ensure!(
+        mac.is_unicast() && !mac.is_nil(),
+        "no NIC can have that address"
+    );
+    Ok(mac)
+}
+
+fn parse_transport(text: &str) -> anyhow::Result<Transport> {
+    <Transport as ValueEnum>::from_str(text, true).map_err(|_| {
+        let known: Vec<_> = Transport::value_variants()
+            .iter()
+            .map(ToString::to_string)
+            .collect();
+        anyhow!("use {}", known.join(" or "))
+    })
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// Parses the `key=value,…` of `--device`.
+impl FromStr for DeviceConfig {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let mut settings = Vec::new();
+        for setting in text.split(',').map(str::trim).filter(|s| !s.is_empty()) {
+            let (key, value) = setting
+                .split_once('=')
+                .with_context(|| format!("{setting:?} is not key=value"))?;
+            let key = key.trim().to_ascii_lowercase();
+            ensure!(
+                settings.iter().all(|(other, _)| *other != key),
+                "{key:?} is given twice"
+            );
+            settings.push((key, value.trim()));
+        }
+        let socket = settings
+            .iter()
+            .find(|(key, path)| key == "socket" && !path.is_empty());
+        let (_, path) = socket.context("socket=PATH is missing")?;
+        let mut device = Self::new(SocketSource::Path(path.into()));
+        for (key, value) in &settings {
+            let set = match key.as_str() {
+                "socket" => Ok(()),
+                "name" => parse_name(value).map(|name| device.name = name),
+                "network" => parse_name(value).map(|network| device.network = network),
+                "mac" => parse_mac(value).map(|mac| device.mac = Some(mac)),
+                "transport" => parse_transport(value).map(|transport| device.transport = transport),
+                _ => bail!(
+                    "unknown key {key:?}; the keys are socket, name, network, mac and transport"
+                ),
+            };
+            set.map_err(|fix| anyhow!("bad {key} {value:?}: {fix}"))?;
+        }
+        Ok(device)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum BackendConfig {
+    Local,
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub devices: Vec<DeviceConfig>,
+    pub backend: BackendConfig,
+    pub control: Option<PathBuf>,
+    pub workers: NonZeroUsize,
+    pub tuning: Tuning,
+}
+
+impl Config {
+    pub fn check(&self) -> anyhow::Result<()> {
+        ensure!(
+            !self.devices.is_empty(),
+            "there is no device to serve; give --socket-path, --fd or --device"
+        );
+        let mut names = HashSet::new();
+        for device in &self.devices {
+            ensure!(
+                names.insert(&device.name),
+                "two devices are named {}; give each its own name=",
+                device.name
+            );
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_parses_as_people_type_it() {
+        let typed = " Socket=/run/a.sock, NAME = db-1,mac=52:54:00:AB:cd:01,transport=VHOST-USER,";
+        let device: DeviceConfig = typed.parse().unwrap();
+        assert_eq!(device.socket, SocketSource::Path("/run/a.sock".into()));
+        assert_eq!((&*device.name, &*device.network), ("db-1", "default"));
+        assert_eq!(
+            device.identity().guid,
+            [0x50, 0x54, 0, 0xff, 0xfe, 0xab, 0xcd, 1]
+        );
+    }
+
+    #[test]
+    fn a_default_name_is_safe_to_log() {
+        let device: DeviceConfig = "socket=/run/vm\x1b[1m\n1.sock".parse().unwrap();
+        assert_eq!(&*device.name, "vm__1m_1");
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_fix() {
+        for (text, message) in [
+            ("name=a", "socket=PATH is missing"),
+            ("/run/a", "\"/run/a\" is not key=value"),
+            ("socket=a,socket=b", "\"socket\" is given twice"),
+            ("socket=a,nmae=b", "unknown key \"nmae\""),
+            ("socket=a,name=a b", "bad name \"a b\": use 1 to 64 letters"),
+            ("socket=a,mac=52:54", "bad mac \"52:54\": write it like"),
+            ("socket=a,mac=01:00:00:00:00:01", "no NIC can have"),
+            ("socket=a,transport=pci", "use vhost-user"),
+        ] {
+            let error = text.parse::<DeviceConfig>().unwrap_err().to_string();
+            assert!(error.contains(message), "{text}: {error}");
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Starting everything that a configuration asks for, and stopping it on a signal.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal, kill};
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::Pid;
+use pvrdma_backend::Fabric;
+use pvrdma_backend::local::LocalFabric;
+
+use crate::config::{BackendConfig, Config, DeviceConfig, SocketSource};
+use crate::control::{self, ServedDevice, Status};
+use crate::device::Device;
+use crate::socket::{self, Endpoint, SocketFile, Stopper};
+use crate::transport;
+use crate::worker::{Seat, Worker};
+
+type Job<'a> = Box<dyn FnOnce(&Stopper) -> anyhow::Result<()> + Send + 'a>;
+
+/// Serves until SIGTERM or SIGINT, or until the VMM of a connected `--fd` leaves.
+pub fn run(config: &Config) -> anyhow::Result<()> {
+    config.check()?;
+    // Blocked before any thread starts, so that all of them inherit it.
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    signals.thread_block()?;
+    // Whoever can open a socket can reach every guest in its network.
+    umask(Mode::S_IXUSR | Mode::S_IRWXG | Mode::S_IRWXO);
+    // Each VMM brings a dozen descriptors, and one more per memory region.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+
+    let mut files = Vec::new();
+    let mut inherited = match config.devices[0].socket {
+        SocketSource::Inherited(fd) => Some(Endpoint::inherit(fd)?),
+        SocketSource::Path(_) => None,
+    };
+    let fabric = open_fabric(&config.backend)?;
+    let workers = (0..config.workers.get().min(config.devices.len()))
+        .map(|number| Worker::spawn(format!("worker{number}")))
+        .collect::<Result<Vec<_>, _>>()
+        .context("cannot start a worker")?;
+    let seat = |(device, worker): (&DeviceConfig, &Worker)| {
+        worker.seat(|wake| Device::new(device.identity(), &*fabric, config.tuning, wake))
+    };
+    let seats: Vec<_> = config
+        .devices
+        .iter()
+        .zip(workers.iter().cycle())
+        .map(seat)
+        .collect();
+
+    let mut jobs: Vec<(&str, Job<'_>)> = Vec::new();
+    if let Some(path) = &config.control {
+        let listener = listen(path, &mut files)?;
+        let status = || status(config, &seats);
+        jobs.push((
+            "control",
+            Box::new(move |stopper| control::serve(&listener, stopper, status)),
+        ));
+    }
+    for (device, seat) in config.devices.iter().zip(&seats) {
+        let endpoint = match &device.socket {
+            SocketSource::Path(path) => Endpoint::Listening(listen(path, &mut files)?),
+            SocketSource::Inherited(_) => inherited.take().context("--fd serves one device")?,
+        };
+        log::info!(target: &device.name, "ready for a {} VMM", device.transport);
+        jobs.push((
+            &device.name,
+            Box::new(move |stopper| transport::serve(device, endpoint, seat, stopper)),
+        ));
+    }
+    run_until_signal(jobs, signals)
+}
+
+fn open_fabric(backend: &BackendConfig) -> anyhow::Result<Box<dyn Fabric>> {
+    Ok(match backend {
+        BackendConfig::Local => Box::new(LocalFabric::default()),
+    })
+}
+
+fn listen(
+    path: &std::path::Path,
+    files: &mut Vec<SocketFile>,
+) -> anyhow::Result<std::os::unix::net::UnixListener> {
+    let (listener, file) = socket::listen(path)?;
+    files.push(file);
+    Ok(listener)
+}
+
+fn status(config: &Config, seats: &[Arc<Seat>]) -> Status {
+    let served = |(device, seat): (&DeviceConfig, &Arc<Seat>)| ServedDevice {
+        status: seat.device.status(),
+        transport: device.transport,
+    };
+    Status {
+        devices: config.devices.iter().zip(seats).map(served).collect(),
+    }
+}
+
+/// Runs each job on a thread. The first one to end stops the rest, as a signal does.
+fn run_until_signal(jobs: Vec<(&str, Job<'_>)>, signals: SigSet) -> anyhow::Result<()> {
+    let stoppers = jobs
+        .iter()
+        .map(|_| Stopper::new())
+        .collect::<Result<Vec<_>, _>>()?;
+    std::thread::scope(|scope| {
+        let threads = jobs
+            .into_iter()
+            .zip(&stoppers)
+            .map(|((name, job), stopper)| {
+                std::thread::Builder::new()
+                    .name(name.into())
+                    .spawn_scoped(scope, move || {
+                        let result = job(stopper);
+                        kill(Pid::this(), Signal::SIGTERM)?;
+                        result
+                    })
+            });
+        let threads: Result<Vec<_>, _> = threads.collect();
+        if threads.is_ok() && signals.wait().is_ok() {
+            log::info!("stopping");
+        }
+        stoppers.iter().for_each(Stopper::stop);
+        let threads = threads.context("cannot start a thread")?;
+        threads.into_iter().try_for_each(|thread| {
+            thread
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    })
+}

@@ -1,0 +1,98 @@
+//! What the device tells a guest about itself and its port.
+
+use pvrdma_backend::objects::GID_TABLE_SIZE;
+use pvrdma_backend::{Error, Limits, PortStatus, Result};
+use pvrdma_ring::abi::{
+    self, AtomicOps, Capabilities, DeviceFlags, GidType, MAX_PAGES, MemoryExtensions, PAGE_SIZE,
+    PortAttributes, PortFlags, PortState, pci,
+};
+
+use super::Dialect;
+
+/// Address handles live in the guest alone, so they cost the device nothing.
+const MAX_ADDRESS_HANDLES: u32 = 1 << 20;
+
+pub(super) fn describe(limits: &Limits, guid: [u8; 8], dialect: Dialect) -> Result<Capabilities> {
+    if !(abi::VERSION_MIN..=abi::VERSION).contains(&dialect.version) {
+        return Err(Error::Unsupported("this driver's ABI version"));
+    }
+    let mut atomic_ops = AtomicOps::empty();
+    atomic_ops.set(AtomicOps::all(), limits.atomics);
+    let mut bmme_flags = MemoryExtensions::empty();
+    bmme_flags.set(MemoryExtensions::all(), limits.fast_pages > 0);
+    Ok(Capabilities {
+        fw_ver: firmware_version(),
+        node_guid: guid,
+        sys_image_guid: guid,
+        max_mr_size: MAX_PAGES * PAGE_SIZE,
+        page_size_cap: PAGE_SIZE,
+        vendor_id: pci::VENDOR_ID.into(),
+        vendor_part_id: pci::DEVICE_ID.into(),
+        hw_ver: 1,
+        max_qp: limits.qps,
+        max_qp_wr: limits.queue_depth,
+        device_cap_flags: DeviceFlags::all(),
+        max_sge: limits.sges,
+        max_sge_rd: limits.sges,
+        max_cq: limits.cqs,
+        max_cqe: limits.cq_depth,
+        max_mr: limits.mrs,
+        max_pd: limits.pds,
+        max_qp_rd_atom: limits.outstanding_reads.into(),
+        max_qp_init_rd_atom: limits.outstanding_reads.into(),
+        max_ah: MAX_ADDRESS_HANDLES,
+        max_srq: limits.srqs,
+        max_srq_wr: limits.srq_depth,
+        max_srq_sge: limits.sges,
+        max_uar: limits.contexts,
+        gid_tbl_len: GID_TABLE_SIZE as u32,
+        max_pkeys: 1,
+        local_ca_ack_delay: 15,
+        phys_port_cnt: 1,
+        atomic_ops,
+        bmme_flags,
+        gid_types: if dialect.version < abi::VERSION_ROCE_V2 {
+            GidType::ROCE_V1
+        } else {
+            GidType::ROCE_V2
+        },
+        max_fast_reg_page_list_len: limits.fast_pages,
+        ..Capabilities::default()
+    })
+}
+
+/// Our version, as verbs tools print it: major, minor and patch from bits 32, 16 and 0.
+fn firmware_version() -> u64 {
+    [
+        env!("CARGO_PKG_VERSION_MAJOR"),
+        env!("CARGO_PKG_VERSION_MINOR"),
+        env!("CARGO_PKG_VERSION_PATCH"),
+    ]
+    .iter()
+    .fold(0, |version, part| version << 16 | part.parse().unwrap_or(0))
+}
+
+pub(super) fn describe_port(limits: &Limits, port: PortStatus) -> PortAttributes {
+    const WIDTH_4X: u8 = 2;
+    const SPEED_EDR: u8 = 32;
+    const LINK_UP: u8 = 5;
+    const LINK_DISABLED: u8 = 3;
+    PortAttributes {
+        state: port.state,
+        max_mtu: port.mtu,
+        active_mtu: port.mtu,
+        gid_tbl_len: GID_TABLE_SIZE as u32,
+        port_cap_flags: PortFlags::all(),
+        max_msg_sz: limits.message_bytes,
+        pkey_tbl_len: 1,
+        max_vl_num: 1,
+        // Middleware picks protocols by the link's rate, and 100 Gb/s is about that of a copy.
+        active_width: WIDTH_4X,
+        active_speed: SPEED_EDR,
+        phys_state: match port.state {
+            PortState::ACTIVE => LINK_UP,
+            _ => LINK_DISABLED,
+        },
+        ..PortAttributes::default()
+    }
+}

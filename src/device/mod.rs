@@ -1,0 +1,233 @@
+//! One guest's pvrdma device. It knows no socket, no libibverbs and no clock: a transport feeds
+//! it commands and doorbells, a worker gives it turns, and both tell it the time.
+
+mod capabilities;
+mod command;
+mod create;
+mod datapath;
+mod destroy;
+mod modify;
+mod owed;
+mod schedule;
+mod status;
+mod watchdog;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use pvrdma_backend::objects::Interrupts;
+use pvrdma_backend::{Attachment, Backend, Fabric, Limits, Mailbox, Objects, Result, Shared};
+use pvrdma_ring::abi::Capabilities;
+use pvrdma_ring::abi::extension::Doorbell;
+use pvrdma_ring::{GuestRam, Layout};
+
+pub use self::command::Reply;
+pub use self::datapath::{Activity, StockDoorbell};
+use self::schedule::Schedule;
+pub use self::status::{DeviceState, DeviceStatus, ObjectCounts};
+use self::watchdog::Watchdog;
+
+/// Who a device is.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    pub name: Arc<str>,
+    pub network: Arc<str>,
+    pub guid: [u8; 8],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// Consecutive empty polls that earn a warning, or 0 for none.
+    pub empty_poll_warn: u32,
+    /// How long an empty send queue stays watched.
+    pub linger: Duration,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            empty_poll_warn: 2048,
+            linger: Duration::from_micros(200),
+        }
+    }
+}
+
+/// What the driver and the transport settled on.
+#[derive(Clone, Copy, Debug)]
+pub struct Dialect {
+    pub layout: Layout,
+    pub version: u32,
+    /// The page frame of doorbell page 0, on a transport that has such pages.
+    pub doorbell_frame: Option<u64>,
+}
+
+/// A transport's connection to the guest. It is called with the device locked.
+pub trait Link: Interrupts {
+    /// Forgets events that have not reached the guest.
+    fn discard_events(&self);
+
+    /// Moves queued doorbells into `room`. Returns how many, and whether more are left.
+    fn take_doorbells(&self, _ram: &GuestRam, _room: &mut [Doorbell]) -> (usize, bool) {
+        (0, false)
+    }
+}
+
+struct State {
+    objects: Objects,
+    backend: Box<dyn Backend>,
+    limits: Limits,
+    guid: [u8; 8],
+    link: Option<Arc<dyn Link>>,
+    /// Set from the driver's start to the next reset.
+    dialect: Option<Dialect>,
+    /// What counts against `Limits::listed_pages`.
+    listed_pages: u64,
+    schedule: Schedule,
+    watchdog: Watchdog,
+    /// When the worker will come back by itself.
+    worker_due: Option<Instant>,
+}
+
+impl AsMut<Objects> for State {
+    fn as_mut(&mut self) -> &mut Objects {
+        &mut self.objects
+    }
+}
+
+impl State {
+    fn start(&mut self, dialect: Dialect) -> Result<Capabilities> {
+        self.reset();
+        let capabilities = capabilities::describe(&self.limits, self.guid, dialect)?;
+        self.objects.gid_type = capabilities.gid_types;
+        self.dialect = Some(dialect);
+        Ok(capabilities)
+    }
+
+    fn reset(&mut self) {
+        self.destroy_all();
+        self.dialect = None;
+        if let Some(link) = &self.link {
+            link.discard_events();
+        }
+    }
+}
+
+pub struct Device {
+    identity: Identity,
+    state: Arc<Shared<State>>,
+    mailbox: Arc<Mailbox>,
+    /// The link may have doorbells queued.
+    kicked: AtomicBool,
+}
+
+impl Device {
+    /// After `wake_worker` is called, someone must call [`Self::run`].
+    pub fn new(
+        identity: Identity,
+        fabric: &dyn Fabric,
+        tuning: Tuning,
+        wake_worker: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
+        let mailbox = Arc::new(Mailbox::new(wake_worker));
+        let state = Arc::<Shared<State>>::new_cyclic(|state| {
+            let backend = fabric.attach(Attachment {
+                name: identity.name.clone(),
+                network: identity.network.clone(),
+                device: state.clone(),
+                mailbox: mailbox.clone(),
+            });
+            let limits = backend.limits();
+            Shared::new(State {
+                objects: Objects::new(identity.name.clone(), &limits, mailbox.clone()),
+                backend,
+                limits,
+                guid: identity.guid,
+                link: None,
+                dialect: None,
+                listed_pages: 0,
+                schedule: Schedule::new(tuning.linger),
+                watchdog: Watchdog::new(tuning.empty_poll_warn),
+                worker_due: None,
+            })
+        });
+        Self {
+            identity,
+            state,
+            mailbox,
+            kicked: AtomicBool::new(false),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.identity.name
+    }
+
+    /// A VMM has come.
+    pub fn connect(&self, link: Arc<dyn Link>) {
+        let mut state = self.state.lock();
+        state.objects.interrupts = Some(link.clone());
+        state.link = Some(link);
+        state.objects.frozen = false;
+    }
+
+    /// The VMM has left. Everything is freed, without touching its memory.
+    pub fn disconnect(&self) {
+        let mut state = self.state.lock();
+        state.objects.frozen = true;
+        state.reset();
+        state.objects.ram = GuestRam::default();
+        (state.objects.interrupts, state.link) = (None, None);
+    }
+
+    /// Replaces the memory map. Once this returns, nothing uses the old one but a command that
+    /// is under way.
+    pub fn set_memory(&self, ram: GuestRam) {
+        let old = std::mem::replace(&mut self.state.lock().objects.ram, ram);
+        // Unmapping is slow, and needs no lock.
+        drop(old);
+    }
+
+    /// Runs `use_memory` unless the device is frozen, and keeps it from freezing meanwhile.
+    pub fn with_memory<T>(&self, use_memory: impl FnOnce(&GuestRam) -> T) -> Option<T> {
+        let state = self.state.lock();
+        (!state.objects.frozen).then(|| use_memory(&state.objects.ram))
+    }
+
+    /// Resets the device and starts it for a new driver.
+    pub fn start(&self, dialect: Dialect) -> Result<Capabilities> {
+        self.state.lock().start(dialect)
+    }
+
+    /// Frees all that the guest created. The device is idle until it is started again.
+    pub fn reset(&self) {
+        self.state.lock().reset();
+    }
+
+    /// Once this returns, the guest's memory is left alone until [`Self::thaw`].
+    pub fn freeze(&self) {
+        self.state.lock().objects.frozen = true;
+    }
+
+    pub fn thaw(&self) {
+        self.state.lock().objects.frozen = false;
+        self.kick_and_wake();
+    }
+
+    /// [`Self::kick`], from any thread but the worker.
+    pub fn kick_and_wake(&self) {
+        self.kick();
+        self.mailbox.wake_worker();
+    }
+
+    /// Notes that the link has doorbells queued, for the next [`Self::run`].
+    pub fn kick(&self) {
+        self.kicked.store(true, Ordering::Release);
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.disconnect();
+    }
+}

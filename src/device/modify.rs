@@ -1,0 +1,189 @@
+//! The QP state machine, and changes to the attributes of QPs and SRQs.
+
+use pvrdma_backend::{Error, Result};
+use pvrdma_ring::abi::command::{ModifyQp, ModifySrq};
+use pvrdma_ring::abi::{
+    Access, PATH_HAS_GRH, PORT, QpAttrMask as Mask, QpAttributes, QpState, QpType, SrqAttrMask,
+};
+
+use super::State;
+use super::create::require;
+
+const MAX_24_BITS: u32 = 0xff_ffff;
+const MAX_TIMER: u8 = 31;
+const MAX_RETRIES: u8 = 7;
+
+/// The attributes that a transition requires and those that it allows, if it exists.
+fn transition(kind: QpType, from: QpState, to: QpState) -> Option<(Mask, Mask)> {
+    let by_kind = |connected, datagram| match kind {
+        QpType::RC => connected,
+        _ => datagram,
+    };
+    let none = Mask::empty();
+    let keys = Mask::PKEY_INDEX | by_kind(Mask::ACCESS, Mask::QKEY);
+    let sending = Mask::TIMEOUT | Mask::RETRY_COUNT | Mask::RNR_RETRY | Mask::MAX_RD_ATOMIC;
+    let receiving = Mask::PATH | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER;
+    let running = by_kind(
+        Mask::ACCESS | Mask::MIN_RNR_TIMER | Mask::PATH_MIG_STATE,
+        Mask::QKEY,
+    );
+    Some(match (from, to) {
+        (_, QpState::RESET) => (none, none),
+        (QpState::RESET, QpState::INIT) if kind == QpType::GSI => (keys, Mask::PORT),
+        (QpState::RESET, QpState::INIT) => (keys | Mask::PORT, none),
+        (QpState::RESET, _) => return None,
+        (_, QpState::ERR) => (none, none),
+        (QpState::INIT, QpState::INIT) => (none, keys | Mask::PORT),
+        (QpState::INIT, QpState::RTR) => {
+            let peer = Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
+            (by_kind(receiving | peer, none), keys)
+        }
+        (QpState::RTR, QpState::RTS) => (Mask::SQ_PSN | by_kind(sending, none), running),
+        (QpState::RTS | QpState::SQD | QpState::SQE, QpState::RTS) => (none, running),
+        (QpState::RTS, QpState::SQD) => (none, Mask::SQD_NOTIFY),
+        (QpState::SQD, QpState::SQD) => (
+            none,
+            keys | running | by_kind(sending | receiving | Mask::PORT, none),
+        ),
+        _ => return None,
+    })
+}
+
+/// `old` with the fields of `new` that `mask` names. Those outside it can be junk.
+fn merge(old: QpAttributes, new: &QpAttributes, mask: Mask) -> QpAttributes {
+    let mut merged = old;
+    macro_rules! take {
+        ($($bit:ident => $field:ident $(= $value:expr)?,)*) => {$(
+            if mask.contains(Mask::$bit) {
+                merged.$field = new.$field;
+                $(merged.$field = $value;)?
+            }
+        )*};
+    }
+    take! {
+        STATE => qp_state,
+        SQD_NOTIFY => en_sqd_async_notify,
+        ACCESS => qp_access_flags = merged.qp_access_flags & Access::all(),
+        PKEY_INDEX => pkey_index,
+        PORT => port_num,
+        QKEY => qkey,
+        PATH => path,
+        PATH_MTU => path_mtu,
+        TIMEOUT => timeout,
+        RETRY_COUNT => retry_cnt = merged.retry_cnt.min(MAX_RETRIES),
+        RNR_RETRY => rnr_retry = merged.rnr_retry.min(MAX_RETRIES),
+        RQ_PSN => rq_psn = merged.rq_psn & MAX_24_BITS,
+        SQ_PSN => sq_psn = merged.sq_psn & MAX_24_BITS,
+        MAX_RD_ATOMIC => max_rd_atomic,
+        MAX_DEST_RD_ATOMIC => max_dest_rd_atomic,
+        MIN_RNR_TIMER => min_rnr_timer,
+        PATH_MIG_STATE => path_mig_state,
+        DEST_QPN => dest_qp_num,
+    }
+    match (old.qp_state, merged.qp_state) {
+        (QpState::RTS, QpState::SQD) => merged.sq_draining = 1,
+        (QpState::SQD, QpState::SQD) => {}
+        _ => (merged.sq_draining, merged.en_sqd_async_notify) = (0, 0),
+    }
+    merged
+}
+
+impl State {
+    pub(super) fn modify_qp(&mut self, request: ModifyQp) -> Result<()> {
+        let (handle, mask) = (request.qp_handle, request.attr_mask);
+        let qp = self.objects.qps.find(handle)?;
+        if mask.intersects(Mask::ALT_PATH | Mask::SIZES) {
+            return Err(Error::Unsupported("an alternate path or resizing a QP"));
+        }
+        let attributes = merge(qp.attributes, &request.attributes, mask);
+        let (required, optional) = transition(qp.kind, qp.state(), attributes.qp_state).ok_or(
+            Error::Invalid("the QP cannot go to that state from its own"),
+        )?;
+        require(
+            mask.contains(required),
+            "the transition needs more attributes",
+        )?;
+        let allowed = required | optional | Mask::STATE | Mask::CUR_STATE;
+        require(
+            allowed.contains(mask),
+            "the transition cannot set all of these attributes",
+        )?;
+        require(
+            !mask.contains(Mask::CUR_STATE) || request.attributes.cur_qp_state == qp.state(),
+            "the QP is not in the state that was assumed",
+        )?;
+        self.check_values(&attributes, mask)?;
+
+        self.backend
+            .modify_qp(&mut self.objects, handle, mask, &attributes)?;
+        if attributes.qp_state == QpState::RESET {
+            self.objects.reset_qp(handle);
+        } else {
+            let qp = &mut self.objects.qps[handle];
+            (qp.attributes, qp.stall) = (attributes, None);
+        }
+        self.schedule.look_at(handle);
+        Ok(())
+    }
+
+    fn check_values(&self, attributes: &QpAttributes, mask: Mask) -> Result<()> {
+        let check =
+            |bit, is_valid: bool, otherwise| require(!mask.contains(bit) || is_valid, otherwise);
+        let path = &attributes.path;
+        let mtu = attributes.path_mtu.bytes();
+        let reads = attributes.max_rd_atomic.max(attributes.max_dest_rd_atomic);
+        check(
+            Mask::PORT,
+            attributes.port_num == PORT,
+            "there is only port 1",
+        )?;
+        check(
+            Mask::PATH,
+            path.ah_flags & PATH_HAS_GRH != 0,
+            "a RoCE path needs a GRH",
+        )?;
+        check(
+            Mask::PATH,
+            self.objects.gid(path.sgid_index).is_some(),
+            "the path's source GID is not bound",
+        )?;
+        check(
+            Mask::PATH_MTU,
+            mtu.is_some() && mtu <= self.backend.port().mtu.bytes(),
+            "the port cannot do that MTU",
+        )?;
+        require(attributes.pkey_index == 0, "there is only P_Key index 0")?;
+        require(
+            attributes.dest_qp_num <= MAX_24_BITS,
+            "a QP number has 24 bits",
+        )?;
+        require(
+            attributes.timeout.max(attributes.min_rnr_timer) <= MAX_TIMER,
+            "a timer has 5 bits",
+        )?;
+        require(
+            reads <= self.limits.outstanding_reads,
+            "too many outstanding reads",
+        )
+    }
+
+    pub(super) fn modify_srq(&mut self, request: ModifySrq) -> Result<()> {
+        let depth = self
+            .objects
+            .srqs
+            .find(request.srq_handle)?
+            .queue
+            .ring
+            .ring()
+            .entries();
+        if !SrqAttrMask::LIMIT.contains(request.attr_mask) {
+            return Err(Error::Unsupported("resizing an SRQ"));
+        }
+        if request.attr_mask == SrqAttrMask::LIMIT {
+            let limit = request.attributes.srq_limit;
+            require(limit <= depth, "the limit is above the SRQ's depth")?;
+            self.objects.srqs[request.srq_handle].limit = limit;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,124 @@
+//! What a CQ is owed, and the likely reason that it has not come.
+//!
+//! It is counted from the rings when asked, so it costs the data path nothing and cannot drift.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use pvrdma_backend::Objects;
+use pvrdma_backend::objects::{Qp, Receives, Stall};
+use pvrdma_ring::abi::QpState;
+use pvrdma_ring::{GuestRam, Result};
+
+/// The most ring entries to read for one count, whatever the guest has posted.
+const READ_BUDGET: usize = 1 << 16;
+/// What finding the length of one QP's queues takes.
+const READS_PER_QP: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Cause {
+    Stalled { qp: u32, stall: Stall },
+    NotReady { qp: u32, state: QpState },
+    CqBroken,
+    NothingPosted,
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stalled { qp, stall } => write!(f, "QP {qp} cannot send: {stall}"),
+            Self::NotReady { qp, state } => write!(f, "QP {qp} is not ready (it is in {state:?})"),
+            Self::CqBroken => f.write_str("the CQ has overrun or is corrupt"),
+            Self::NothingPosted => f.write_str("nothing is posted"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Owed {
+    /// Receives, and sends that will be signalled.
+    pub cqes: u64,
+    /// Receives in the SRQs of its QPs, which may complete on another CQ.
+    pub srq_receives: u64,
+    /// There was too much to count it all.
+    pub is_lower_bound: bool,
+    pub cause: Option<Cause>,
+}
+
+impl Owed {
+    pub fn count(objects: &Objects, cq: u32) -> Self {
+        let mut owed = Self::default();
+        let mut srqs = BTreeSet::new();
+        let mut reads = READ_BUDGET;
+        let users = objects.qps.iter().filter(|(_, qp)| {
+            (qp.send_cq == cq || qp.recv_cq == cq) && qp.state() != QpState::RESET
+        });
+        for (_, qp) in users {
+            if reads < READS_PER_QP {
+                owed.is_lower_bound = true;
+                break;
+            }
+            reads -= READS_PER_QP;
+            // A broken ring owes nothing.
+            let _ = owed.add_qp(&objects.ram, qp, cq, &mut reads);
+            if let (Receives::Shared(srq), true) = (&qp.receives, qp.recv_cq == cq)
+                && srqs.insert(*srq)
+            {
+                let receives = objects.srqs[*srq].queue.ring.outstanding(&objects.ram);
+                owed.srq_receives += receives.map_or(0, |all| all.len() as u64);
+            }
+        }
+        if objects.cqs[cq].broken {
+            owed.cause = Some(Cause::CqBroken);
+        } else if owed.cqes + owed.srq_receives == 0 {
+            owed.cause.get_or_insert(Cause::NothingPosted);
+        }
+        owed
+    }
+
+    fn add_qp(&mut self, ram: &GuestRam, qp: &Qp, cq: u32, reads: &mut usize) -> Result<()> {
+        let (number, state) = (qp.number, qp.state());
+        // A send that is stuck also explains why its answer does not come.
+        if let Some(stall) = qp.stall {
+            self.cause = Some(Cause::Stalled { qp: number, stall });
+        }
+        let mut is_ready = true;
+        if let (Receives::Own(queue), true) = (&qp.receives, qp.recv_cq == cq) {
+            let receives = queue.ring.outstanding(ram)?.len();
+            self.cqes += receives as u64;
+            is_ready &= receives == 0 || state != QpState::INIT;
+        }
+        if qp.send_cq == cq {
+            let sends = qp.send.outstanding(ram)?;
+            let flushing = matches!(state, QpState::SQE | QpState::ERR);
+            is_ready &= sends.len() == 0 || state == QpState::RTS || flushing;
+            let counted = sends.len().min(*reads);
+            self.is_lower_bound |= counted < sends.len();
+            *reads -= counted;
+            for send in sends.take(counted) {
+                self.cqes += u64::from(flushing || qp.signals(send?.send_flags));
+            }
+        }
+        if !is_ready {
+            self.cause
+                .get_or_insert(Cause::NotReady { qp: number, state });
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Owed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_lower_bound {
+            f.write_str("at least ")?;
+        }
+        write!(f, "{} missing CQEs", self.cqes)?;
+        if self.srq_receives > 0 {
+            write!(f, ", {} receives waiting in SRQs", self.srq_receives)?;
+        }
+        match self.cause {
+            Some(cause) => write!(f, "; likely cause: {cause}"),
+            None => Ok(()),
+        }
+    }
+}

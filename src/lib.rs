@@ -1,0 +1,12 @@
+//! The pvrdmad daemon. This library exists for its binary, tests and fuzzers, and makes no
+//! promise of a stable API.
+#![doc(hidden)]
+
+pub mod config;
+pub mod control;
+pub mod daemon;
+pub mod device;
+pub mod logging;
+pub mod socket;
+pub mod transport;
+pub mod worker;

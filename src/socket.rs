@@ -1,0 +1,131 @@
+//! The Unix sockets that the daemon listens on, and how serving one is stopped.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::socket::{getsockopt, sockopt};
+use parking_lot::Mutex;
+
+/// Where a device's VMMs come from.
+pub enum Endpoint {
+    Listening(UnixListener),
+    /// The only VMM that there will be.
+    Connected(UnixStream),
+}
+
+impl Endpoint {
+    /// Takes over a socket that the daemon was started with.
+    pub fn inherit(fd: RawFd) -> anyhow::Result<Self> {
+        let socket = adopt(fd).with_context(|| format!("--fd {fd} is not an open descriptor"))?;
+        let listening = getsockopt(&socket, sockopt::AcceptConn)
+            .with_context(|| format!("--fd {fd} is not a socket"))?;
+        Ok(if listening {
+            Self::Listening(socket.into())
+        } else {
+            Self::Connected(socket.into())
+        })
+    }
+}
+
+#[allow(unsafe_code)]
+fn adopt(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: asking for a descriptor's flags is harmless, whatever the number.
+    if unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: it is open, and was handed to the daemon for this use alone. The daemon has opened
+    // nothing of its own yet.
+    Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(fd) })
+}
+
+/// A socket's file, which is removed when this is dropped.
+pub struct SocketFile(PathBuf);
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+/// Listens at `path`, replacing a socket that nobody has any more, and nothing else.
+pub fn listen(path: &Path) -> anyhow::Result<(UnixListener, SocketFile)> {
+    if let Ok(metadata) = path.symlink_metadata() {
+        if !metadata.file_type().is_socket() {
+            bail!("{path:?} exists and is not a socket; choose another path");
+        }
+        // A datagram probe is refused only by a dead socket, and does not disturb a live one.
+        match UnixDatagram::unbound()?.connect(path) {
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                std::fs::remove_file(path)
+                    .with_context(|| format!("cannot remove the stale socket {path:?}"))?;
+            }
+            _ => bail!("{path:?} is in use; stop its server or choose another path"),
+        }
+    }
+    let listener =
+        UnixListener::bind(path).with_context(|| format!("cannot listen at {path:?}"))?;
+    Ok((listener, SocketFile(path.into())))
+}
+
+type HangUp = Box<dyn FnOnce() + Send>;
+
+/// Ends a thread that serves one connection after another.
+#[derive(Clone)]
+pub struct Stopper(Arc<StopState>);
+
+struct StopState {
+    alarm: EventFd,
+    /// Whether it was stopped, and how to end the current connection.
+    current: Mutex<(bool, Option<HangUp>)>,
+}
+
+impl Stopper {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(Arc::new(StopState {
+            alarm: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
+            current: Mutex::default(),
+        })))
+    }
+
+    pub fn stop(&self) {
+        let (_, hang_up) = std::mem::replace(&mut *self.0.current.lock(), (true, None));
+        let _ = self.0.alarm.write(1);
+        if let Some(hang_up) = hang_up {
+            hang_up();
+        }
+    }
+
+    /// Waits until `listener` has a connection to accept. False if stopped instead.
+    pub fn await_connection(&self, listener: &UnixListener) -> io::Result<bool> {
+        let mut fds =
+            [self.0.alarm.as_fd(), listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        while let Err(error) = poll(&mut fds, PollTimeout::NONE) {
+            if error != nix::Error::EINTR {
+                return Err(error.into());
+            }
+        }
+        Ok(!self.0.current.lock().0)
+    }
+
+    /// Runs `serve`, which must return soon after `hang_up` is called by a stop.
+    pub fn interruptible<T>(
+        &self,
+        hang_up: impl FnOnce() + Send + 'static,
+        serve: impl FnOnce() -> T,
+    ) -> T {
+        match &mut *self.0.current.lock() {
+            (true, _) => hang_up(),
+            (false, current) => *current = Some(Box::new(hang_up)),
+        }
+        let result = serve();
+        self.0.current.lock().1 = None;
+        result
+    }
+}

@@ -1,0 +1,39 @@
+//! Transports: the socket protocols by which a VMM gives its guest a device.
+
+mod backlog;
+mod vhost_user;
+
+use std::sync::Arc;
+
+use crate::config::{DeviceConfig, Transport};
+use crate::socket::{Endpoint, Stopper};
+use crate::worker::Seat;
+
+/// Serves one VMM after another until stopped, or until the only one has left.
+pub fn serve(
+    config: &DeviceConfig,
+    endpoint: Endpoint,
+    seat: &Arc<Seat>,
+    stopper: &Stopper,
+) -> anyhow::Result<()> {
+    let serve_one = |endpoint: &Endpoint| {
+        log::info!(target: &config.name, "a VMM has connected");
+        let result = match config.transport {
+            Transport::VhostUser => vhost_user::serve(config, endpoint, seat, stopper),
+        };
+        seat.device.disconnect();
+        match result {
+            Ok(()) => log::info!(target: &config.name, "the VMM has left"),
+            Err(error) => log::warn!(target: &config.name, "dropped the VMM: {error:#}"),
+        }
+    };
+    match &endpoint {
+        Endpoint::Connected(_) => serve_one(&endpoint),
+        Endpoint::Listening(listener) => {
+            while stopper.await_connection(listener)? {
+                serve_one(&endpoint);
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,258 @@
+//! One VMM's connection: the virtio device's description, its commands, and pause versus reset.
+
+use std::io;
+use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use pvrdma_ring::GuestRam;
+use pvrdma_ring::abi::command::MAX_REQUEST_SIZE;
+use pvrdma_ring::abi::extension::{
+    COMMAND_QUEUE, CONFIG_MAGIC, CONFIG_VERSION, Config, MAX_QUEUE_SIZE, QUEUE_COUNT, WAKE_QUEUE,
+};
+use vhost::vhost_user::{VhostUserProtocolFeatures, VhostUserVirtioFeatures};
+use vhost_user_backend::{VhostUserBackend, VringEpollHandler, VringT};
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_queue::QueueT;
+use vm_memory::GuestAddressSpace;
+use vmm_sys_util::epoll::EventSet;
+use vmm_sys_util::event::{
+    EventConsumer, EventFlag, EventNotifier, new_event_consumer_and_notifier,
+};
+use zerocopy::IntoBytes;
+
+use super::link::Virtqueues;
+use super::virtqueue::{Buffer, interrupt};
+use super::vring::{Memory, Vring};
+use crate::config::DeviceConfig;
+use crate::worker::Seat;
+
+type EventLoop = VringEpollHandler<Arc<Session>>;
+
+/// Where each virtqueue is and how far it has got.
+type Positions = Vec<(u64, u16)>;
+
+enum Phase {
+    /// Holds the positions at which the queues stopped, if they ever ran.
+    Stopped(Option<Positions>),
+    Running,
+    /// The VMM has left.
+    Over,
+}
+
+pub(super) struct Session {
+    this: Weak<Self>,
+    seat: Arc<Seat>,
+    config: Config,
+    queues: Arc<Virtqueues>,
+    event_loop: OnceLock<Weak<EventLoop>>,
+    /// Held through each command, so that a stop or a new memory map waits for it.
+    phase: Mutex<Phase>,
+    /// The wake-up queue's kick, while the worker listens to it.
+    wake_kick: Mutex<Option<OwnedFd>>,
+}
+
+impl Session {
+    pub fn new(config: &DeviceConfig, seat: Arc<Seat>) -> Arc<Self> {
+        let queues = Arc::new(Virtqueues::default());
+        seat.device.connect(queues.clone());
+        seat.device.freeze();
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            seat,
+            config: Config {
+                magic: CONFIG_MAGIC,
+                version: CONFIG_VERSION,
+                mac: config.mac.unwrap_or_default().into_array(),
+                ..Config::default()
+            },
+            queues,
+            event_loop: OnceLock::new(),
+            phase: Mutex::new(Phase::Stopped(None)),
+            wake_kick: Mutex::default(),
+        })
+    }
+
+    pub fn set_event_loop(&self, event_loop: &Arc<EventLoop>) {
+        let _ = self.event_loop.set(Arc::downgrade(event_loop));
+    }
+
+    /// Ends all use of the VMM's memory and descriptors.
+    pub fn stop(&self) {
+        let mut phase = self.phase.lock();
+        self.seat.device.freeze();
+        self.hand_kick_to_worker(None);
+        *phase = Phase::Over;
+    }
+
+    fn pause(&self) {
+        let mut phase = self.phase.lock();
+        if let Phase::Running = *phase {
+            self.seat.device.freeze();
+            *phase = Phase::Stopped(self.queues.vrings.get().map(|vrings| positions(vrings)));
+            log::debug!(target: self.seat.device.name(), "the virtqueues have stopped");
+        }
+    }
+
+    /// Thaws the device once all queues run. Returns whether it is running.
+    fn resume(&self, phase: &mut Phase, vrings: &[Vring]) -> bool {
+        if let Phase::Stopped(stopped_at) = phase
+            && vrings.iter().all(|vring| vring.running().is_some())
+        {
+            if stopped_at
+                .as_ref()
+                .is_some_and(|old| *old != positions(vrings))
+            {
+                log::debug!(target: self.seat.device.name(), "the guest has reset the device");
+                self.seat.device.reset();
+            }
+            self.seat.device.thaw();
+            *phase = Phase::Running;
+        }
+        matches!(phase, Phase::Running)
+    }
+
+    /// Takes the wake-up queue's kick from the crate's thread, so that it wakes the worker alone.
+    fn divert_wake_kick(&self, vring: &Vring) -> io::Result<()> {
+        let state = vring.get_ref();
+        let event_loop = self.event_loop.get().and_then(Weak::upgrade);
+        if let (Some(kick), Some(event_loop)) = (state.get_kick(), event_loop) {
+            // The token is only checked to be no queue's; removal goes by the descriptor.
+            let _ = event_loop.unregister_listener(kick.as_raw_fd(), EventSet::IN, u64::MAX);
+            self.hand_kick_to_worker(Some(duplicate(kick)?));
+        }
+        Ok(())
+    }
+
+    fn hand_kick_to_worker(&self, kick: Option<OwnedFd>) {
+        let mut current = self.wake_kick.lock();
+        if let Some(old) = current.take() {
+            let _ = self.seat.stop_listening(old);
+        }
+        *current = kick.filter(|kick| {
+            let listening = self.seat.listen(kick).inspect_err(|error| {
+                log::warn!(target: self.seat.device.name(), "the VMM's kick is no eventfd: {error}");
+            });
+            listening.is_ok()
+        });
+    }
+
+    /// Runs the next command. Returns false if there is none.
+    fn run_command(&self, vring: &Vring) -> bool {
+        let phase = self.phase.lock();
+        let device = &self.seat.device;
+        let mut request = [0; MAX_REQUEST_SIZE];
+        let popped = device.with_memory(|ram| {
+            let buffer = Buffer::pop(&mut *vring.running()?, ram)?;
+            let len = buffer.read(ram, &mut request).len();
+            Some((buffer, len))
+        });
+        let Some((buffer, len)) = popped.flatten() else {
+            return false;
+        };
+        let reply = device.execute(&request[..len], Instant::now());
+        // The ring may be marked stopped by now, but the VMM is not told until we are done.
+        device.with_memory(|ram| {
+            let mut vring = vring.get_mut();
+            buffer.give_back(&mut vring, ram, reply.bytes());
+            interrupt(&vring, ram);
+        });
+        parking_lot::MutexGuard::unlock_fair(phase);
+        true
+    }
+}
+
+#[allow(unsafe_code)]
+fn duplicate(kick: &EventConsumer) -> io::Result<OwnedFd> {
+    // SAFETY: the descriptor was just duplicated, and its only owner gives it up.
+    Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(kick.try_clone()?.into_raw_fd()) })
+}
+
+fn positions(vrings: &[Vring]) -> Positions {
+    let position = |vring: &Vring| {
+        let state = vring.get_ref();
+        (
+            state.get_queue().desc_table(),
+            state.get_queue().next_avail(),
+        )
+    };
+    vrings.iter().map(position).collect()
+}
+
+impl VhostUserBackend for Session {
+    type Bitmap = ();
+    type Vring = Vring;
+
+    fn num_queues(&self) -> usize {
+        QUEUE_COUNT
+    }
+
+    fn max_queue_size(&self) -> usize {
+        MAX_QUEUE_SIZE
+    }
+
+    fn features(&self) -> u64 {
+        1 << VIRTIO_F_VERSION_1 | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
+    }
+
+    fn protocol_features(&self) -> VhostUserProtocolFeatures {
+        VhostUserProtocolFeatures::CONFIG
+            | VhostUserProtocolFeatures::MQ
+            | VhostUserProtocolFeatures::REPLY_ACK
+            | VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS
+    }
+
+    fn set_event_idx(&self, _enabled: bool) {}
+
+    /// Any range can be read, because a failure would panic cloud-hypervisor.
+    fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
+        let bytes = self.config.as_bytes().iter().copied();
+        let padded = bytes.skip(offset as usize).chain(std::iter::repeat(0));
+        padded.take(size as usize).collect()
+    }
+
+    fn update_memory(&self, memory: Memory) -> io::Result<()> {
+        let _no_command = self.phase.lock();
+        self.seat
+            .device
+            .set_memory(GuestRam::new((*memory.memory()).clone()));
+        Ok(())
+    }
+
+    fn exit_event(&self, _thread: usize) -> Option<(EventConsumer, EventNotifier)> {
+        new_event_consumer_and_notifier(EventFlag::NONBLOCK).ok()
+    }
+
+    fn handle_event(
+        &self,
+        queue: u16,
+        _: EventSet,
+        vrings: &[Vring],
+        _thread: usize,
+    ) -> io::Result<()> {
+        self.queues.vrings.get_or_init(|| {
+            crate::worker::time_slice::shorten();
+            for vring in vrings {
+                let session = self.this.clone();
+                vring.on_stop(move || session.upgrade().iter().for_each(|session| session.pause()));
+            }
+            vrings.to_vec()
+        });
+        {
+            let mut phase = self.phase.lock();
+            if usize::from(queue) == WAKE_QUEUE && !matches!(*phase, Phase::Over) {
+                self.divert_wake_kick(&vrings[WAKE_QUEUE])?;
+                self.seat.device.kick_and_wake();
+            }
+            if !self.resume(&mut phase, vrings) {
+                return Ok(());
+            }
+        }
+        self.seat
+            .device
+            .with_memory(|ram| self.queues.deliver_events(ram));
+        while self.run_command(&vrings[COMMAND_QUEUE]) {}
+        Ok(())
+    }
+}

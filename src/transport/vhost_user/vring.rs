@@ -1,0 +1,116 @@
+//! The crate's vring, with the hooks that it lacks.
+
+use std::fs::File;
+use std::io;
+use std::sync::{Arc, MutexGuard, OnceLock};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use vhost_user_backend::{VringMutex, VringState, VringStateGuard, VringStateMutGuard, VringT};
+use virtio_queue::{Error, QueueT};
+use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
+
+pub(super) type Memory = GuestMemoryAtomic<GuestMemoryMmap>;
+type Guard<'a> = MutexGuard<'a, VringState<Memory>>;
+
+#[derive(Clone)]
+pub(super) struct Vring {
+    inner: VringMutex<Memory>,
+    on_stop: Arc<OnceLock<Box<dyn Fn() + Send + Sync>>>,
+}
+
+impl Vring {
+    /// Calls `hook` whenever the ring is stopped or disabled, before the VMM is answered.
+    /// cloud-hypervisor pauses by disabling alone, of which the crate tells a backend nothing.
+    pub fn on_stop(&self, hook: impl Fn() + Send + Sync + 'static) {
+        let _ = self.on_stop.set(Box::new(hook));
+    }
+
+    /// The ring's state, if it may be used.
+    pub fn running(&self) -> Option<Guard<'_>> {
+        Some(self.inner.get_mut()).filter(|state| state.is_enabled() && state.get_queue().ready())
+    }
+
+    fn report(&self, running: bool) {
+        if let (false, Some(hook)) = (running, self.on_stop.get()) {
+            hook();
+        }
+    }
+}
+
+/// Nothing that a VMM passes as an eventfd may block a worker.
+fn nonblocking(file: Option<File>) -> Option<File> {
+    file.filter(|file| fcntl(file, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).is_ok())
+}
+
+impl<'a> VringStateGuard<'a, Memory> for Vring {
+    type G = Guard<'a>;
+}
+
+impl<'a> VringStateMutGuard<'a, Memory> for Vring {
+    type G = Guard<'a>;
+}
+
+macro_rules! delegate {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {$(
+        fn $name(&self, $($argument: $type),*) $(-> $result)? {
+            self.inner.$name($($argument),*)
+        }
+    )*};
+}
+
+impl VringT<Memory> for Vring {
+    fn new(memory: Memory, max_queue_size: u16) -> Result<Self, Error> {
+        Ok(Self {
+            inner: VringMutex::new(memory, max_queue_size)?,
+            on_stop: Arc::default(),
+        })
+    }
+
+    fn set_enabled(&self, enabled: bool) {
+        self.inner.set_enabled(enabled);
+        self.report(enabled);
+    }
+
+    fn set_queue_ready(&self, ready: bool) {
+        self.inner.set_queue_ready(ready);
+        self.report(ready);
+    }
+
+    fn set_kick(&self, file: Option<File>) {
+        self.inner.set_kick(nonblocking(file));
+    }
+
+    fn read_kick(&self) -> io::Result<bool> {
+        match self.inner.read_kick() {
+            // A kick that a restart has replaced. An error would end the crate's event loop.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(true),
+            result => result,
+        }
+    }
+
+    fn set_call(&self, file: Option<File>) {
+        self.inner.set_call(nonblocking(file));
+        // QEMU swaps this descriptor on a running ring, and an interrupt sent to the old is lost.
+        if let Some(state) = self.running() {
+            let _ = state.signal_used_queue();
+        }
+    }
+
+    delegate! {
+        fn get_ref() -> Guard<'_>;
+        fn get_mut() -> Guard<'_>;
+        fn add_used(desc_index: u16, len: u32) -> Result<(), Error>;
+        fn signal_used_queue() -> io::Result<()>;
+        fn enable_notification() -> Result<bool, Error>;
+        fn disable_notification() -> Result<(), Error>;
+        fn needs_notification() -> Result<bool, Error>;
+        fn set_queue_info(desc_table: u64, avail_ring: u64, used_ring: u64) -> Result<(), Error>;
+        fn queue_next_avail() -> u16;
+        fn set_queue_next_avail(base: u16);
+        fn set_queue_next_used(idx: u16);
+        fn queue_used_idx() -> Result<u16, Error>;
+        fn set_queue_size(num: u16);
+        fn set_queue_event_idx(enabled: bool);
+        fn set_err(file: Option<File>);
+    }
+}

@@ -1,0 +1,259 @@
+//! The threads that give devices their turns. A worker spins only while a device wants turns.
+
+pub(crate) mod time_slice;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use parking_lot::Mutex;
+
+use crate::device::{Activity, Device};
+
+/// Bytes copied per turn: enough to hide the cost of a turn, and less when others are waiting.
+const BUDGET_ALONE: u64 = 256 << 10;
+const BUDGET_SHARED: u64 = 32 << 10;
+/// How often a spinning worker looks for kicks from queues that it is not watching.
+const KICK_CHECK_INTERVAL: Duration = Duration::from_micros(20);
+/// Reading the clock takes longer than a look at an empty queue.
+const EMPTY_ROUNDS_PER_CLOCK_READ: u32 = 16;
+/// The epoll token of the worker's own eventfd. All others are seat numbers.
+const ALARM: u64 = u64::MAX;
+
+/// What other threads share with a worker.
+struct Desk {
+    epoll: Epoll,
+    alarm: EventFd,
+    seats: Mutex<Vec<Weak<Seat>>>,
+    /// Numbers of seats that were woken.
+    woken: Mutex<Vec<usize>>,
+    any_woken: AtomicBool,
+    asleep: AtomicBool,
+    stopping: AtomicBool,
+}
+
+impl Desk {
+    fn wake(&self, seat: usize) {
+        self.woken.lock().push(seat);
+        self.rouse();
+    }
+
+    fn rouse(&self) {
+        self.any_woken.store(true, SeqCst);
+        if self.asleep.swap(false, SeqCst) {
+            // It fails only if the counter is full, and then the worker is awake anyway.
+            let _ = self.alarm.write(1);
+        }
+    }
+
+    fn seat(&self, number: usize) -> Option<Arc<Seat>> {
+        self.seats.lock().get(number)?.upgrade()
+    }
+}
+
+/// A device's place at a worker.
+pub struct Seat {
+    pub device: Device,
+    number: usize,
+    /// It is in `Desk::woken`, which therefore stays short.
+    woken: Arc<AtomicBool>,
+    desk: Arc<Desk>,
+}
+
+impl Seat {
+    /// Kicks the device each time that `eventfd` is written. The worker never reads it.
+    pub fn listen(&self, eventfd: impl AsFd) -> io::Result<()> {
+        let event = EpollEvent::new(
+            EpollFlags::EPOLLIN | EpollFlags::EPOLLET,
+            self.number as u64,
+        );
+        Ok(self.desk.epoll.add(eventfd, event)?)
+    }
+
+    pub fn stop_listening(&self, eventfd: impl AsFd) -> io::Result<()> {
+        Ok(self.desk.epoll.delete(eventfd)?)
+    }
+}
+
+/// Stops its thread when dropped.
+pub struct Worker {
+    desk: Arc<Desk>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Worker {
+    pub fn spawn(name: String) -> io::Result<Self> {
+        let desk = Arc::new(Desk {
+            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            alarm: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
+            seats: Mutex::default(),
+            woken: Mutex::default(),
+            any_woken: AtomicBool::new(false),
+            asleep: AtomicBool::new(false),
+            stopping: AtomicBool::new(false),
+        });
+        let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, ALARM);
+        desk.epoll.add(&desk.alarm, event)?;
+        let rounds = Rounds {
+            desk: desk.clone(),
+            active: Vec::new(),
+            timers: Vec::new(),
+        };
+        let thread = std::thread::Builder::new()
+            .name(name)
+            .spawn(|| rounds.run())?;
+        Ok(Self {
+            desk,
+            thread: Some(thread),
+        })
+    }
+
+    /// Seats the device that `make` builds around the function that wakes this worker for it.
+    pub fn seat(&self, make: impl FnOnce(Box<dyn Fn() + Send + Sync>) -> Device) -> Arc<Seat> {
+        let mut seats = self.desk.seats.lock();
+        let number = seats.len();
+        let woken = Arc::new(AtomicBool::new(false));
+        let (desk, flag) = (self.desk.clone(), woken.clone());
+        let seat = Arc::new(Seat {
+            device: make(Box::new(move || {
+                if !flag.swap(true, SeqCst) {
+                    desk.wake(number);
+                }
+            })),
+            number,
+            woken,
+            desk: self.desk.clone(),
+        });
+        seats.push(Arc::downgrade(&seat));
+        seat
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.desk.stopping.store(true, SeqCst);
+        self.desk.rouse();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+/// The worker thread's own state.
+struct Rounds {
+    desk: Arc<Desk>,
+    active: Vec<Arc<Seat>>,
+    /// When sleeping seats want their next turn. At most one entry per seat.
+    timers: Vec<(Instant, usize)>,
+}
+
+impl Rounds {
+    fn run(mut self) {
+        time_slice::shorten();
+        let mut now = Instant::now();
+        let mut next_kick_check = now;
+        let mut empty_rounds = 0;
+        loop {
+            if self.desk.any_woken.load(SeqCst) {
+                self.admit_woken();
+                if self.desk.stopping.load(SeqCst) {
+                    return;
+                }
+            }
+            if self.active.is_empty() || now >= next_kick_check {
+                now = self.wait_for_kicks(now);
+                next_kick_check = now + KICK_CHECK_INTERVAL;
+            }
+            empty_rounds += 1;
+            if self.round(now) || empty_rounds == EMPTY_ROUNDS_PER_CLOCK_READ {
+                (now, empty_rounds) = (Instant::now(), 0);
+            }
+        }
+    }
+
+    /// Gives each active device a turn. Returns false if all were only watching.
+    #[inline]
+    fn round(&mut self, now: Instant) -> bool {
+        let budget = match self.active.len() {
+            1 => BUDGET_ALONE,
+            _ => BUDGET_SHARED,
+        };
+        let mut eventful = false;
+        self.active.retain(|seat| {
+            let activity = seat.device.run(now, budget);
+            eventful |= activity != Activity::Watching;
+            if let Activity::Asleep(Some(due)) = activity {
+                self.timers.push((due, seat.number));
+            }
+            !matches!(activity, Activity::Asleep(_))
+        });
+        eventful
+    }
+
+    fn activate(&mut self, seat: Arc<Seat>) {
+        if !self.active.iter().any(|other| other.number == seat.number) {
+            self.timers.retain(|&(_, number)| number != seat.number);
+            self.active.push(seat);
+        }
+    }
+
+    fn admit_woken(&mut self) {
+        self.desk.any_woken.store(false, SeqCst);
+        loop {
+            let Some(number) = self.desk.woken.lock().pop() else {
+                return;
+            };
+            if let Some(seat) = self.desk.seat(number) {
+                seat.woken.store(false, SeqCst);
+                self.activate(seat);
+            }
+        }
+    }
+
+    /// Activates seats that were kicked or are due, sleeping first if none is active.
+    fn wait_for_kicks(&mut self, now: Instant) -> Instant {
+        let mut timeout = EpollTimeout::ZERO;
+        if self.active.is_empty() {
+            self.desk.asleep.store(true, SeqCst);
+            if !self.desk.any_woken.load(SeqCst) {
+                timeout = self.time_to_next_timer(now);
+            }
+        }
+        let mut events = [EpollEvent::empty(); 16];
+        let count = match self.desk.epoll.wait(&mut events, timeout) {
+            Err(Errno::EINTR) => 0,
+            result => result.expect("the worker's own epoll works"),
+        };
+        self.desk.asleep.store(false, SeqCst);
+        for event in events[..count].iter().filter(|event| event.data() != ALARM) {
+            if let Some(seat) = self.desk.seat(event.data() as usize) {
+                seat.device.kick();
+                self.activate(seat);
+            }
+        }
+        let now = Instant::now();
+        while let Some(index) = self.timers.iter().position(|&(due, _)| due <= now) {
+            if let Some(seat) = self.desk.seat(self.timers.swap_remove(index).1) {
+                self.activate(seat);
+            }
+        }
+        now
+    }
+
+    fn time_to_next_timer(&self, now: Instant) -> EpollTimeout {
+        let Some(&(due, _)) = self.timers.iter().min() else {
+            return EpollTimeout::NONE;
+        };
+        let millis = due
+            .saturating_duration_since(now)
+            .as_micros()
+            .div_ceil(1000);
+        EpollTimeout::try_from(millis).unwrap_or(EpollTimeout::MAX)
+    }
+}

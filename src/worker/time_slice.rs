@@ -1,0 +1,27 @@
+//! Asks the scheduler to let this thread in quickly when it wakes.
+#![allow(unsafe_code)]
+
+/// The shortest slice that Linux grants.
+const SLICE_NANOSECONDS: u64 = 100_000;
+
+/// From Linux 6.12, a waking thread with a shorter slice preempts one with a longer, such as a
+/// vCPU that spins for its answer. It gets no larger share, and needs no privilege.
+pub(crate) fn shorten() {
+    const SIZE: u32 = size_of::<libc::sched_attr>() as u32;
+    // SAFETY: the structure holds only integers.
+    let mut attributes: libc::sched_attr = unsafe { std::mem::zeroed() };
+    // SAFETY: the kernel writes at most `SIZE` bytes to it.
+    let read = unsafe { libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, SIZE, 0) };
+    // Any other policy is the operator's choice.
+    if read != 0 || attributes.sched_policy != libc::SCHED_OTHER as u32 {
+        return;
+    }
+    attributes.sched_runtime = SLICE_NANOSECONDS;
+    // SAFETY: the kernel only reads the structure, whose size field it has just filled in.
+    if unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) } != 0 {
+        log::debug!(
+            "cannot shorten the time slice: {}",
+            std::io::Error::last_os_error()
+        );
+    }
+}
