@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
@@ -26,6 +27,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Check and time the device between two built-in guests, with no VM
+    Selftest(BackendArgs),
     /// Show the devices of a running daemon
     Status {
         /// The daemon's control socket
@@ -85,6 +88,13 @@ enum BackendKind {
 }
 
 impl BackendArgs {
+    /// The same choice, for another daemon's command line.
+    pub fn to_arguments(&self) -> Vec<OsString> {
+        let backend = self.backend.to_possible_value();
+        let backend = backend.map(|value| format!("--backend={}", value.get_name()).into());
+        backend.into_iter().collect()
+    }
+
     fn into_config(self) -> anyhow::Result<BackendConfig> {
         Ok(match self.backend {
             BackendKind::Local => BackendConfig::Local,

@@ -2,6 +2,7 @@
 
 mod cli;
 mod report;
+mod selftest;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -31,6 +32,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
                 report::status_table(&status)
             }
         }
+        Some(Command::Selftest(backend)) => return selftest::run(&backend.to_arguments()),
         None if cli.serve.print_capabilities => serde_json::json!({ "type": "rdma" }).to_string(),
         None => {
             logging::start(cli.serve.log_level)?;
