@@ -97,20 +97,37 @@ impl VhostUser {
 
     /// Puts any bytes on the command queue, and returns what the device wrote in answer.
     pub fn exchange(&mut self, ram: &GuestRam, request: &[u8]) -> Result<Vec<u8>> {
+        self.submit(ram, request)?;
+        self.next_response(ram, TIMEOUT)?
+            .ok_or(Error::Timeout("the response to a command"))
+    }
+
+    /// The first half of [`Self::exchange`]. Up to 128 commands can await their responses.
+    pub fn submit(&mut self, ram: &GuestRam, request: &[u8]) -> Result<()> {
         let queue = &mut self.queues[COMMAND_QUEUE];
-        ram.span(queue.buffer(0), MAX_RESPONSE_SIZE as u64)?
+        if queue.outstanding() == virtqueue::SIZE / 2 {
+            return Err(Error::QueueFull { posted: 0 });
+        }
+        // Commands finish in order, so their pairs of descriptors are used in turn.
+        let id = (2 * self.commands_sent % u64::from(virtqueue::SIZE)) as u16;
+        ram.span(queue.buffer(id), MAX_RESPONSE_SIZE as u64)?
             .write(0, request)?;
-        queue.describe(ram, 0, request.len(), VRING_DESC_F_NEXT)?;
-        queue.describe(ram, 1, MAX_RESPONSE_SIZE, VRING_DESC_F_WRITE)?;
-        queue.offer(ram, 0)?;
-        queue.notify(ram)?;
-        let (_, len) = self
-            .collect(ram, COMMAND_QUEUE, TIMEOUT)?
-            .ok_or(Error::Timeout("the response to a command"))?;
+        queue.describe(ram, id, request.len(), VRING_DESC_F_NEXT)?;
+        queue.describe(ram, id + 1, MAX_RESPONSE_SIZE, VRING_DESC_F_WRITE)?;
+        queue.offer(ram, id)?;
+        self.commands_sent += 1;
+        queue.notify(ram)
+    }
+
+    /// The second half of [`Self::exchange`], if the response comes within `patience`.
+    pub fn next_response(&mut self, ram: &GuestRam, patience: Duration) -> Result<Option<Vec<u8>>> {
+        let Some((id, len)) = self.collect(ram, COMMAND_QUEUE, patience)? else {
+            return Ok(None);
+        };
         let mut response = vec![0; len];
-        ram.span(self.queues[COMMAND_QUEUE].buffer(1), len as u64)?
+        ram.span(self.queues[COMMAND_QUEUE].buffer(id + 1), len as u64)?
             .read_payload(0, &mut response)?;
-        Ok(response)
+        Ok(Some(response))
     }
 
     /// Sleeps until the device returns a buffer on `queue`, or `patience` runs out.
@@ -218,7 +235,6 @@ impl Link for VhostUser {
         request: &[u8],
         response: &mut [u8],
     ) -> Result<()> {
-        self.commands_sent += 1;
         let header = RequestHeader {
             response: self.commands_sent,
             command,

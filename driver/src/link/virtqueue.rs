@@ -80,6 +80,11 @@ impl Virtqueue {
         })
     }
 
+    /// Chains that were offered and not yet collected.
+    pub fn outstanding(&self) -> u16 {
+        self.offered.wrapping_sub(self.collected)
+    }
+
     pub fn buffer(&self, id: u16) -> u64 {
         self.base + BUFFERS + u64::from(id) * self.buffer_size
     }

@@ -1,0 +1,138 @@
+//! The time from posting a send to the receiver's completion.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use pvrdma_driver::{Buffer, Mr, Payload, Placement, Qp, RecvWr, SendWr, pattern};
+
+use crate::method::{Cores, Figures, Samples, median_round, timed};
+use crate::testbed::{Pair, complete, settle, two_guests};
+use crate::{references, ucx};
+
+const SIZE: usize = 64;
+/// Messages up to this size go inline, as programs that care for latency send them.
+const INLINE: usize = 128;
+const DEPTH: usize = 128;
+/// A round takes a millisecond or two.
+const SAMPLES: Samples = Samples {
+    warm_up: 200,
+    timed: 1000,
+};
+
+/// A connection that sends one signalled message at a time, to receives posted well ahead.
+pub struct Probe {
+    pair: Pair,
+    qps: (Qp, Qp),
+    from: (Buffer, Mr),
+    into: (Buffer, Mr),
+    /// Each message is another window on these bytes.
+    supply: Vec<u8>,
+    arrived: Vec<u8>,
+    sent: usize,
+}
+
+impl Probe {
+    const WINDOWS: usize = 251;
+
+    pub fn new(mut pair: Pair, size: usize) -> Result<Self> {
+        let qps = pair.connect(DEPTH, INLINE)?;
+        let from = pair.sender.registered(size, Placement::Adjacent)?;
+        let into = pair.receiver.registered(size, Placement::Adjacent)?;
+        let receive = RecvWr::new(into.1.sge(0, size));
+        pair.receiver.guest.post_recvs(qps.1, [receive; DEPTH])?;
+        Ok(Self {
+            pair,
+            qps,
+            from,
+            into,
+            supply: pattern(1, size + Self::WINDOWS),
+            arrived: vec![0; size],
+            sent: 0,
+        })
+    }
+
+    /// Sends fresh bytes and verifies them. Only the post and the receiver's polling are timed.
+    pub fn message(&mut self) -> Result<Duration> {
+        let (Pair { sender, receiver }, size) = (&mut self.pair, self.arrived.len());
+        self.sent += 1;
+        let bytes = &self.supply[self.sent % Self::WINDOWS..][..size];
+        let payload = if size <= INLINE {
+            Payload::Inline(bytes)
+        } else {
+            sender.guest.write(&self.from.0, 0, bytes)?;
+            self.from.1.sge(0, size).into()
+        };
+        let time = timed(|| {
+            sender.guest.post_send(self.qps.0, SendWr::send(payload))?;
+            complete(receiver)
+        })?;
+        complete(sender)?;
+        self.into
+            .0
+            .read(receiver.guest.ram(), 0, &mut self.arrived)?;
+        ensure!(self.arrived == bytes, "the payload differs");
+        let receive = RecvWr::new(self.into.1.sge(0, size));
+        receiver.guest.post_recv(self.qps.1, receive)?;
+        Ok(time)
+    }
+}
+
+fn beside(cores: Cores, rounds: usize, reference: impl Fn() -> Result<f64>) -> Result<Figures> {
+    let (daemon, pair) = two_guests(cores)?;
+    let mut probe = Probe::new(pair, SIZE)?;
+    median_round(rounds, || {
+        let ours = SAMPLES.median(|| probe.message())?;
+        settle(&daemon)?;
+        Ok([ours, reference()?])
+    })
+}
+
+pub fn beside_cache_line(cores: Cores) -> Result<Figures> {
+    beside(cores, 201, || references::cache_line(cores, SAMPLES))
+}
+
+pub fn beside_tcp(cores: Cores) -> Result<Figures> {
+    beside(cores, 21, || references::tcp(cores, SAMPLES))
+}
+
+pub fn beside_ucx(cores: Cores) -> Result<Figures> {
+    let samples = Samples {
+        warm_up: 2000,
+        timed: 10_000,
+    };
+    beside(cores, 15, || ucx::latency(cores, SIZE, samples))
+}
+
+pub fn after_idle(cores: Cores) -> Result<Figures> {
+    const IDLE: Duration = Duration::from_millis(2);
+    let samples = Samples {
+        warm_up: 1,
+        timed: 9,
+    };
+    let (daemon, pair) = two_guests(cores)?;
+    let mut probe = Probe::new(pair, SIZE)?;
+    median_round(31, || {
+        let ours = samples.median(|| {
+            settle(&daemon)?;
+            std::thread::sleep(IDLE);
+            probe.message()
+        })?;
+        settle(&daemon)?;
+        Ok([ours, references::eventfd(cores, samples, IDLE)?])
+    })
+}
+
+pub fn among_idle_qps(cores: Cores) -> Result<Figures> {
+    let bed = |idle_connections| -> Result<_> {
+        let (daemon, mut pair) = two_guests(cores)?;
+        pair.add_idle_connections(idle_connections)?;
+        settle(&daemon)?;
+        let mut probe = Probe::new(pair, SIZE)?;
+        Ok(move || {
+            let latency = SAMPLES.median(|| probe.message())?;
+            settle(&daemon).map(|()| latency)
+        })
+    };
+    let (mut crowded, mut lone) = (bed(3000)?, bed(0)?);
+    median_round(101, || Ok([crowded()?, lone()?]))
+}

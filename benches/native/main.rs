@@ -1,0 +1,103 @@
+//! The daemon and the Rust driver over a real socket, each figure beside a reference.
+//!
+//! One thread drives the guests from one core, and the daemon has another. A reference is laid out
+//! on the same two cores, and takes turns with ours in short rounds.
+
+mod flood;
+mod latency;
+mod method;
+mod references;
+mod scale;
+#[path = "../../tests/support/mod.rs"]
+mod support;
+mod sweep;
+mod testbed;
+mod throughput;
+mod ucx;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Parser;
+use clap::builder::PossibleValuesParser;
+use serde::Serialize;
+
+use crate::method::{Cores, Figures};
+
+/// The name, the unit, the reference's name, and how both are measured.
+type Benchmark = (
+    &'static str,
+    &'static str,
+    &'static str,
+    fn(Cores) -> Result<Figures>,
+);
+
+#[rustfmt::skip]
+const BENCHMARKS: &[Benchmark] = &[
+    ("latency_64b", "us", "a cache line's round trip", latency::beside_cache_line),
+    ("latency_64b_vs_tcp", "us", "TCP loopback, one way", latency::beside_tcp),
+    ("latency_64b_vs_ucx", "us", "UCX tag latency, shared memory", latency::beside_ucx),
+    ("latency_after_idle", "us", "an eventfd wake-up, one way", latency::after_idle),
+    ("latency_3000_idle_qps", "us", "the same with one QP", latency::among_idle_qps),
+    ("latency_beside_flood", "us", "memcpy of 256 KiB", flood::worst_99th_percentile),
+    ("message_rate_8b", "M/s", "a bare ring of 128-byte entries", throughput::message_rate),
+    ("wakeups_per_message", "count", "messages", throughput::wakeups),
+    ("bandwidth_64k", "MiB/s", "memcpy over the same buffers", throughput::at_64k),
+    ("bandwidth_1m", "MiB/s", "memcpy over the same buffers", throughput::at_1m),
+    ("bandwidth_1m_scattered", "MiB/s", "memcpy of one block", throughput::scattered),
+    ("bandwidth_1m_vs_ucx", "MiB/s", "UCX tag bandwidth, shared memory", throughput::beside_ucx),
+    ("bandwidth_two_workers", "MiB/s", "the same with one worker", throughput::two_workers),
+    ("register_1g", "ms", "memcpy of 1 GiB", scale::register_gibibyte),
+    ("idle_cpu", "cores", "one core", scale::idle_cpu),
+    ("setup_30000_qps", "ms", "the same for 3000", scale::setup),
+    ("memory_per_qp", "bytes", "2 KiB", scale::memory_per_qp),
+];
+
+#[derive(Parser)]
+struct Options {
+    /// The benchmarks to run; all by default
+    #[arg(value_parser = PossibleValuesParser::new(BENCHMARKS.iter().map(|row| row.0)))]
+    names: Vec<String>,
+    /// Instead, draw latency and bandwidth by message size into this SVG file
+    #[arg(long, value_name = "FILE", conflicts_with = "names")]
+    plot: Option<PathBuf>,
+    /// Passed by `cargo bench`
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: &'static str,
+    unit: &'static str,
+    ours: f64,
+    reference: f64,
+    reference_name: &'static str,
+    ratio: f64,
+}
+
+fn main() -> Result<()> {
+    let Options { names, plot, .. } = Options::parse();
+    let cores = Cores::claim()?;
+    if let Some(file) = plot {
+        return sweep::draw(cores, &file);
+    }
+    let mut rows = Vec::new();
+    for &(name, unit, reference_name, measure) in BENCHMARKS {
+        if names.is_empty() || names.iter().any(|wanted| wanted == name) {
+            let figures = measure(cores).with_context(|| format!("{name} failed"))?;
+            let (Figures { ours, reference }, ratio) = (figures, figures.ratio());
+            eprintln!("{name}: {ours:.3} {unit} against {reference:.3}, ratio {ratio:.4}");
+            rows.push(Row {
+                name,
+                unit,
+                ours,
+                reference,
+                reference_name,
+                ratio,
+            });
+        }
+    }
+    println!("{}", serde_json::to_string_pretty(&rows)?);
+    Ok(())
+}

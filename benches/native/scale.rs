@@ -1,0 +1,105 @@
+//! What large regions and many QPs cost.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use nix::time::clock_getcpuclockid;
+use pvrdma_driver::{FULL_ACCESS, Payload, Placement, SendWr};
+
+use crate::method::{Cores, Figures, Samples, median_round};
+use crate::references::Blocks;
+use crate::support::Daemon;
+use crate::testbed::{complete, settle, two_guests};
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+/// Scattered pages. The time includes the guest's writing of the page directory.
+pub fn register_gibibyte(cores: Cores) -> Result<Figures> {
+    const SIZE: usize = 1 << 30;
+    let (daemon, mut pair) = two_guests(cores)?;
+    let (qp, _) = pair.connect(1, 8)?;
+    let buffer = pair.receiver.guest.alloc(SIZE, Placement::Scattered)?;
+    let mut blocks = Blocks::new(SIZE);
+    let once = Samples {
+        warm_up: 0,
+        timed: 1,
+    };
+    let mut round = 0u64;
+    median_round(7, || {
+        let (sender, receiver) = (&mut pair.sender, &mut pair.receiver);
+        let start = Instant::now();
+        let mr = receiver.guest.register(receiver.pd, &buffer, FULL_ACCESS)?;
+        let ours = start.elapsed();
+
+        round += 1;
+        let word = round.to_le_bytes();
+        let write = SendWr::write(Payload::Inline(&word), mr.remote(SIZE - 8));
+        sender.guest.post_send(qp, write)?;
+        complete(sender)?;
+        ensure!(
+            receiver.guest.read(&buffer, SIZE - 8, 8)? == word,
+            "the payload differs"
+        );
+        receiver.guest.deregister(mr)?;
+        settle(&daemon)?;
+        Ok([ours, blocks.memcpy(cores, once)?].map(milliseconds))
+    })
+}
+
+pub fn idle_cpu(cores: Cores) -> Result<Figures> {
+    let (daemon, mut pair) = two_guests(cores)?;
+    pair.add_idle_connections(3000)?;
+    settle(&daemon)?;
+    let clock = clock_getcpuclockid(daemon.process.pid())?;
+    median_round(3, || {
+        let (start, before) = (Instant::now(), clock.now()?);
+        std::thread::sleep(Duration::from_secs(1));
+        let used = Duration::from(clock.now()? - before);
+        Ok([used.div_duration_f64(start.elapsed()), 1.0])
+    })
+}
+
+/// Creating and connecting that many QPs in each of two guests, on a new daemon.
+pub fn setup(cores: Cores) -> Result<Figures> {
+    let time = |count: usize| -> Result<f64> {
+        let (_daemon, mut pair) = two_guests(cores)?;
+        let start = Instant::now();
+        let connections = (0..count).map(|_| pair.connect(128, 0));
+        let connections = connections.collect::<Result<Vec<_>>>()?;
+        let time = start.elapsed();
+        connections
+            .into_iter()
+            .step_by(100)
+            .try_for_each(|qps| pair.greet(qps))?;
+        Ok(milliseconds(time))
+    };
+    median_round(3, || Ok([time(30_000)?, time(3000)?]))
+}
+
+/// The growth of the daemon's own memory, per QP that is connected and has carried a message.
+pub fn memory_per_qp(cores: Cores) -> Result<Figures> {
+    const CONNECTIONS: usize = 5000;
+    let (daemon, mut pair) = two_guests(cores)?;
+    pair.add_idle_connections(1)?;
+    let before = anonymous_bytes(&daemon)?;
+    pair.add_idle_connections(CONNECTIONS)?;
+    Ok(Figures {
+        ours: (anonymous_bytes(&daemon)? - before) / (2 * CONNECTIONS) as f64,
+        reference: 2048.0,
+    })
+}
+
+/// Resident memory that is neither guest RAM nor the program's file.
+fn anonymous_bytes(daemon: &Daemon) -> Result<f64> {
+    let status = fs::read_to_string(daemon.proc_path("status"))?;
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix("RssAnon:"));
+    let kibibytes = line
+        .context("the kernel reports no RssAnon")?
+        .trim_end_matches("kB");
+    Ok(kibibytes.trim().parse::<f64>()? * 1024.0)
+}
