@@ -41,6 +41,12 @@ double seconds(void)
 	return now.tv_sec + now.tv_nsec / 1e9;
 }
 
+void announce(const char *line)
+{
+	puts(line);
+	fflush(stdout);
+}
+
 struct ibv_cq *make_cq(int entries, struct ibv_comp_channel *channel)
 {
 	struct ibv_cq *cq = ibv_create_cq(rig.context, entries, NULL, channel, 0);
@@ -79,7 +85,7 @@ void set_state(struct ibv_qp *qp, enum ibv_qp_state state)
 	check(!ibv_modify_qp(qp, &attr, IBV_QP_STATE));
 }
 
-static void connect_to(struct ibv_qp *qp, const struct ibv_qp *peer)
+void connect_to(struct ibv_qp *qp, const struct ibv_qp *peer)
 {
 	struct ibv_qp_attr attr = {
 		.port_num = PORT,

@@ -42,13 +42,16 @@ void open_rig(void);
 /* The only argument, a positive number, or else the fallback */
 int number_argument(int argc, char **argv, int fallback);
 double seconds(void);
+/* Prints a line at once, for a script that waits for it. */
+void announce(const char *line);
 
 struct ibv_cq *make_cq(int entries, struct ibv_comp_channel *channel);
 /* It holds QUEUE_DEPTH requests of 2 SGEs each way; *max_inline is updated. */
 struct ibv_qp *make_qp(struct ibv_cq *send_cq, struct ibv_cq *recv_cq,
 		       uint32_t *max_inline);
 void set_state(struct ibv_qp *qp, enum ibv_qp_state state);
-/* Takes both QPs from RESET to RTS. */
+/* These take QPs from RESET to RTS. */
+void connect_to(struct ibv_qp *qp, const struct ibv_qp *peer);
 void connect_pair(struct pair pair);
 struct pair make_pair(struct ibv_cq *send_cq, struct ibv_cq *recv_cq);
 

@@ -52,8 +52,7 @@ int main(int argc, char **argv)
 	expect(send_cq, 0);
 	post_send(pair.receiver, 1, 0);
 	check(!ibv_req_notify_cq(recv_cq, 1));
-	puts("ready");
-	fflush(stdout);
+	announce("ready");
 
 	check(readable_within(rig.context->async_fd, patience * 1000));
 	check(!ibv_get_async_event(rig.context, &event));
