@@ -1,0 +1,5 @@
+//! Devices in this process, on a simulated clock, so that tests can assert exact counts and times.
+
+mod timing;
+mod watchdog;
+mod world;

@@ -1,0 +1,297 @@
+//! The watchdog's exact counts, on both layouts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pvrdma_driver::abi::{QpState, Sge, Status};
+use pvrdma_driver::{
+    Connection, Layout, Node, Placement, Qp, QpConfig, RecvWr, Result, SendWr, numbered_gid,
+};
+use pvrdmad::device::Tuning;
+
+use crate::world::World;
+
+const MOMENT: Duration = Duration::from_millis(1);
+const QUIET_TIME: Duration = Duration::from_millis(100);
+/// Longer than the watchdog keeps quiet about one CQ.
+const LONG_WHILE: Duration = Duration::from_secs(6);
+
+/// A guest under watch, connected to a peer.
+struct Scene {
+    world: Arc<World>,
+    ours: Node,
+    peer: Node,
+    qp: Qp,
+    peer_qp: Qp,
+}
+
+const NOTHING: &[Sge] = &[];
+
+impl Scene {
+    fn new(layout: Layout, tuning: Tuning) -> Result<Self> {
+        let world = World::new(layout, tuning);
+        let (mut ours, mut peer) = (world.boot()?, world.boot()?);
+        let (qp, peer_qp) = ours.pair_with(&mut peer, |config| config)?;
+        Ok(Self {
+            world,
+            ours,
+            peer,
+            qp,
+            peer_qp,
+        })
+    }
+
+    fn post_receives(&mut self, qp: Qp, count: usize) -> Result<()> {
+        self.ours
+            .guest
+            .post_recvs(qp, vec![RecvWr::new(NOTHING); count])
+    }
+
+    /// Takes all completions, as a poll for many does.
+    fn drain(&mut self) -> Result<Vec<Status>> {
+        self.world.pass(MOMENT);
+        let mut statuses = Vec::new();
+        self.ours
+            .guest
+            .poll_each(self.ours.cq, 100, |cqe| statuses.push(cqe.status))?;
+        Ok(statuses)
+    }
+
+    fn peer_sends(&mut self, count: usize) -> Result<()> {
+        self.peer
+            .guest
+            .post_sends(self.peer_qp, vec![SendWr::send(NOTHING); count])?;
+        assert_eq!(self.drain()?, vec![Status::SUCCESS; count]);
+        Ok(())
+    }
+
+    fn poll_in_vain(&mut self, polls: u32) -> Result<()> {
+        for _ in 0..polls {
+            assert_eq!(self.ours.guest.poll(self.ours.cq)?, None);
+        }
+        Ok(())
+    }
+
+    /// The lines that follow within a second of these polls.
+    fn spin(&mut self, polls: u32) -> Result<Vec<String>> {
+        self.poll_in_vain(polls)?;
+        self.world.pass(Duration::from_secs(1));
+        Ok(self.world.warnings(0))
+    }
+
+    /// What follows the count of polls in the one line that 2048 of them earn.
+    fn diagnosis(&mut self) -> Result<String> {
+        self.world.pass(LONG_WHILE);
+        let lines = self.spin(2048)?;
+        let start = format!("CQ {}: 2048 consecutive empty polls, ", self.ours.cq.handle);
+        assert_eq!(lines.len(), 1, "{lines:?}");
+        Ok(lines[0].strip_prefix(&start).expect(&lines[0]).into())
+    }
+
+    fn lone_qp(&mut self, connection: &Connection, transitions: usize) -> Result<Qp> {
+        let qp = self
+            .ours
+            .guest
+            .create_qp(self.ours.pd, &QpConfig::rc(self.ours.cq))?;
+        self.ours
+            .guest
+            .apply(qp, &connection.transitions()[..transitions])?;
+        Ok(qp)
+    }
+}
+
+fn on_both_layouts(case: impl Fn(&mut Scene) -> Result<()>) -> Result<()> {
+    [Layout::Fast, Layout::Stock]
+        .into_iter()
+        .try_for_each(|layout| {
+            println!("{layout:?}");
+            case(&mut Scene::new(layout, Tuning::default())?)
+        })
+}
+
+#[test]
+fn poll_2047_is_silent_and_poll_2048_warns() -> Result<()> {
+    on_both_layouts(|scene| {
+        assert_eq!(scene.spin(2047)?, [""; 0]);
+        let cq = scene.ours.cq.handle;
+        let line = format!(
+            "CQ {cq}: 2048 consecutive empty polls, 0 missing CQEs; likely cause: nothing is posted"
+        );
+        assert_eq!(scene.spin(1)?, [line]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_warning_and_a_completion_each_restart_the_count() -> Result<()> {
+    on_both_layouts(|scene| {
+        scene.post_receives(scene.qp, 1)?;
+        assert_eq!(scene.diagnosis()?, "1 missing CQEs");
+        scene.world.pass(LONG_WHILE);
+        assert_eq!(scene.spin(2047)?, [""; 0]);
+        scene.peer_sends(1)?;
+        assert_eq!(scene.spin(2047)?, [""; 0]);
+        assert_eq!(scene.spin(1)?.len(), 1);
+        Ok(())
+    })
+}
+
+#[test]
+fn five_receives_posted_and_two_completed_leave_three_missing() -> Result<()> {
+    on_both_layouts(|scene| {
+        scene.post_receives(scene.qp, 5)?;
+        scene.peer_sends(2)?;
+        assert_eq!(scene.diagnosis()?, "3 missing CQEs");
+        Ok(())
+    })
+}
+
+#[test]
+fn unsignalled_sends_owe_nothing() -> Result<()> {
+    on_both_layouts(|scene| {
+        let sends = [false, true, false, false, true].map(|on| SendWr::send(NOTHING).signalled(on));
+        scene.ours.guest.post_sends(scene.qp, sends)?;
+        let cause = format!(
+            "likely cause: QP {} cannot send: the peer has no receive posted",
+            scene.qp.number
+        );
+        assert_eq!(scene.diagnosis()?, format!("2 missing CQEs; {cause}"));
+        scene
+            .peer
+            .guest
+            .post_recvs(scene.peer_qp, [RecvWr::new(NOTHING); 3])?;
+        assert_eq!(scene.drain()?, [Status::SUCCESS]);
+        assert_eq!(scene.diagnosis()?, format!("1 missing CQEs; {cause}"));
+        Ok(())
+    })
+}
+
+#[test]
+fn flushes_resets_and_destruction_keep_the_count_true() -> Result<()> {
+    on_both_layouts(|scene| {
+        let (reset, _) = scene.ours.pair_with(&mut scene.peer, |config| config)?;
+        let (destroyed, _) = scene.ours.pair_with(&mut scene.peer, |config| config)?;
+        for (qp, count) in [(scene.qp, 1), (reset, 2), (destroyed, 4)] {
+            scene.post_receives(qp, count)?;
+        }
+        assert_eq!(scene.diagnosis()?, "7 missing CQEs");
+        scene.ours.guest.set_qp_state(scene.qp, QpState::ERR)?;
+        assert_eq!(scene.drain()?, [Status::FLUSHED]);
+        assert_eq!(scene.diagnosis()?, "6 missing CQEs");
+        scene.ours.guest.set_qp_state(reset, QpState::RESET)?;
+        assert_eq!(scene.diagnosis()?, "4 missing CQEs");
+        scene.ours.guest.destroy_qp(destroyed)?;
+        assert_eq!(
+            scene.diagnosis()?,
+            "0 missing CQEs; likely cause: nothing is posted"
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn the_receives_of_an_srq_are_reported_apart_and_once() -> Result<()> {
+    on_both_layouts(|scene| {
+        let Node { guest, pd, cq, .. } = &mut scene.ours;
+        let srq = guest.create_srq(*pd, 8, 1)?;
+        for _ in 0..2 {
+            let qp = guest.create_qp(*pd, &QpConfig::rc(*cq).sharing(srq))?;
+            guest.connect_qp(qp, &Connection::to(scene.peer.gid, 9))?;
+        }
+        guest.post_srq_recvs(srq, [RecvWr::new(NOTHING); 6])?;
+        assert_eq!(
+            scene.diagnosis()?,
+            "0 missing CQEs, 6 receives waiting in SRQs"
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn an_unowned_address_and_an_unready_qp_are_named() -> Result<()> {
+    on_both_layouts(|scene| {
+        let nowhere = Connection {
+            timeout: 25,
+            ..Connection::to(numbered_gid(8), 9)
+        };
+        let unready = scene.lone_qp(&nowhere, 1)?;
+        scene.post_receives(unready, 1)?;
+        let cause = format!("QP {} is not ready (it is in INIT)", unready.number);
+        assert_eq!(
+            scene.diagnosis()?,
+            format!("1 missing CQEs; likely cause: {cause}")
+        );
+
+        let lost = scene.lone_qp(&nowhere, 3)?;
+        let (_, mr) = scene.ours.registered(64, Placement::Adjacent)?;
+        scene
+            .ours
+            .guest
+            .post_send(lost, SendWr::send(mr.sge(0, 64)))?;
+        let cause = format!(
+            "QP {} cannot send: nobody owns the destination address 198.18.0.9",
+            lost.number
+        );
+        assert_eq!(
+            scene.diagnosis()?,
+            format!("2 missing CQEs; likely cause: {cause}")
+        );
+        Ok(())
+    })
+}
+
+#[test]
+fn repeats_are_limited_and_counted() -> Result<()> {
+    on_both_layouts(|scene| {
+        let lines = [(); 4].map(|()| scene.spin(2048).unwrap().len());
+        assert_eq!(lines, [1, 0, 0, 0]);
+        assert!(
+            scene
+                .diagnosis()?
+                .ends_with("(3 more warnings for this CQ were not logged)")
+        );
+        assert_eq!(scene.world.device(0).status().counters.watchdog_warnings, 5);
+        Ok(())
+    })
+}
+
+#[test]
+fn the_fast_path_needs_100_ms_without_a_completion() -> Result<()> {
+    let mut scene = Scene::new(Layout::Fast, Tuning::default())?;
+    scene.post_receives(scene.qp, 20)?;
+    for _ in 0..20 {
+        scene.poll_in_vain(5000)?;
+        scene.world.pass(QUIET_TIME - 2 * MOMENT);
+        scene.peer_sends(1)?;
+    }
+    scene.world.pass(LONG_WHILE);
+    assert_eq!(scene.world.warnings(0), [""; 0]);
+    // One doorbell served all that spinning.
+    assert_eq!(scene.world.device(0).status().counters.wakeups, 1);
+
+    scene.poll_in_vain(2048)?;
+    scene.world.pass(QUIET_TIME - MOMENT);
+    assert_eq!(scene.world.warnings(0), [""; 0]);
+    scene.world.pass(MOMENT);
+    assert_eq!(scene.world.warnings(0).len(), 1);
+    Ok(())
+}
+
+#[test]
+fn the_threshold_can_be_changed_or_turned_off() -> Result<()> {
+    for layout in [Layout::Fast, Layout::Stock] {
+        let scene = |empty_poll_warn| {
+            Scene::new(
+                layout,
+                Tuning {
+                    empty_poll_warn,
+                    ..Tuning::default()
+                },
+            )
+        };
+        assert_eq!(scene(0)?.spin(10_000)?, [""; 0]);
+        let mut eager = scene(5)?;
+        assert_eq!([eager.spin(4)?.len(), eager.spin(1)?.len()], [0, 1]);
+    }
+    Ok(())
+}

@@ -1,0 +1,247 @@
+//! Devices that run only when a test lets time pass, and the link by which guests reach them.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use pvrdma_backend::local::LocalFabric;
+use pvrdma_backend::objects::Interrupts;
+use pvrdma_driver::link::{self, DeviceInfo, MemoryChange};
+use pvrdma_driver::{Error, Guest, Memory, Node, Result, numbered_gid};
+use pvrdma_ring::abi::command::{Command, RequestHeader, ResponseHeader};
+use pvrdma_ring::abi::extension::{Doorbell, DoorbellKind};
+use pvrdma_ring::abi::{self, Event};
+use pvrdma_ring::{GuestRam, Layout};
+use pvrdmad::device::{Activity, Device, Dialect, Identity, StockDoorbell, Tuning};
+use zerocopy::IntoBytes;
+
+/// How far the clock moves for each round in which a device wants another.
+const TICK: Duration = Duration::from_micros(10);
+
+static LINES: Mutex<Vec<(String, String)>> = Mutex::new(Vec::new());
+
+struct Recorder;
+
+impl log::Log for Recorder {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        LINES
+            .lock()
+            .push((record.target().into(), record.args().to_string()));
+    }
+
+    fn flush(&self) {}
+}
+
+pub struct World {
+    fabric: LocalFabric,
+    layout: Layout,
+    tuning: Tuning,
+    now: Mutex<Instant>,
+    devices: Mutex<Vec<Arc<Device>>>,
+}
+
+impl World {
+    pub fn new(layout: Layout, tuning: Tuning) -> Arc<Self> {
+        if log::set_logger(&Recorder).is_ok() {
+            log::set_max_level(log::LevelFilter::Warn);
+        }
+        Arc::new(Self {
+            fabric: LocalFabric::default(),
+            layout,
+            tuning,
+            now: Mutex::new(Instant::now()),
+            devices: Mutex::default(),
+        })
+    }
+
+    pub fn boot(self: &Arc<Self>) -> Result<Node> {
+        static SERIAL: AtomicU32 = AtomicU32::new(0);
+        let identity = Identity {
+            name: format!("device{}", SERIAL.fetch_add(1, Ordering::Relaxed)).into(),
+            network: "simulated".into(),
+            guid: [1; 8],
+        };
+        let device = Arc::new(Device::new(identity, &self.fabric, self.tuning, || {}));
+        let queues = Arc::new(Queues::default());
+        let memory = Memory::new(64 << 20)?;
+        device.connect(queues.clone());
+        device.set_memory(memory.ram().clone());
+        let gid = numbered_gid(self.devices.lock().len());
+        self.devices.lock().push(device.clone());
+        let world = Arc::downgrade(self);
+        Node::new(
+            Guest::new(
+                memory,
+                Wire {
+                    world,
+                    device,
+                    queues,
+                },
+            )?,
+            gid,
+        )
+    }
+
+    pub fn device(&self, index: usize) -> Arc<Device> {
+        self.devices.lock()[index].clone()
+    }
+
+    pub fn now(&self) -> Instant {
+        *self.now.lock()
+    }
+
+    /// Gives the devices every turn that a worker would within `duration`.
+    pub fn pass(&self, duration: Duration) {
+        let end = self.now() + duration;
+        loop {
+            let now = self.now();
+            let devices = self.devices.lock();
+            // The second round picks up what the devices mailed each other in the first.
+            let rounds = devices.iter().chain(devices.iter());
+            let wanted = rounds.filter_map(|device| match device.run(now, 1 << 20) {
+                Activity::Asleep(due) => due,
+                Activity::Worked | Activity::Watching => Some(now + TICK),
+            });
+            let next = wanted.min().unwrap_or(end).min(end);
+            if now == end {
+                return;
+            }
+            *self.now.lock() = next;
+        }
+    }
+
+    /// Takes the warnings that a device has logged.
+    pub fn warnings(&self, index: usize) -> Vec<String> {
+        let device = self.device(index);
+        let mut lines = LINES.lock();
+        let own = lines.extract_if(.., |(target, _)| target == device.name());
+        own.map(|(_, line)| line).collect()
+    }
+}
+
+#[derive(Default)]
+struct Queues {
+    events: Mutex<VecDeque<Event>>,
+    doorbells: Mutex<VecDeque<Doorbell>>,
+}
+
+impl Interrupts for Queues {
+    fn raise(&self, _: &GuestRam, event: Event) {
+        self.events.lock().push_back(event);
+    }
+}
+
+impl pvrdmad::device::Link for Queues {
+    fn discard_events(&self) {
+        self.events.lock().clear();
+    }
+
+    fn take_doorbells(&self, _: &GuestRam, room: &mut [Doorbell]) -> (usize, bool) {
+        let mut queued = self.doorbells.lock();
+        let count = room.len().min(queued.len());
+        room[..count].fill_with(|| queued.pop_front().unwrap());
+        (count, !queued.is_empty())
+    }
+}
+
+struct Wire {
+    world: Weak<World>,
+    device: Arc<Device>,
+    queues: Arc<Queues>,
+}
+
+impl Wire {
+    fn world(&self) -> Arc<World> {
+        self.world.upgrade().expect("the world outlives its guests")
+    }
+}
+
+impl link::Link for Wire {
+    fn start(&mut self, _: &GuestRam) -> Result<DeviceInfo> {
+        let layout = self.world().layout;
+        let dialect = Dialect {
+            layout,
+            version: abi::VERSION,
+            doorbell_frame: Some(0),
+        };
+        Ok(DeviceInfo {
+            layout,
+            capabilities: self.device.start(dialect).unwrap(),
+            max_inline_data: 0,
+            doorbell_frame: 0,
+        })
+    }
+
+    fn stop(&mut self, _: &GuestRam) -> Result<()> {
+        self.device.reset();
+        Ok(())
+    }
+
+    fn command(
+        &mut self,
+        _: &GuestRam,
+        command: Command,
+        request: &[u8],
+        response: &mut [u8],
+    ) -> Result<()> {
+        let header = RequestHeader {
+            command,
+            ..RequestHeader::default()
+        };
+        let reply = self
+            .device
+            .execute(&[header.as_bytes(), request].concat(), self.world().now());
+        if reply.errno != 0 {
+            let errno = reply.errno.into();
+            return Err(Error::Refused { command, errno });
+        }
+        response.copy_from_slice(&reply.bytes()[size_of::<ResponseHeader>()..][..response.len()]);
+        Ok(())
+    }
+
+    fn ring(&mut self, _: &GuestRam, page: u32, doorbell: Doorbell) -> Result<()> {
+        let world = self.world();
+        if world.layout == Layout::Fast {
+            self.queues.doorbells.lock().push_back(doorbell);
+            self.device.kick();
+            return Ok(());
+        }
+        let kind = match doorbell.kind {
+            DoorbellKind::SEND => StockDoorbell::Send,
+            DoorbellKind::RECV => StockDoorbell::Recv,
+            DoorbellKind::SRQ => StockDoorbell::SrqRecv,
+            _ => StockDoorbell::EmptyPoll,
+        };
+        self.device
+            .ring_stock(page, kind, doorbell.handle, world.now());
+        Ok(())
+    }
+
+    fn next_event(&mut self, _: &GuestRam, _: Duration) -> Result<Option<Event>> {
+        Ok(self.queues.events.lock().pop_front())
+    }
+
+    fn change_memory(&mut self, _: MemoryChange<'_>) -> Result<()> {
+        Err(Error::Unsupported("change memory"))
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        self.device.freeze();
+        Ok(())
+    }
+
+    fn resume(&mut self, _: &GuestRam) -> Result<()> {
+        self.device.thaw();
+        Ok(())
+    }
+
+    fn reset(&mut self, ram: &GuestRam) -> Result<()> {
+        self.stop(ram)
+    }
+}
