@@ -3,6 +3,7 @@
 //! The device owns one [`Objects`] and one [`Backend`] per guest, under one [`Shared`] lock. It
 //! checks commands and decides whose turn it is; the backend moves the data.
 
+pub mod link;
 pub mod local;
 mod mailbox;
 pub mod objects;

@@ -1,0 +1,171 @@
+//! The tables of this daemon and its peers, and the questions that span them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::{RwLock, RwLockReadGuard};
+use pvrdma_ring::abi::Gid;
+
+use super::member::{Inbox, Member};
+use super::message::{Change, Datagram, GuestId};
+use super::table::Table;
+
+/// Where a guest's GID and QP number lead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// To a guest of the same network, behind this host GID.
+    Qp(Gid),
+    /// To such a guest, which is not known to have that QP. The news may be on its way.
+    NoQp(Gid),
+    /// No guest of the network has the GID.
+    Unowned,
+}
+
+/// Who sent a datagram that came from a host GID and QP number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Guest(Gid),
+    /// A guest of another network, or one without an address of its own.
+    Foreign,
+    /// No guest.
+    Unknown,
+}
+
+#[derive(Default)]
+pub struct Directory {
+    state: RwLock<State>,
+    /// Counts changes, so that members need not take the lock.
+    version: AtomicU64,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    local: Table,
+    inboxes: HashMap<GuestId, Arc<Inbox>>,
+    next_id: GuestId,
+    peers: Vec<Table>,
+}
+
+/// A guest, and the number of the peer that has it. Ours have none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Owner {
+    pub peer: Option<usize>,
+    pub id: GuestId,
+}
+
+impl Directory {
+    /// Adds a guest whose host QPs send from `host`. `wake` is called when it gets a datagram
+    /// and had none.
+    pub fn join(
+        self: &Arc<Self>,
+        name: Arc<str>,
+        network: &str,
+        host: Gid,
+        wake: impl Fn() + Send + Sync + 'static,
+    ) -> Member {
+        let inbox = Arc::new(Inbox::new(name, wake));
+        let mut state = self.state.write();
+        let id = state.next_id;
+        state.next_id += 1;
+        state.inboxes.insert(id, inbox.clone());
+        drop(state);
+        let member = Member::new(self.clone(), id, network, inbox);
+        let network = network.into();
+        self.change(id, Change::Join { network, host });
+        member
+    }
+
+    pub(super) fn change(&self, id: GuestId, change: Change) {
+        let mut state = self.state.write();
+        if change == Change::Leave {
+            state.inboxes.remove(&id);
+        }
+        state.local.apply(id, change);
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
+    #[inline]
+    pub(super) fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
+    }
+
+    pub(super) fn read(&self) -> RwLockReadGuard<'_, State> {
+        self.state.read()
+    }
+}
+
+impl State {
+    /// Ours comes first, so that no peer can take an address or a QP from our guests.
+    fn tables(&self) -> impl Iterator<Item = (Option<usize>, &Table)> {
+        let peers = self.peers.iter().enumerate();
+        let peers = peers.map(|(number, peer)| (Some(number), peer));
+        [(None, &self.local)].into_iter().chain(peers)
+    }
+
+    fn table(&self, peer: Option<usize>) -> &Table {
+        peer.map_or(&self.local, |peer| &self.peers[peer])
+    }
+
+    pub fn owner(&self, network: &str, gid: Gid) -> Option<Owner> {
+        self.tables().find_map(|(peer, table)| {
+            let id = table.owner(network, gid)?;
+            Some(Owner { peer, id })
+        })
+    }
+
+    pub fn name_of(&self, owner: Owner) -> String {
+        match owner.peer {
+            None => self.inboxes[&owner.id].name.to_string(),
+            Some(_) => "a guest on another host".into(),
+        }
+    }
+
+    fn sender(&self, host: Gid, qp: u32) -> Option<(Owner, Option<Gid>)> {
+        self.tables().find_map(|(peer, table)| {
+            let (id, gid) = table.sender(host, qp)?;
+            Some((Owner { peer, id }, gid))
+        })
+    }
+
+    pub fn route(&self, network: &str, gid: Gid, qp: u32) -> Route {
+        let owner = self.owner(network, gid);
+        let Some(guest) = owner.and_then(|owner| self.table(owner.peer).guest(owner.id)) else {
+            return Route::Unowned;
+        };
+        match self.sender(guest.host, qp) {
+            Some((holder, _)) if Some(holder) == owner => Route::Qp(guest.host),
+            _ => Route::NoQp(guest.host),
+        }
+    }
+
+    pub fn source(&self, network: &str, host: Gid, qp: u32) -> Source {
+        match self.sender(host, qp) {
+            Some((sender, Some(gid))) if self.owner(network, gid) == Some(sender) => {
+                Source::Guest(gid)
+            }
+            Some(_) => Source::Foreign,
+            None => Source::Unknown,
+        }
+    }
+
+    pub fn is_host(&self, gid: Gid) -> bool {
+        self.tables().any(|(_, table)| table.has_host(gid))
+    }
+
+    /// Takes a datagram one step towards its destination, if `sender` owns its source.
+    pub fn forward(&self, sender: Owner, datagram: Datagram) -> bool {
+        let Some(guest) = self.table(sender.peer).guest(sender.id) else {
+            return false;
+        };
+        if datagram.payload.len() > Datagram::MAX_BYTES
+            || self.owner(&guest.network, datagram.source) != Some(sender)
+        {
+            return false;
+        }
+        match self.owner(&guest.network, datagram.destination) {
+            Some(Owner { peer: None, id }) => self.inboxes[&id].put(datagram),
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,47 @@
+//! What one daemon tells another.
+
+use pvrdma_ring::abi::Gid;
+use serde::{Deserialize, Serialize};
+
+/// Names a guest within its own daemon.
+pub(super) type GuestId = u32;
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Gid")]
+struct WireGid([u8; 16]);
+
+/// A message for a guest's QP1.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Datagram {
+    #[serde(with = "WireGid")]
+    pub source: Gid,
+    #[serde(with = "WireGid")]
+    pub destination: Gid,
+    pub source_qp: u32,
+    pub traffic_class: u8,
+    pub flow_label: u32,
+    pub hop_limit: u8,
+    pub payload: Vec<u8>,
+}
+
+impl Datagram {
+    /// The size of a management datagram.
+    pub const MAX_BYTES: usize = 256;
+}
+
+/// One step in the life of a guest.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Change {
+    Join {
+        network: String,
+        #[serde(with = "WireGid")]
+        host: Gid,
+    },
+    Leave,
+    Claim(#[serde(with = "WireGid")] Gid),
+    Release(#[serde(with = "WireGid")] Gid),
+    AddQp(u32),
+    RemoveQp(u32),
+    /// The GID that a UD QP sends as.
+    SetSource(u32, #[serde(with = "WireGid")] Gid),
+}

@@ -1,0 +1,14 @@
+//! Where guests live: on this daemon, and on the daemons that it is linked to.
+//!
+//! Guests of the verbs backend share their host's GID on the wire. The [`Directory`] says which
+//! host and which QP numbers stand for which guest, and carries QP1 datagrams, which user space
+//! cannot receive from an adapter. `docs/two-hosts.md` is the manual.
+
+mod directory;
+mod member;
+mod message;
+mod table;
+
+pub use directory::{Directory, Route, Source};
+pub use member::Member;
+pub use message::Datagram;

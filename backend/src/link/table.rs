@@ -1,0 +1,111 @@
+//! The guests of one daemon, with their GIDs and QP numbers.
+
+use std::collections::HashMap;
+
+use pvrdma_ring::abi::Gid;
+
+use super::message::{Change, GuestId};
+
+pub(super) struct Guest {
+    pub network: String,
+    /// The GID that its host QPs send from.
+    pub host: Gid,
+    gids: Vec<Gid>,
+}
+
+struct Qp {
+    guest: GuestId,
+    source: Option<Gid>,
+}
+
+#[derive(Default)]
+pub(super) struct Table {
+    guests: HashMap<GuestId, Guest>,
+    /// Within a network, the first claim on a GID owns it.
+    claims: HashMap<Gid, Vec<GuestId>>,
+    qps: HashMap<u32, Qp>,
+}
+
+impl Table {
+    /// A change to a guest that has not joined, or to another guest's QP, does nothing.
+    pub fn apply(&mut self, id: GuestId, change: Change) {
+        let Some(guest) = self.guests.get_mut(&id) else {
+            if let Change::Join { network, host } = change {
+                let gids = Vec::new();
+                let guest = Guest {
+                    network,
+                    host,
+                    gids,
+                };
+                self.guests.insert(id, guest);
+            }
+            return;
+        };
+        match change {
+            Change::Leave => {
+                for gid in std::mem::take(&mut guest.gids) {
+                    self.withdraw_claim(id, gid);
+                }
+                self.qps.retain(|_, qp| qp.guest != id);
+                self.guests.remove(&id);
+            }
+            Change::Claim(gid) if !guest.gids.contains(&gid) => {
+                guest.gids.push(gid);
+                self.claims.entry(gid).or_default().push(id);
+            }
+            Change::Release(gid) => {
+                guest.gids.retain(|&own| own != gid);
+                self.withdraw_claim(id, gid);
+            }
+            Change::AddQp(number) => {
+                let (guest, source) = (id, None);
+                self.qps.insert(number, Qp { guest, source });
+            }
+            Change::RemoveQp(number) if self.has_qp(id, number) => {
+                self.qps.remove(&number);
+            }
+            Change::SetSource(number, gid) if self.has_qp(id, number) => {
+                let (guest, source) = (id, Some(gid));
+                self.qps.insert(number, Qp { guest, source });
+            }
+            _ => {}
+        }
+    }
+
+    fn withdraw_claim(&mut self, id: GuestId, gid: Gid) {
+        if let Some(claimants) = self.claims.get_mut(&gid) {
+            claimants.retain(|&claimant| claimant != id);
+            if claimants.is_empty() {
+                self.claims.remove(&gid);
+            }
+        }
+    }
+
+    pub fn guest(&self, id: GuestId) -> Option<&Guest> {
+        self.guests.get(&id)
+    }
+
+    pub fn owner(&self, network: &str, gid: Gid) -> Option<GuestId> {
+        let mut claimants = self.claims.get(&gid)?.iter().copied();
+        claimants.find(|id| self.guests[id].network == network)
+    }
+
+    pub fn has_qp(&self, id: GuestId, number: u32) -> bool {
+        self.qps.get(&number).is_some_and(|qp| qp.guest == id)
+    }
+
+    pub fn has_host(&self, host: Gid) -> bool {
+        self.guests.values().any(|guest| guest.host == host)
+    }
+
+    /// The guest that has this QP on `host`, and the GID that the QP sends as.
+    pub fn sender(&self, host: Gid, number: u32) -> Option<(GuestId, Option<Gid>)> {
+        let qp = self.qps.get(&number)?;
+        let guest = &self.guests[&qp.guest];
+        let usual = || {
+            let ipv4 = guest.gids.iter().find(|gid| gid.ip().is_ipv4());
+            ipv4.or(guest.gids.first()).copied()
+        };
+        (guest.host == host).then(|| (qp.guest, qp.source.or_else(usual)))
+    }
+}
