@@ -24,6 +24,7 @@ const MAX_NAME_LENGTH: usize = 64;
 pub enum Transport {
     #[default]
     VhostUser,
+    VfioUser,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

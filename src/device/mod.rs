@@ -163,6 +163,11 @@ impl Device {
         &self.identity.name
     }
 
+    /// How many contexts a guest may have, its kernel included.
+    pub fn max_contexts(&self) -> u32 {
+        self.state.lock().limits.contexts
+    }
+
     /// A VMM has come.
     pub fn connect(&self, link: Arc<dyn Link>) {
         let mut state = self.state.lock();

@@ -1,6 +1,7 @@
 //! Transports: the socket protocols by which a VMM gives its guest a device.
 
 mod backlog;
+mod vfio_user;
 mod vhost_user;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ pub fn serve(
         log::info!(target: &config.name, "a VMM has connected");
         let result = match config.transport {
             Transport::VhostUser => vhost_user::serve(config, endpoint, seat, stopper),
+            Transport::VfioUser => vfio_user::serve(endpoint, seat, stopper),
         };
         seat.device.disconnect();
         match result {

@@ -73,6 +73,7 @@ mod completion;
 pub mod extension;
 mod gid;
 pub mod pci;
+pub mod vfio_user;
 mod work;
 
 pub use attributes::*;

@@ -1,0 +1,184 @@
+//! What lies behind the BARs: registers, the shared region, the command slot and doorbells.
+
+use std::mem::offset_of;
+use std::time::Instant;
+
+use anyhow::{Context, ensure};
+use pvrdma_ring::abi::command::{MAX_REQUEST_SIZE, ResponseHeader};
+use pvrdma_ring::abi::pci::{self, Control, DeviceRingInfo, Register, SharedRegion, doorbell};
+use pvrdma_ring::abi::{self, PAGE_SIZE};
+use pvrdma_ring::{Entry, GuestRam, Layout, PageList, Ring};
+use zerocopy::IntoBytes;
+
+use super::hints::{Hint, Hints};
+use super::interrupts::{Signals, Vectors};
+use crate::device::{Device, Dialect, StockDoorbell};
+
+/// What every driver gives each of the two device rings. Their sizes follow from it.
+const DEVICE_RING_PAGES: u32 = 4;
+const NOT_STARTED: u32 = libc::ENODEV as u32;
+const BAD_SLOT: u32 = libc::EFAULT as u32;
+const BAD_CONTROL: u32 = libc::EINVAL as u32;
+
+#[derive(Clone, Copy)]
+struct Slots {
+    command: u64,
+    response: u64,
+}
+
+pub(super) struct Function<'a> {
+    device: &'a Device,
+    signals: &'a Signals,
+    pub hints: Hints,
+    shared_region_low: u32,
+    error: u32,
+    /// Set from the driver's start to the next reset.
+    slots: Option<Slots>,
+}
+
+impl<'a> Function<'a> {
+    pub fn new(device: &'a Device, signals: &'a Signals) -> Self {
+        Self {
+            device,
+            signals,
+            hints: Hints::default(),
+            shared_region_low: 0,
+            error: 0,
+            slots: None,
+        }
+    }
+
+    pub fn reset(&mut self) {
+        self.device.reset();
+        self.signals.with_vectors(|vectors| vectors.set_mask(!0));
+        (self.slots, self.error) = (None, 0);
+    }
+
+    pub fn read_register(&self, register: Register) -> u32 {
+        let of_vectors = |read: fn(&Vectors) -> u32| self.signals.with_vectors(|v| read(v));
+        match register {
+            Register::VERSION => abi::VERSION,
+            Register::ERROR => self.error,
+            Register::INTERRUPT_CAUSE => of_vectors(Vectors::pending),
+            Register::INTERRUPT_MASK => of_vectors(Vectors::mask),
+            _ => 0,
+        }
+    }
+
+    pub fn write_register(&mut self, register: Register, value: u32) {
+        match register {
+            Register::DSR_LOW => self.shared_region_low = value,
+            Register::DSR_HIGH => {
+                self.restart(u64::from(value) << 32 | u64::from(self.shared_region_low));
+            }
+            Register::CONTROL => self.control(Control(value)),
+            Register::REQUEST => self.error = self.run_command().err().unwrap_or(0),
+            Register::INTERRUPT_MASK => self.signals.with_vectors(|v| v.set_mask(value)),
+            _ => {}
+        }
+    }
+
+    pub fn write_doorbell(&self, offset: u64, value: u32) {
+        let (page, handle) = ((offset / PAGE_SIZE) as u32, value & doorbell::HANDLE_MASK);
+        let doorbell = match (offset % PAGE_SIZE, value & !doorbell::HANDLE_MASK) {
+            (doorbell::QP, doorbell::QP_SEND) => StockDoorbell::Send,
+            (doorbell::QP, doorbell::QP_RECV) => StockDoorbell::Recv,
+            (doorbell::SRQ, doorbell::SRQ_RECV) => StockDoorbell::SrqRecv,
+            (doorbell::CQ, doorbell::CQ_POLL) => StockDoorbell::EmptyPoll,
+            (doorbell::CQ, bit @ (doorbell::CQ_ARM | doorbell::CQ_ARM_SOLICITED)) => {
+                let solicited_only = bit == doorbell::CQ_ARM_SOLICITED;
+                StockDoorbell::Arm { solicited_only }
+            }
+            _ => return,
+        };
+        self.device
+            .ring_stock(page, doorbell, handle, Instant::now());
+    }
+
+    fn control(&mut self, control: Control) {
+        match control {
+            Control::RESET => self.reset(),
+            Control::ACTIVATE | Control::UNQUIESCE => {
+                self.error = self.slots.map_or(NOT_STARTED, |_| 0);
+            }
+            _ => self.error = BAD_CONTROL,
+        }
+    }
+
+    /// A driver that failed, or a kernel that was replaced, never said goodbye.
+    fn restart(&mut self, shared_region: u64) {
+        self.reset();
+        let name = self.device.name();
+        match self.start(shared_region) {
+            Ok(version) => {
+                log::info!(target: name, "the guest's driver has started, at ABI version {version}");
+            }
+            Err(error) => log::warn!(target: name, "refused the guest's driver: {error:#}"),
+        }
+    }
+
+    fn start(&mut self, address: u64) -> anyhow::Result<u32> {
+        let ram = self.device.with_memory(GuestRam::clone);
+        let ram = ram.context("it has not enabled bus mastering")?;
+        let shared = ram.read::<SharedRegion>(address);
+        // Behind RAM that the VMM maps privately, the file stays blank.
+        if shared.is_err() || shared == Ok(SharedRegion::default()) {
+            self.hints.give(self.device.name(), Hint::UnsharedRam);
+        }
+        let shared = shared.context("its shared region")?;
+        let events = device_ring(&ram, shared.event_ring).context("its event ring")?;
+        let notifications =
+            device_ring(&ram, shared.notification_ring).context("its notification ring")?;
+        let version = shared.driver_version.min(abi::VERSION);
+        let capabilities = self.device.start(Dialect {
+            layout: Layout::Stock,
+            version,
+            doorbell_frame: Some(shared.uar_pfn),
+        })?;
+        let place = offset_of!(SharedRegion, capabilities) as u64;
+        ram.write(address + place, &capabilities)?;
+        self.signals.start(events, notifications);
+        self.slots = Some(Slots {
+            command: shared.cmd_slot_dma,
+            response: shared.resp_slot_dma,
+        });
+        Ok(version)
+    }
+
+    /// Fails with the value for the error register.
+    fn run_command(&self) -> Result<(), u32> {
+        let slots = self.slots.ok_or(NOT_STARTED)?;
+        let request: [u8; MAX_REQUEST_SIZE] = self.access(|ram| ram.read(slots.command))?;
+        let reply = self.device.execute(&request, Instant::now());
+        if reply.errno != 0 {
+            // An unquiesce may overwrite the error register before the driver reads it.
+            let refusal = ResponseHeader {
+                err: reply.errno,
+                ..ResponseHeader::default()
+            };
+            self.access(|ram| ram.write(slots.response, refusal.as_bytes()))?;
+            return Err(reply.errno.into());
+        }
+        self.access(|ram| ram.write(slots.response, reply.bytes()))?;
+        if reply.command.is_awaited() {
+            self.signals
+                .with_vectors(|vectors| vectors.raise(pci::VECTOR_RESPONSE));
+        }
+        Ok(())
+    }
+
+    fn access<T>(&self, slot: impl FnOnce(&GuestRam) -> pvrdma_ring::Result<T>) -> Result<T, u32> {
+        let outcome = self.device.with_memory(slot);
+        outcome.and_then(Result::ok).ok_or(BAD_SLOT)
+    }
+}
+
+fn device_ring<T: Entry>(ram: &GuestRam, info: DeviceRingInfo) -> anyhow::Result<Ring<T>> {
+    let count = info.num_pages;
+    ensure!(
+        count == DEVICE_RING_PAGES,
+        "it has {count} pages instead of {DEVICE_RING_PAGES}"
+    );
+    let pages = PageList::read(ram, info.pdir_dma, count.into())?;
+    Ok(Ring::for_device(pages.addresses())?)
+}

@@ -1,0 +1,188 @@
+//! The two device rings and the MSI-X vectors, which the device uses from whichever thread runs it.
+
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use pvrdma_backend::objects::Interrupts;
+use pvrdma_ring::abi::{Event, EventType, pci};
+use pvrdma_ring::{Entry, GuestRam, Producer, Ring};
+
+use crate::device::{Device, Link};
+use crate::transport::backlog::Backlog;
+
+pub(super) const VECTORS: usize = 3;
+
+const FIRST_RETRY: Duration = Duration::from_millis(1);
+const SLOWEST_RETRY: Duration = Duration::from_millis(128);
+
+#[derive(Default)]
+pub(super) struct Vectors {
+    eventfds: [Option<OwnedFd>; VECTORS],
+    /// A bit per vector in each.
+    unmasked: u32,
+    pending: u32,
+}
+
+impl Vectors {
+    /// `eventfd` must not block.
+    pub fn assign(&mut self, vector: usize, eventfd: Option<OwnedFd>) {
+        self.eventfds[vector] = eventfd;
+        self.send_pending();
+    }
+
+    pub fn mask(&self) -> u32 {
+        !self.unmasked
+    }
+
+    pub fn set_mask(&mut self, mask: u32) {
+        self.unmasked = !mask;
+        self.send_pending();
+    }
+
+    pub fn pending(&self) -> u32 {
+        self.pending
+    }
+
+    pub fn raise(&mut self, vector: usize) {
+        self.pending |= 1 << vector;
+        self.send_pending();
+    }
+
+    fn send_pending(&mut self) {
+        for (vector, eventfd) in self.eventfds.iter().enumerate() {
+            if self.pending & self.unmasked & 1 << vector != 0
+                && let Some(eventfd) = eventfd
+            {
+                self.pending &= !(1 << vector);
+                // An eventfd that is full is signalled already.
+                let _ = rustix::io::write(eventfd, &1u64.to_ne_bytes());
+            }
+        }
+    }
+}
+
+struct DeviceRing<T> {
+    producer: Producer<T>,
+    backlog: Backlog,
+    encode: fn(Event) -> T,
+    vector: usize,
+}
+
+impl<T: Entry> DeviceRing<T> {
+    fn new(ring: Ring<T>, vector: usize, encode: fn(Event) -> T) -> Self {
+        Self {
+            producer: Producer::new(ring),
+            backlog: Backlog::default(),
+            encode,
+            vector,
+        }
+    }
+
+    /// Moves waiting events into the ring, and then `new`.
+    fn deliver(&mut self, ram: &GuestRam, new: Option<Event>, vectors: &mut Vectors) {
+        let before = self.producer.position();
+        let mut push = |event| self.producer.push(ram, (self.encode)(event), &[]).is_ok();
+        while self.backlog.front().is_some_and(&mut push) {
+            self.backlog.pop();
+        }
+        if let Some(event) = new
+            && (self.backlog.front().is_some() || !push(event))
+        {
+            self.backlog.push(event);
+        }
+        if self.producer.position() != before {
+            vectors.raise(self.vector);
+        }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    vectors: Vectors,
+    /// Async events and CQ notifications, from the driver's start to the next reset.
+    rings: Option<(DeviceRing<Event>, DeviceRing<u32>)>,
+    closed: bool,
+}
+
+impl State {
+    fn has_backlog(&self) -> bool {
+        self.rings.as_ref().is_some_and(|(events, notifications)| {
+            events.backlog.front().is_some() || notifications.backlog.front().is_some()
+        })
+    }
+
+    fn deliver(&mut self, ram: &GuestRam, new: Option<Event>) {
+        let Some((events, notifications)) = &mut self.rings else {
+            return;
+        };
+        let is_notification = |event: &Event| event.kind == EventType::CQ_NOTIFICATION;
+        let vectors = &mut self.vectors;
+        events.deliver(ram, new.filter(|event| !is_notification(event)), vectors);
+        notifications.deliver(ram, new.filter(is_notification), vectors);
+    }
+}
+
+/// Its lock is taken after the device's, never before.
+#[derive(Default)]
+pub(super) struct Signals {
+    state: Mutex<State>,
+    needs_retry: Condvar,
+}
+
+impl Signals {
+    pub fn with_vectors<T>(&self, use_vectors: impl FnOnce(&mut Vectors) -> T) -> T {
+        use_vectors(&mut self.state.lock().vectors)
+    }
+
+    pub fn start(&self, events: Ring<Event>, notifications: Ring<u32>) {
+        self.state.lock().rings = Some((
+            DeviceRing::new(events, pci::VECTOR_EVENT, |event| event),
+            DeviceRing::new(notifications, pci::VECTOR_CQ, |event| event.info),
+        ));
+    }
+
+    /// The guest does not say when it has made room in a ring, so this keeps looking for as long
+    /// as events wait, and sleeps otherwise.
+    pub fn retry_until_closed(&self, device: &Device) {
+        let mut state = self.state.lock();
+        let mut pause = FIRST_RETRY;
+        while !state.closed {
+            if state.has_backlog() {
+                self.needs_retry.wait_for(&mut state, pause);
+                pause = SLOWEST_RETRY.min(2 * pause);
+                MutexGuard::unlocked(&mut state, || {
+                    device.with_memory(|ram| self.state.lock().deliver(ram, None))
+                });
+            } else {
+                self.needs_retry.wait(&mut state);
+                pause = FIRST_RETRY;
+            }
+        }
+    }
+
+    pub fn close(&self) {
+        self.state.lock().closed = true;
+        self.needs_retry.notify_one();
+    }
+}
+
+impl Interrupts for Signals {
+    fn raise(&self, ram: &GuestRam, event: Event) {
+        let mut state = self.state.lock();
+        let had_backlog = state.has_backlog();
+        state.deliver(ram, Some(event));
+        if state.has_backlog() && !had_backlog {
+            self.needs_retry.notify_one();
+        }
+    }
+}
+
+impl Link for Signals {
+    /// The rings go too: after a reset the driver frees them.
+    fn discard_events(&self) {
+        let mut state = self.state.lock();
+        state.rings = None;
+        state.vectors.pending = 0;
+    }
+}
