@@ -15,7 +15,7 @@ use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::Event;
 
 use self::queues::{CqQueue, QpQueues, RecvQueue, Table};
-use crate::link::{DeviceInfo, Link, MemoryChange, VhostUser};
+use crate::link::{DeviceInfo, Link, MemoryChange, VfioUser, VhostUser};
 use crate::{Buffer, Cq, Memory, Placement, Region, Result, TIMEOUT};
 
 /// A VM with one device. Dropping it is what the exit of a VMM looks like.
@@ -41,6 +41,13 @@ impl Guest {
     pub fn over_vhost_user(socket: UnixStream, ram_size: u64) -> Result<Self> {
         let mut memory = Memory::new(ram_size)?;
         let link = VhostUser::new(socket, &mut memory)?;
+        Self::new(memory, link)
+    }
+
+    /// Boots a guest that behaves as the stock driver does, on a vfio-user socket.
+    pub fn connect_stock(socket: impl AsRef<Path>, ram_size: u64) -> Result<Self> {
+        let mut memory = Memory::new(ram_size)?;
+        let link = VfioUser::new(UnixStream::connect(socket)?, &mut memory)?;
         Self::new(memory, link)
     }
 

@@ -1,5 +1,7 @@
 //! How a guest reaches its device. Everything above a [`Link`] is the same on all of them.
 
+mod vfio_client;
+mod vfio_user;
 mod vhost_user;
 mod virtqueue;
 
@@ -12,6 +14,8 @@ use pvrdma_ring::abi::{Capabilities, Event};
 use pvrdma_ring::{GuestRam, Layout};
 use vm_memory::GuestRegionMmap;
 
+pub use vfio_client::VfioClient;
+pub use vfio_user::VfioUser;
 pub use vhost_user::VhostUser;
 
 use crate::{Error, Result};

@@ -5,9 +5,9 @@ use std::os::fd::OwnedFd;
 use anyhow::ensure;
 use pvrdma_ring::abi::pci::{self, Register};
 use pvrdma_ring::abi::vfio_user::{
-    DeviceInfo, DeviceKind, DmaMap, DmaUnmap, IRQ_ERROR, IRQ_KINDS, IRQ_MSIX, IrqAction, IrqFeatures, IrqInfo,
-    MAJOR_VERSION, MessageFlags, Permissions, REGION_CONFIG, REGION_COUNT, RegionAccess,
-    RegionInfo, Request, SetIrqs, Version,
+    DeviceInfo, DeviceKind, DmaMap, DmaUnmap, IRQ_ERROR, IRQ_KINDS, IRQ_MSIX, IrqAction,
+    IrqFeatures, IrqInfo, MAJOR_VERSION, MessageFlags, Permissions, REGION_CONFIG, REGION_COUNT,
+    RegionAccess, RegionInfo, Request, SetIrqs, Version,
 };
 use rustix::io::{Errno, ioctl_fionbio};
 use zerocopy::{FromBytes, IntoBytes};

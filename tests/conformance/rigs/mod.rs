@@ -2,6 +2,7 @@
 
 mod local;
 mod spawned;
+mod stock;
 
 use std::sync::Arc;
 
@@ -24,5 +25,8 @@ pub fn all() -> Vec<Arc<dyn Rig>> {
     vec![
         Arc::new(local::over_vhost_user(1)),
         Arc::new(local::over_vhost_user(2)),
+        Arc::new(stock::at_both_ends()),
+        Arc::new(stock::at_the_first_end()),
+        Arc::new(stock::at_the_second_end()),
     ]
 }

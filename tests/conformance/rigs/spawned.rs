@@ -24,6 +24,11 @@ pub const VHOST_USER: Transport = Transport {
     connect: Guest::connect,
 };
 
+pub const VFIO_USER: Transport = Transport {
+    name: "vfio-user",
+    connect: Guest::connect_stock,
+};
+
 pub struct Spawned {
     pub name: String,
     pub daemon_args: Vec<String>,
