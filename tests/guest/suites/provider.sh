@@ -30,7 +30,7 @@ kill_daemon() {
 }
 
 check few-wakeups few_wakeups
-for program in cq-events inline qp-reset shared-cq bad-posts; do
+for program in cq-events inline qp-reset shared-cq bad-posts doorbell-burst; do
     check $program on_client verbs-$program
 done
 check unload-while-in-use on_client unload_while_in_use
