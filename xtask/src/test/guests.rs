@@ -24,6 +24,8 @@ struct Plan {
     rxe: Rxe,
     suites: &'static [&'static str],
     slow: bool,
+    /// When a check is taken to hang.
+    check_seconds: u32,
 }
 
 const fn quick(
@@ -37,6 +39,7 @@ const fn quick(
         rxe: Rxe::Off,
         suites,
         slow: false,
+        check_seconds: 180,
     }
 }
 
@@ -82,6 +85,7 @@ const PLANS: &[Plan] = &[
     Plan {
         slow: true,
         rxe: Rxe::Beside,
+        check_seconds: 1200,
         ..quick("mixed", &[VhostUser, VfioUser], &["rdma-core"])
     },
 ];
@@ -98,7 +102,7 @@ const SLOW_PACKAGES: &[&str] = &[
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
     for plan in PLANS.iter().filter(|plan| selection.slow || !plan.slow) {
         let mut checks = plan.checks()?;
-        checks.retain(|check| plan.full_name(check).contains(&selection.filter));
+        checks.retain(|check| selection.includes(&plan.full_name(check)));
         if checks.is_empty() {
             continue;
         }
@@ -139,13 +143,13 @@ impl Plan {
     }
 
     fn lab(&self, base: &Lab, checks: &[String]) -> Lab {
-        let (check_seconds, lab_seconds) = if self.slow { (1500, 3600) } else { (120, 900) };
+        let lab_seconds = if self.slow { 2400 } else { 900 };
         let mut lab = Lab {
             transports: self.transports.into(),
             rxe: self.rxe,
             environment: vec![
                 ("CHECKS".into(), checks.join(" ")),
-                ("CHECK_SECONDS".into(), check_seconds.to_string()),
+                ("CHECK_SECONDS".into(), self.check_seconds.to_string()),
             ],
             timeout: Some(Duration::from_secs(lab_seconds)),
             ..base.clone()

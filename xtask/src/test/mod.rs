@@ -10,15 +10,26 @@ use crate::lab::Lab;
 
 #[derive(Args)]
 pub struct Selection {
-    /// Run only the tests whose name contains this; those in guests start with "guest/"
-    #[arg(default_value = "", hide_default_value = true)]
-    filter: String,
+    /// Run only the tests whose name contains one of these; those in guests start with "guest/"
+    #[arg(value_name = "FILTER")]
+    filters: Vec<String>,
     /// Add the long tests: rdma-core's own suite, NVMe over Fabrics, UCX, libfabric, Open MPI
     #[arg(long)]
     slow: bool,
     /// Show what guests print, even for checks that pass
     #[arg(long)]
     verbose: bool,
+}
+
+impl Selection {
+    fn includes(&self, name: &str) -> bool {
+        self.filters.is_empty() || self.filters.iter().any(|filter| name.contains(filter))
+    }
+
+    fn is_guests_only(&self) -> bool {
+        let mut filters = self.filters.iter();
+        !self.filters.is_empty() && filters.all(|filter| filter.starts_with(guests::PREFIX))
+    }
 }
 
 #[derive(Default)]
@@ -31,14 +42,14 @@ struct Tally {
 
 pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
     let mut tally = Tally::default();
-    if !selection.filter.starts_with(guests::PREFIX) {
-        native::run(&selection.filter, &mut tally)?;
+    if !selection.is_guests_only() {
+        native::run(&selection.filters, &mut tally)?;
     }
     guests::run(selection, lab, &mut tally)?;
 
     let (passed, failed, skipped) = (tally.passed, tally.failed.len(), tally.skipped);
-    let filter = &selection.filter;
-    ensure!(passed + failed + skipped > 0, "no test matches {filter:?}");
+    let filters = selection.filters.join(" or ");
+    ensure!(passed + failed + skipped > 0, "no test matches {filters}");
     for name in &tally.failed {
         println!("failed: {name}");
     }

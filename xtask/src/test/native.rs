@@ -8,11 +8,12 @@ use anyhow::{Context, Result};
 use super::Tally;
 use crate::{host, workspace};
 
-pub fn run(filter: &str, tally: &mut Tally) -> Result<()> {
+pub fn run(filters: &[String], tally: &mut Tally) -> Result<()> {
     host::install(host::RUST_BUILD)?;
     let mut cargo = Command::new("cargo")
         .current_dir(workspace::path(""))
-        .args(["test", "--workspace", "--no-fail-fast", "--", filter])
+        .args(["test", "--workspace", "--no-fail-fast", "--"])
+        .args(filters)
         .stdout(Stdio::piped())
         .spawn()?;
     let failed_before = tally.failed.len();
