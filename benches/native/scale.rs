@@ -62,21 +62,31 @@ pub fn idle_cpu(cores: Cores) -> Result<Figures> {
     })
 }
 
-/// Creating and connecting that many QPs in each of two guests, on a new daemon.
+/// Creating and connecting that many QPs in each of two guests.
+///
+/// It takes seconds, so there is one round, in which the two daemons grow by turns.
 pub fn setup(cores: Cores) -> Result<Figures> {
-    let time = |count: usize| -> Result<f64> {
-        let (_daemon, mut pair) = two_guests(cores)?;
-        let start = Instant::now();
-        let connections = (0..count).map(|_| pair.connect(128, 0));
-        let connections = connections.collect::<Result<Vec<_>>>()?;
-        let time = start.elapsed();
-        connections
-            .into_iter()
-            .step_by(100)
-            .try_for_each(|qps| pair.greet(qps))?;
-        Ok(milliseconds(time))
+    const TURNS: usize = 100;
+    let bed = |total: usize| -> Result<_> {
+        let (daemon, mut pair) = two_guests(cores)?;
+        Ok(move || -> Result<f64> {
+            let start = Instant::now();
+            for _ in 1..total / TURNS {
+                pair.connect(128, 0)?;
+            }
+            let last = pair.connect(128, 0)?;
+            let time = start.elapsed();
+            pair.greet(last)?;
+            settle(&daemon).map(|()| milliseconds(time))
+        })
     };
-    median_round(3, || Ok([time(30_000)?, time(3000)?]))
+    let (mut large, mut small) = (bed(30_000)?, bed(3000)?);
+    let (mut ours, mut reference) = (0.0, 0.0);
+    for _ in 0..TURNS {
+        ours += large()?;
+        reference += small()?;
+    }
+    Ok(Figures { ours, reference })
 }
 
 /// The growth of the daemon's own memory, per QP that is connected and has carried a message.

@@ -66,7 +66,9 @@ pub fn two_guests(cores: Cores) -> Result<(Daemon, Pair)> {
 pub fn settle(daemon: &Daemon) -> Result<()> {
     Ok(wait_for("the daemon to fall asleep", || {
         for thread in fs::read_dir(daemon.proc_path("task"))? {
-            if fs::read_to_string(thread?.path().join("stat"))?.contains(") R ") {
+            // A thread that ends meanwhile was running too.
+            let stat = fs::read_to_string(thread?.path().join("stat")).ok();
+            if stat.is_none_or(|stat| stat.contains(") R ")) {
                 return Ok(None);
             }
         }

@@ -97,31 +97,32 @@ impl Stream {
     }
 }
 
-/// Keeps the send queue full until `count` requests are done. They are posted in lists of `list`,
-/// whose last is signalled.
+/// Keeps the send queue full until `count` requests are done. Each is posted by itself, and the
+/// last of every `batch` is signalled.
 fn pump<'a>(
     Pair { sender, .. }: &mut Pair,
     qp: Qp,
     count: usize,
-    list: usize,
+    batch: usize,
     request: impl Fn(usize) -> SendWr<'a>,
 ) -> Result<Duration> {
-    let (mut posted, mut done) = (0, 0);
+    let (mut posted, mut done) = (0usize, 0);
     timed(|| {
         spin_until(|| {
             while posted < count && posted - done < DEPTH {
-                let end = posted + list;
-                let requests = (posted..end).map(|n| request(n).signalled(n + 1 == end));
-                sender.guest.post_sends(qp, requests)?;
-                posted = end;
+                let signalled = (posted + 1).is_multiple_of(batch);
+                sender
+                    .guest
+                    .post_send(qp, request(posted).signalled(signalled))?;
+                posted += 1;
             }
-            done += list * reap(sender, 16)?;
+            done += batch * reap(sender, 16)?;
             Ok(done == count)
         })
     })
 }
 
-/// Inline writes, posted in lists of 32, that each go to the next word of a page.
+/// Inline writes that each go to the next word of a page. Every 32nd is signalled.
 pub fn message_rate(cores: Cores) -> Result<Figures> {
     const COUNT: usize = 1 << 16;
     const PAGE: usize = 4096;
