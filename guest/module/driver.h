@@ -90,6 +90,8 @@ struct vpr_dev {
 
 	/* By handle. Events run under a table's lock, so erasing ends them. */
 	struct xarray cqs, qps, srqs;
+	/* Keeps a QP handle from reuse while CQEs of its last owner remain. */
+	struct mutex qp_handle_mutex;
 
 	/* Whether ib_dispatch_event() may be called */
 	struct mutex registered_mutex;

@@ -196,6 +196,7 @@ static struct vpr_dev *alloc_dev(struct virtio_device *vdev)
 	xa_init_flags(&dev->cqs, XA_FLAGS_LOCK_IRQ);
 	xa_init_flags(&dev->qps, XA_FLAGS_LOCK_IRQ);
 	xa_init_flags(&dev->srqs, XA_FLAGS_LOCK_IRQ);
+	mutex_init(&dev->qp_handle_mutex);
 	mutex_init(&dev->registered_mutex);
 	vpr_health_init(dev);
 	vpr_port_init(dev);

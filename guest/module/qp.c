@@ -72,6 +72,12 @@ static void open_kernel_queue(struct vpr_qp *qp, struct vpr_wq *wq,
 	pvrdmad_cq_attach(&cq->queue, &wq->queue, qp->id);
 }
 
+static int claim_handle(struct vpr_dev *dev, struct vpr_qp *qp)
+{
+	guard(mutex)(&dev->qp_handle_mutex);
+	return xa_insert_irq(&dev->qps, pvrdmad_qp_handle(qp->id), qp, GFP_KERNEL);
+}
+
 static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *init,
 		     struct ib_udata *udata)
 {
@@ -99,7 +105,7 @@ static int create_qp(struct ib_qp *ib, struct ib_qp_init_attr *init,
 
 	out.qp_id = qp->id;
 	err = udata ? vpr_reply(udata, &out, sizeof(out)) : 0;
-	err = err ?: xa_insert_irq(&dev->qps, pvrdmad_qp_handle(qp->id), qp, GFP_KERNEL);
+	err = err ?: claim_handle(dev, qp);
 	if (err)
 		goto destroy;
 
@@ -143,6 +149,7 @@ static int destroy_qp(struct ib_qp *ib, struct ib_udata *udata)
 	struct vpr_qp *qp = to_qp(ib);
 	u32 handle = pvrdmad_qp_handle(qp->id);
 
+	guard(mutex)(&dev->qp_handle_mutex);
 	/* Before the command, after which the device may reuse the handle. */
 	xa_erase_irq(&dev->qps, handle);
 	vpr_bell_cancel(dev, &qp->send.bell);
