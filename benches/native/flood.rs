@@ -1,6 +1,6 @@
 //! A neighbour's latency while another guest on the same worker floods the daemon.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use pvrdma_driver::abi::command::{
@@ -16,13 +16,16 @@ use pvrdma_driver::{
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::latency::Probe;
-use crate::method::{Cores, Figures, MIB, Samples, median_round};
+use crate::method::{Cores, Figures, MIB, Samples, median_round, spin_until};
 use crate::references::Blocks;
 use crate::testbed::{Pair, pinned_daemon, reap, settle};
 
 const GIB: u64 = 1 << 30;
 /// How much work a flood keeps waiting in the daemon.
 const BACKLOG: usize = 128;
+/// The pause between the neighbour's messages. Without it, hundreds of them would fit between two
+/// long stalls, and push those beyond the 99th percentile.
+const PAUSE: Duration = Duration::from_micros(50);
 
 /// Tops up its backlog without waiting for the daemon.
 type Flood = Box<dyn FnMut(&mut Pair) -> Result<()>>;
@@ -50,6 +53,8 @@ pub fn worst_99th_percentile(cores: Cores) -> Result<Figures> {
             let mut flooders = Pair::on(&daemon, 2, 3)?;
             let mut flood = start(&mut flooders)?;
             let ours = samples.percentile(99, || {
+                let paused = Instant::now();
+                spin_until(|| Ok(paused.elapsed() >= PAUSE))?;
                 flood(&mut flooders)?;
                 neighbour.message()
             })?;

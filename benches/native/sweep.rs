@@ -78,7 +78,7 @@ fn panel(
         )?;
     chart
         .configure_mesh()
-        .max_light_lines(0)
+        .light_line_style(TRANSPARENT)
         .label_style(("sans-serif", 14))
         .x_desc("Message size (bytes)")
         .x_label_formatter(&|exponent| {
@@ -101,7 +101,7 @@ fn panel(
     }
     chart
         .configure_series_labels()
-        .position(SeriesLabelPosition::UpperLeft)
+        .position(SeriesLabelPosition::LowerRight)
         .label_font(("sans-serif", 14))
         .background_style(WHITE)
         .draw()?;
