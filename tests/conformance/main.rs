@@ -4,6 +4,7 @@
 mod cases;
 mod end;
 mod endpoint;
+mod native;
 mod rigs;
 #[path = "../support/mod.rs"]
 mod support;
@@ -17,7 +18,7 @@ use crate::end::End;
 use crate::rigs::Rig;
 
 fn main() -> std::process::ExitCode {
-    let mut trials = Vec::new();
+    let mut trials = rigs::other_trials();
     for rig in rigs::all() {
         for case in cases::all() {
             let (name, rig) = (format!("{}::{}", rig.name(), case.name), Arc::clone(&rig));

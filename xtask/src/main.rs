@@ -5,6 +5,7 @@ mod cache;
 mod host;
 mod lab;
 mod parts;
+mod programs;
 mod test;
 mod tree;
 mod workspace;

@@ -1,6 +1,7 @@
 //! `cargo xtask test`: cargo's tests, then the checks in real guests.
 
 mod guests;
+mod hosts;
 mod native;
 
 use anyhow::{Result, ensure};
@@ -46,6 +47,7 @@ pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
         native::run(&selection.filters, &mut tally)?;
     }
     guests::run(selection, lab, &mut tally)?;
+    hosts::run(selection, lab, &mut tally)?;
 
     let (passed, failed, skipped) = (tally.passed, tally.failed.len(), tally.skipped);
     let filters = selection.filters.join(" or ");

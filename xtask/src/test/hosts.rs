@@ -1,0 +1,107 @@
+//! The conformance suite on the verbs backend. Lab guests with rxe play the hosts.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+use xshell::cmd;
+
+use super::guests::PREFIX;
+use super::{Selection, Tally};
+use crate::lab::{self, Interrupted, Job, Lab, Source};
+use crate::programs::Programs;
+use crate::workspace;
+
+/// One boot.
+struct Plan {
+    name: &'static str,
+    hosts: u8,
+    /// What makes the suite offer this plan's rigs, and no others.
+    environment: &'static [(&'static str, &'static str)],
+}
+
+const PLANS: &[Plan] = &[Plan {
+    name: "one-host",
+    hosts: 1,
+    environment: &[("CONFORMANCE_IB_DEVICE", "rxe0")],
+}];
+
+pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
+    let plans = PLANS
+        .iter()
+        .filter(|plan| plan.may_match(&selection.filter));
+    let plans: Vec<_> = plans.collect();
+    if plans.is_empty() {
+        return Ok(());
+    }
+    let programs = Programs::for_tests(base)?;
+    for plan in plans {
+        let cases = plan.cases(&programs.path("conformance"))?.into_iter();
+        let (cases, others): (Vec<_>, _) =
+            cases.partition(|case| plan.full_name(case).contains(&selection.filter));
+        if !cases.is_empty() {
+            println!("\nrunning {} cases in {}", cases.len(), plan.name);
+            fs::write(programs.path("skipped"), others.join("\n"))?;
+            plan.run(programs.on_rxe(base, plan.hosts), cases, tally)?;
+        }
+    }
+    Ok(())
+}
+
+impl Plan {
+    fn full_name(&self, case: &str) -> String {
+        format!("{PREFIX}{}/{case}", self.name)
+    }
+
+    /// Spares the build when the filter names another lab.
+    fn may_match(&self, filter: &str) -> bool {
+        let start = self.full_name("");
+        !filter.starts_with(PREFIX) || filter.starts_with(&start) || start.starts_with(filter)
+    }
+
+    fn cases(&self, suite: &Path) -> Result<Vec<String>> {
+        let sh = workspace::shell()?;
+        let list = cmd!(sh, "{suite} --list").envs(self.environment.iter().copied());
+        let list = list.read()?;
+        let cases = list.lines().filter_map(|line| line.strip_suffix(": test"));
+        Ok(cases.map(String::from).collect())
+    }
+
+    fn run(&self, mut lab: Lab, mut pending: Vec<String>, tally: &mut Tally) -> Result<()> {
+        let environment = self.environment.iter();
+        let environment = environment.map(|&(name, value)| (name.into(), value.into()));
+        lab.environment.extend(environment);
+        lab.timeout = Some(Duration::from_secs(1800));
+        let job = Job::Script(workspace::path("tests/guest/conformance.sh"));
+        let ended = lab.run(&job, &mut |source, line| {
+            let verdict = line
+                .strip_prefix("test ")
+                .filter(|_| source == Source::Job(1));
+            let Some((case, verdict)) = verdict.and_then(|rest| rest.split_once(" ... ")) else {
+                return lab::print(source, line);
+            };
+            let case = case.trim_end();
+            println!("test {} ... {verdict}", self.full_name(case));
+            match verdict {
+                "ok" => tally.passed += 1,
+                _ if verdict.starts_with("ignored") => tally.skipped += 1,
+                _ => return,
+            }
+            pending.retain(|other| other != case);
+        });
+        match ended {
+            Err(error) if error.is::<Interrupted>() => return Err(error),
+            Err(error) => {
+                println!("{}: {error:#}", self.name);
+                if pending.is_empty() {
+                    pending.push("shutdown".into());
+                }
+            }
+            Ok(()) => {}
+        }
+        let failed = pending.iter().map(|case| self.full_name(case));
+        tally.failed.extend(failed);
+        Ok(())
+    }
+}
