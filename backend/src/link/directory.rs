@@ -8,7 +8,8 @@ use parking_lot::{RwLock, RwLockReadGuard};
 use pvrdma_ring::abi::Gid;
 
 use super::member::{Inbox, Member};
-use super::message::{Change, Datagram, GuestId};
+use super::message::{Change, Datagram, GuestId, Message};
+use super::outbox::Outbox;
 use super::table::Table;
 
 /// Where a guest's GID and QP number lead.
@@ -44,7 +45,13 @@ pub(super) struct State {
     local: Table,
     inboxes: HashMap<GuestId, Arc<Inbox>>,
     next_id: GuestId,
-    peers: Vec<Table>,
+    peers: Vec<Remote>,
+}
+
+#[derive(Default)]
+struct Remote {
+    table: Table,
+    outbox: Arc<Outbox>,
 }
 
 /// A guest, and the number of the peer that has it. Ours have none.
@@ -81,8 +88,57 @@ impl Directory {
         if change == Change::Leave {
             state.inboxes.remove(&id);
         }
+        // Queued under the lock, so a peer hears of a QP before any datagram that names it.
+        for peer in &state.peers {
+            peer.outbox.put(Message::Change(id, change.clone()));
+        }
         state.local.apply(id, change);
         self.version.fetch_add(1, Ordering::Release);
+    }
+
+    /// Returns the peer's number, and where its messages will wait.
+    pub(super) fn add_peer(&self) -> (usize, Arc<Outbox>) {
+        let (mut state, peer) = (self.state.write(), Remote::default());
+        let added = (state.peers.len(), peer.outbox.clone());
+        state.peers.push(peer);
+        added
+    }
+
+    /// All about our guests. The peer's outbox goes on from there.
+    pub(super) fn whole_table(&self, peer: usize) -> Vec<Message> {
+        let state = self.read();
+        state.peers[peer].outbox.connect();
+        let mut messages = vec![Message::BeginTable];
+        messages.extend(
+            state
+                .local
+                .history()
+                .map(|(id, change)| Message::Change(id, change)),
+        );
+        messages.push(Message::EndTable);
+        messages
+    }
+
+    pub(super) fn learn(
+        &self,
+        peer: usize,
+        id: GuestId,
+        change: Change,
+    ) -> Result<(), &'static str> {
+        let mut state = self.state.write();
+        self.version.fetch_add(1, Ordering::Release);
+        state.peers[peer].table.apply_bounded(id, change)
+    }
+
+    pub(super) fn replace(&self, peer: usize, mut table: Table) {
+        let mut state = self.state.write();
+        self.version.fetch_add(1, Ordering::Release);
+        std::mem::swap(&mut state.peers[peer].table, &mut table);
+    }
+
+    pub(super) fn deliver(&self, peer: usize, id: GuestId, datagram: Datagram) {
+        let peer = Some(peer);
+        self.read().forward(Owner { peer, id }, datagram);
     }
 
     #[inline]
@@ -99,12 +155,12 @@ impl State {
     /// Ours comes first, so that no peer can take an address or a QP from our guests.
     fn tables(&self) -> impl Iterator<Item = (Option<usize>, &Table)> {
         let peers = self.peers.iter().enumerate();
-        let peers = peers.map(|(number, peer)| (Some(number), peer));
+        let peers = peers.map(|(number, peer)| (Some(number), &peer.table));
         [(None, &self.local)].into_iter().chain(peers)
     }
 
     fn table(&self, peer: Option<usize>) -> &Table {
-        peer.map_or(&self.local, |peer| &self.peers[peer])
+        peer.map_or(&self.local, |peer| &self.peers[peer].table)
     }
 
     pub fn owner(&self, network: &str, gid: Gid) -> Option<Owner> {
@@ -114,11 +170,10 @@ impl State {
         })
     }
 
-    pub fn name_of(&self, owner: Owner) -> String {
-        match owner.peer {
-            None => self.inboxes[&owner.id].name.to_string(),
-            Some(_) => "a guest on another host".into(),
-        }
+    /// A peer's guests have no names here.
+    pub fn name_of(&self, owner: Owner) -> Option<&str> {
+        let is_ours = owner.peer.is_none();
+        is_ours.then(|| &*self.inboxes[&owner.id].name)
     }
 
     fn sender(&self, host: Gid, qp: u32) -> Option<(Owner, Option<Gid>)> {
@@ -165,6 +220,13 @@ impl State {
         }
         match self.owner(&guest.network, datagram.destination) {
             Some(Owner { peer: None, id }) => self.inboxes[&id].put(datagram),
+            // One hop only, so that no datagram can circle.
+            Some(Owner {
+                peer: Some(peer), ..
+            }) if sender.peer.is_none() => {
+                let message = Message::Datagram(sender.id, datagram);
+                self.peers[peer].outbox.put(message)
+            }
             _ => false,
         }
     }

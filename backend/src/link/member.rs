@@ -124,13 +124,14 @@ impl Member {
 
     fn warn_of_clash(&self, gid: Gid) {
         let state = self.directory.read();
-        if let Some(owner) = state.owner(&self.network, gid) {
-            log::warn!(
-                target: &self.inbox.name,
-                "address clash: {gid} belongs to {}, which keeps it; readdress one of them",
-                state.name_of(owner)
-            );
-        }
+        let Some(owner) = state.owner(&self.network, gid) else {
+            return;
+        };
+        let clash = match state.name_of(owner) {
+            Some(name) => format!("belongs to {name}, which keeps it"),
+            None => "is in use on another host too".into(),
+        };
+        log::warn!(target: &self.inbox.name, "address clash: {gid} {clash}; readdress one of them");
     }
 
     pub fn release(&mut self, gid: Gid) {

@@ -45,3 +45,15 @@ pub(super) enum Change {
     /// The GID that a UD QP sends as.
     SetSource(u32, #[serde(with = "WireGid")] Gid),
 }
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Message {
+    /// The changes up to `EndTable` make a table that replaces all that was said before.
+    BeginTable,
+    EndTable,
+    Change(GuestId, Change),
+    /// From this guest.
+    Datagram(GuestId, Datagram),
+    /// Means nothing, but tries the connection.
+    Probe,
+}

@@ -4,11 +4,20 @@
 //! host and which QP numbers stand for which guest, and carries QP1 datagrams, which user space
 //! cannot receive from an adapter. `docs/two-hosts.md` is the manual.
 
+mod channel;
 mod directory;
 mod member;
 mod message;
+mod outbox;
+mod peer;
+mod service;
+mod signal;
 mod table;
+#[cfg(test)]
+mod tests;
 
+pub use channel::Key;
 pub use directory::{Directory, Route, Source};
 pub use member::Member;
 pub use message::Datagram;
+pub use service::Link;

@@ -1,0 +1,83 @@
+//! The messages that wait for one peer.
+//!
+//! Guests never wait for a peer, and cannot make this grow: when changes outrun the connection
+//! they are dropped, and the peer gets the whole table instead.
+
+use std::mem;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::message::Message;
+
+const MAX_MESSAGES: usize = 16384;
+/// Fewer, so that datagrams alone never cost the peer a whole table.
+const MAX_DATAGRAMS: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    messages: Vec<Message>,
+    datagrams: usize,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Phase {
+    #[default]
+    Disconnected,
+    InStep,
+    Behind,
+}
+
+impl Outbox {
+    /// Returns false if the message was dropped.
+    pub fn put(&self, message: Message) -> bool {
+        let mut queue = self.queue.lock();
+        let is_datagram = matches!(message, Message::Datagram(..));
+        if queue.phase != Phase::InStep || is_datagram && queue.datagrams == MAX_DATAGRAMS {
+            return false;
+        }
+        queue.datagrams += usize::from(is_datagram);
+        queue.messages.push(message);
+        if queue.messages.len() > MAX_MESSAGES {
+            queue.restart(Phase::Behind);
+        }
+        self.changed.notify_one();
+        queue.phase == Phase::InStep
+    }
+
+    /// Waits for messages, of which there may be none in the end. `None` asks for the whole table.
+    pub fn take(&self, patience: Duration) -> Option<Vec<Message>> {
+        let mut queue = self.queue.lock();
+        if queue.phase == Phase::InStep && queue.messages.is_empty() {
+            self.changed.wait_for(&mut queue, patience);
+        }
+        queue.datagrams = 0;
+        (queue.phase == Phase::InStep).then(|| mem::take(&mut queue.messages))
+    }
+
+    /// The caller is about to send the whole table, and keeps it from changing meanwhile.
+    pub fn connect(&self) {
+        self.queue.lock().restart(Phase::InStep);
+    }
+
+    pub fn disconnect(&self) {
+        self.queue.lock().restart(Phase::Disconnected);
+        self.changed.notify_one();
+    }
+}
+
+impl Queue {
+    fn restart(&mut self, phase: Phase) {
+        *self = Self {
+            phase,
+            ..Self::default()
+        };
+    }
+}

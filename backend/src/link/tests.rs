@@ -1,0 +1,319 @@
+//! Daemons' links on the loopback interface, each at an address of its own.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use pvrdma_ring::abi::Gid;
+use socket2::{Domain, Socket, Type};
+
+use super::channel::{Error, MESSAGES_PER_FRAME, Sender};
+use super::message::{Change, Message};
+use super::outbox::Outbox;
+use super::peer::Peer;
+use super::*;
+
+const KEY: [u8; 32] = [7; 32];
+
+fn gid(last: u8) -> Gid {
+    IpAddr::from([198, 18, 0, last]).into()
+}
+
+/// A free port, at an address that no other test of this process has.
+fn address() -> SocketAddr {
+    static NEXT: AtomicU8 = AtomicU8::new(1);
+    let ip = IpAddr::from([127, 0, 7, NEXT.fetch_add(1, Ordering::Relaxed)]);
+    TcpListener::bind((ip, 0)).unwrap().local_addr().unwrap()
+}
+
+#[track_caller]
+fn eventually(mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(30), "it never held");
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+fn guest(directory: &Arc<Directory>, network: &str, host: Gid, own: Gid) -> Member {
+    let mut member = directory.join("guest".into(), network, host, || {});
+    member.claim(own);
+    member
+}
+
+fn datagram(source: Gid, destination: Gid, number: u32) -> Datagram {
+    Datagram {
+        source,
+        destination,
+        payload: number.to_le_bytes().into(),
+        ..Datagram::default()
+    }
+}
+
+fn next_datagram(member: &Member) -> Datagram {
+    eventually(|| member.has_datagram());
+    member.take_datagram().unwrap()
+}
+
+struct Host {
+    directory: Arc<Directory>,
+    gid: Gid,
+    link: Arc<Link>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Host {
+    fn start(own: SocketAddr, peer: SocketAddr) -> Self {
+        let directory = Arc::default();
+        let listener = TcpListener::bind(own).unwrap();
+        let link = Arc::new(Link::new(&directory, listener, &[peer], &Key::new(KEY)));
+        let running = link.clone();
+        Self {
+            directory,
+            gid: own.ip().into(),
+            link,
+            thread: Some(thread::spawn(move || running.run().unwrap())),
+        }
+    }
+
+    fn pair() -> (Self, Self) {
+        let (first, second) = (address(), address());
+        (Self::start(first, second), Self::start(second, first))
+    }
+
+    fn guest(&self, network: &str, own: Gid) -> Member {
+        guest(&self.directory, network, self.gid, own)
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        self.link.stop();
+        self.thread.take().unwrap().join().unwrap();
+    }
+}
+
+fn connect(from: SocketAddr, to: SocketAddr) -> TcpStream {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.bind(&SocketAddr::new(from.ip(), 0).into()).unwrap();
+    socket.connect(&to.into()).unwrap();
+    socket.into()
+}
+
+/// A host, and a connection to it from its peer, on which a test says what it likes.
+fn host_and_script() -> (Host, Sender) {
+    let (own, peer) = (address(), address());
+    let host = Host::start(own, peer);
+    (
+        host,
+        Sender::open(connect(peer, own), &Key::new(KEY)).unwrap(),
+    )
+}
+
+fn join(id: u32, network: &str, host: Gid) -> Message {
+    let network = network.into();
+    Message::Change(id, Change::Join { network, host })
+}
+
+#[test]
+fn first_claimant_owns_a_gid_and_the_second_inherits_it() {
+    let directory = Arc::default();
+    let [mut first, mut second] = [(); 2].map(|()| guest(&directory, "red", gid(100), gid(1)));
+    let mut apart = guest(&directory, "blue", gid(100), gid(1));
+    first.claim(gid(1));
+    first.release(gid(1));
+    assert!(first.owns(gid(1)) && !second.owns(gid(1)) && apart.owns(gid(1)));
+    assert!(!second.send_datagram(datagram(gid(1), gid(1), 0)));
+    drop(first);
+    assert!(second.owns(gid(1)));
+}
+
+#[test]
+fn qps_are_reached_only_through_their_own_guest() {
+    let (a, b) = Host::pair();
+    let (mut ours, theirs, foreign) = (
+        a.guest("red", gid(1)),
+        b.guest("red", gid(2)),
+        b.guest("blue", gid(3)),
+    );
+    foreign.add_qp(30);
+    theirs.add_qp(20);
+    eventually(|| ours.route(gid(2), 20) == Route::Qp(b.gid));
+    assert_eq!(ours.route(gid(2), 30), Route::NoQp(b.gid));
+    assert_eq!(ours.route(gid(3), 30), Route::Unowned);
+    assert_eq!(ours.source(b.gid, 20), Source::Guest(gid(2)));
+    assert_eq!(ours.source(b.gid, 30), Source::Foreign);
+    assert_eq!(ours.source(b.gid, 40), Source::Unknown);
+    assert!(ours.is_host(b.gid) && !ours.is_host(gid(2)));
+    assert!(!ours.send_datagram(datagram(gid(1), gid(3), 0)));
+
+    theirs.remove_qp(20);
+    eventually(|| ours.route(gid(2), 20) == Route::NoQp(b.gid));
+    drop(theirs);
+    eventually(|| ours.route(gid(2), 20) == Route::Unowned);
+}
+
+#[test]
+fn datagram_qp_shows_the_gid_that_it_sends_as() {
+    let (a, b) = Host::pair();
+    let (mut ours, mut theirs) = (a.guest("red", gid(1)), b.guest("red", gid(2)));
+    theirs.claim(gid(3));
+    theirs.add_qp(20);
+    theirs.set_source(20, gid(3));
+    eventually(|| ours.source(b.gid, 20) == Source::Guest(gid(3)));
+    theirs.set_source(20, gid(1));
+    eventually(|| ours.source(b.gid, 20) == Source::Foreign);
+}
+
+#[test]
+fn qp_is_known_before_a_datagram_that_names_it() {
+    let (a, b) = Host::pair();
+    let (mut client, mut server) = (a.guest("red", gid(1)), b.guest("red", gid(2)));
+    eventually(|| client.route(gid(2), 0) != Route::Unowned);
+    eventually(|| server.route(gid(1), 0) != Route::Unowned);
+    for number in 2..200 {
+        client.add_qp(number);
+        assert!(client.send_datagram(datagram(gid(1), gid(2), number)));
+        assert_eq!(next_datagram(&server), datagram(gid(1), gid(2), number));
+        assert_eq!(server.route(gid(1), number), Route::Qp(a.gid));
+    }
+}
+
+#[test]
+fn either_daemon_may_start_late_or_again() {
+    let (first, second) = (address(), address());
+    let steady = Host::start(first, second);
+    let mut ours = steady.guest("red", gid(1));
+    ours.add_qp(10);
+    for life in [2, 3, 4] {
+        let restarted = Host::start(second, first);
+        let mut theirs = restarted.guest("red", gid(life));
+        eventually(|| theirs.route(gid(1), 10) == Route::Qp(steady.gid));
+        eventually(|| ours.route(gid(life), 0) == Route::NoQp(restarted.gid));
+        assert!(life == 2 || ours.route(gid(life - 1), 0) == Route::Unowned);
+        assert!(ours.send_datagram(datagram(gid(1), gid(life), 0)));
+        assert_eq!(next_datagram(&theirs).source, gid(1));
+        // As in a crash, the guest has no time to leave.
+        drop(restarted);
+    }
+}
+
+#[test]
+fn silent_peer_is_remembered_for_a_while() {
+    let (own, far, directory) = (address(), address(), Arc::<Directory>::default());
+    let mut ours = guest(&directory, "red", gid(100), gid(1));
+    let (peer, listener) = (
+        Peer::new(far, directory, Key::new(KEY)),
+        TcpListener::bind(own).unwrap(),
+    );
+    thread::scope(|scope| {
+        scope.spawn(|| peer.hear(listener.accept().unwrap().0));
+        let mut sender = Sender::open(connect(far, own), &Key::new(KEY)).unwrap();
+        let claim = Message::Change(0, Change::Claim(gid(2)));
+        sender.send(&[join(0, "red", gid(200)), claim]).unwrap();
+    });
+    peer.forget_if_silent(Instant::now());
+    assert_eq!(ours.route(gid(2), 0), Route::NoQp(gid(200)));
+    peer.forget_if_silent(Instant::now() + Duration::from_secs(31));
+    assert_eq!(ours.route(gid(2), 0), Route::Unowned);
+}
+
+#[test]
+fn only_a_named_peer_with_the_key_gets_in() {
+    let (own, peer, stranger) = (address(), address(), address());
+    let _host = Host::start(own, peer);
+    let open = |from, key| Sender::open(connect(from, own), &Key::new(key));
+    assert!(matches!(open(peer, [8; 32]), Err(Error::Handshake)));
+    assert!(open(stranger, KEY).is_err());
+    let mut noise = connect(peer, own);
+    noise.write_all(&[0, 3, 1, 2, 3]).unwrap();
+    assert_eq!(noise.read(&mut [0]).unwrap(), 0);
+    assert!(open(peer, KEY).is_ok());
+}
+
+#[test]
+fn peer_cannot_take_what_is_ours() {
+    let (host, mut script) = host_and_script();
+    let (mut ours, neighbour) = (host.guest("red", gid(1)), host.guest("red", gid(2)));
+    let foreign = host.guest("blue", gid(3));
+    neighbour.add_qp(20);
+    foreign.add_qp(30);
+    let changes = [
+        Change::Claim(gid(2)),
+        Change::Claim(gid(9)),
+        Change::AddQp(20),
+        Change::AddQp(30),
+    ];
+    let mut messages = vec![join(0, "red", host.gid)];
+    messages.extend(changes.map(|change| Message::Change(0, change)));
+    let mut too_long = datagram(gid(9), gid(1), 0);
+    too_long.payload.resize(Datagram::MAX_BYTES + 1, 0);
+    let (forged, astray) = (datagram(gid(2), gid(1), 1), datagram(gid(9), gid(3), 2));
+    let honest = datagram(gid(9), gid(1), 3);
+    let datagrams = [too_long, forged, astray, honest.clone()];
+    messages.extend(datagrams.map(|datagram| Message::Datagram(0, datagram)));
+    script.send(&messages).unwrap();
+
+    assert_eq!(next_datagram(&ours), honest);
+    assert!(!foreign.has_datagram());
+    assert_eq!(ours.source(host.gid, 20), Source::Guest(gid(2)));
+    assert_eq!(ours.route(gid(9), 30), Route::NoQp(host.gid));
+    assert!(ours.send_datagram(datagram(gid(1), gid(2), 4)) && neighbour.has_datagram());
+}
+
+#[test]
+fn nonsense_and_excess_end_the_connection() {
+    let encode = |messages: Vec<Message>| {
+        let frames = messages
+            .chunks(1024)
+            .map(|frame| postcard::to_stdvec(frame).unwrap());
+        frames.collect::<Vec<_>>()
+    };
+    let claim = |number: u32| Change::Claim(IpAddr::from(number.to_be_bytes()).into());
+    let claims = (0..300).map(|number| Message::Change(0, claim(number)));
+    let scripts = [
+        vec![vec![0xff; 100]],
+        encode(vec![join(0, &"n".repeat(65), gid(200))]),
+        encode((0..5000).map(|id| join(id, "red", gid(200))).collect()),
+        encode(
+            [join(0, "red", gid(200))]
+                .into_iter()
+                .chain(claims)
+                .collect(),
+        ),
+    ];
+    for frames in scripts {
+        let (_host, mut script) = host_and_script();
+        for frame in frames {
+            let _ = script.send_bytes(&frame);
+        }
+        eventually(|| script.send(&[]).is_err());
+    }
+}
+
+#[test]
+fn frame_holds_the_largest_messages() {
+    let (_host, mut script) = host_and_script();
+    let datagram = Datagram {
+        source_qp: u32::MAX,
+        flow_label: u32::MAX,
+        payload: vec![0xff; Datagram::MAX_BYTES],
+        ..Datagram::default()
+    };
+    let frame = vec![Message::Datagram(u32::MAX, datagram); MESSAGES_PER_FRAME];
+    script.send(&frame).unwrap();
+}
+
+#[test]
+fn outbox_of_a_slow_peer_stays_bounded() {
+    let outbox = Outbox::default();
+    outbox.connect();
+    let put = |message: Message| (0..100_000).filter(|_| outbox.put(message.clone())).count();
+    assert_eq!(put(Message::Datagram(0, Datagram::default())), 4096);
+    assert_eq!(outbox.take(Duration::ZERO).unwrap().len(), 4096);
+    assert_eq!(put(Message::Change(0, Change::AddQp(2))), 16384);
+    assert!(outbox.take(Duration::ZERO).is_none());
+}
