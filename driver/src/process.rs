@@ -1,7 +1,7 @@
 //! A daemon as a child process.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::time::Instant;
 
@@ -21,7 +21,7 @@ impl DaemonProcess {
         for socket in sockets {
             wait_for("the daemon's sockets", || match daemon.0.try_wait()? {
                 Some(status) => Err(io::Error::other(format!("the daemon ended: {status}")).into()),
-                None => Ok(socket.exists().then_some(())),
+                None => Ok((socket.exists() && !is_only_bound(socket)?).then_some(())),
             })?;
         }
         Ok(daemon)
@@ -48,6 +48,17 @@ impl Drop for DaemonProcess {
     fn drop(&mut self) {
         let _ = self.stop(Signal::SIGKILL);
     }
+}
+
+/// A socket's file appears a moment before it takes connections. Trying one would pass for a VMM.
+fn is_only_bound(socket: &Path) -> io::Result<bool> {
+    /// The flags, type and state of a stream socket that neither listens nor is connected.
+    const IDLE: &str = " 00000000 0001 01 ";
+    let (table, name) = (std::fs::read("/proc/net/unix")?, socket.to_string_lossy());
+    let table = String::from_utf8_lossy(&table);
+    Ok(table
+        .lines()
+        .any(|line| line.contains(IDLE) && line.ends_with(&*name)))
 }
 
 /// Repeats `attempt` until it yields a value. `what` names that value in a timeout.
