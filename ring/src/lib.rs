@@ -14,7 +14,7 @@ mod shape;
 
 pub use cursor::{Consumer, Producer};
 pub use pages::PageList;
-pub use ram::{GuestRam, Span};
+pub use ram::{GuestRam, Span, Window};
 pub use ring::{Entry, Layout, Ring};
 pub use shape::{CqShape, QpShape, SrqShape};
 

@@ -6,9 +6,10 @@
 
 use std::marker::PhantomData;
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
-use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
+use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Error, Result};
@@ -20,6 +21,16 @@ struct Region {
     host: *mut u8,
 }
 
+const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+
+/// Guest RAM that is only a part of its mapping, as when it starts or ends within a huge page.
+#[derive(Clone, Debug)]
+pub struct Window {
+    pub address: u64,
+    pub mapping: Arc<MmapRegion>,
+    pub bytes: std::ops::Range<usize>,
+}
+
 /// One version of a guest's memory map.
 ///
 /// Objects keep guest addresses and look them up on each use, so replacing the map is all that
@@ -29,10 +40,11 @@ pub struct GuestRam {
     /// Sorted by address.
     regions: Box<[Region]>,
     memory: GuestMemoryMmap,
+    windows: Vec<Window>,
 }
 
-// SAFETY: the pointers lead into mappings that `memory` keeps alive, and which are made to be
-// shared between threads.
+// SAFETY: the pointers lead into mappings that `memory` and `windows` keep alive, and which are
+// made to be shared between threads.
 unsafe impl Send for GuestRam {}
 // SAFETY: as for `Send`; `GuestRam` itself is immutable.
 unsafe impl Sync for GuestRam {}
@@ -40,7 +52,6 @@ unsafe impl Sync for GuestRam {}
 impl GuestRam {
     /// Regions that are not both readable and writable are left out.
     pub fn new(memory: GuestMemoryMmap) -> Self {
-        const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
         let regions = memory
             .iter()
             .filter(|region| region.prot() & READ_WRITE == READ_WRITE)
@@ -50,10 +61,33 @@ impl GuestRam {
                 host: region.as_ptr(),
             })
             .collect();
-        Self { regions, memory }
+        Self {
+            regions,
+            memory,
+            windows: Vec::new(),
+        }
     }
 
-    /// The mappings, with the files behind them.
+    /// Adds RAM at addresses that are still free. A window beyond its mapping is left out too.
+    pub fn with_windows(mut self, windows: impl IntoIterator<Item = Window>) -> Self {
+        let mut regions = self.regions.into_vec();
+        for window in windows {
+            let Window { mapping, bytes, .. } = &window;
+            if mapping.prot() & READ_WRITE == READ_WRITE && bytes.end <= mapping.size() {
+                regions.push(Region {
+                    start: window.address,
+                    len: bytes.len() as u64,
+                    host: mapping.as_ptr().wrapping_add(bytes.start),
+                });
+                self.windows.push(window);
+            }
+        }
+        regions.sort_unstable_by_key(|region| region.start);
+        self.regions = regions.into();
+        self
+    }
+
+    /// The mappings, with the files behind them. Windows are not among them.
     pub fn memory(&self) -> &GuestMemoryMmap {
         &self.memory
     }

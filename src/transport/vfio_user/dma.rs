@@ -1,26 +1,35 @@
 //! The ranges of guest memory that the VMM has shared.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use pvrdma_ring::GuestRam;
+use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
+use pvrdma_ring::abi::PAGE_SIZE;
 use pvrdma_ring::abi::vfio_user::{DmaMap, DmaUnmap, Permissions, UnmapFlags};
-use vm_memory::{
-    FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion,
-    GuestRegionMmap,
-};
+use pvrdma_ring::{GuestRam, Window};
+use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 
 /// Each costs a descriptor and a mapping.
 pub(super) const MAX_RANGES: usize = 512;
 
+/// Sorted by address, and apart.
 #[derive(Default)]
-pub(super) struct Ranges(GuestMemoryMmap);
+pub(super) struct Ranges(Vec<Window>);
 
 impl Ranges {
     pub fn ram(&self) -> GuestRam {
-        GuestRam::new(self.0.clone())
+        let is_whole = |window: &&Window| window.bytes.len() == window.mapping.size();
+        let regions = self.0.iter().filter(is_whole).filter_map(|window| {
+            GuestRegionMmap::with_arc(window.mapping.clone(), GuestAddress(window.address))
+        });
+        // Sorted ranges are refused only if there are none.
+        let memory = GuestMemoryMmap::from_regions(regions.collect()).unwrap_or_default();
+        let parts = self.0.iter().filter(|window| !is_whole(window));
+        GuestRam::new(memory).with_windows(parts.cloned())
     }
 
     /// ROMs and other devices' memory come too, without a file or read-only. They are left out.
@@ -29,48 +38,71 @@ impl Ranges {
             return Ok(());
         };
         ensure!(
-            self.0.num_regions() < MAX_RANGES,
+            self.0.len() < MAX_RANGES,
             "{MAX_RANGES} ranges are mapped already"
         );
-        let file = File::from(file);
-        let metadata = file.metadata()?;
-        // Touching a mapping beyond the end of its file would kill the daemon.
-        let end = range.file_offset.checked_add(range.size);
         ensure!(
-            metadata.is_file() && end.is_some_and(|end| end <= metadata.len()),
-            "it does not lie within a regular file"
+            (range.address | range.size | range.file_offset).is_multiple_of(PAGE_SIZE),
+            "it is not made of whole pages"
         );
-        let region = GuestRegionMmap::from_range(
-            GuestAddress(range.address),
-            range.size.try_into()?,
-            Some(FileOffset::new(file, range.file_offset)),
-        )?;
-        self.0 = self.0.insert_region(Arc::new(region))?;
+        let place = self.overlapping(&addresses(range.address, range.size)?);
+        ensure!(place.is_empty(), "it overlaps another");
+        self.0.insert(place.start, open_window(range, file.into())?);
         Ok(())
     }
 
     /// Removes every range within the given one, which may not cut through any.
     pub fn unmap(&mut self, range: DmaUnmap) -> anyhow::Result<()> {
         if range.flags == UnmapFlags::ALL {
-            *self = Self::default();
+            self.0.clear();
             return Ok(());
         }
         ensure!(range.flags.is_empty(), "dirty pages are not tracked");
-        let last = range.size.checked_sub(1);
-        let last = last.and_then(|last| range.address.checked_add(last));
-        let last = last.context("it is empty, or wraps around")?;
-        let mut remaining = self.0.clone();
-        for region in self.0.iter() {
-            let (start, end) = (region.start_addr(), region.last_addr());
-            if start.0 <= last && end.0 >= range.address {
-                ensure!(
-                    start.0 >= range.address && end.0 <= last,
-                    "it is only a part of what was mapped"
-                );
-                remaining = remaining.remove_region(start, region.len())?.0;
-            }
-        }
-        self.0 = remaining;
+        let gone = addresses(range.address, range.size)?;
+        let places = self.overlapping(&gone);
+        let is_within = |window: &Window| window.address >= gone.start && end(window) <= gone.end;
+        ensure!(
+            self.0[places.clone()].iter().all(is_within),
+            "it is only a part of what was mapped"
+        );
+        self.0.drain(places);
         Ok(())
     }
+
+    fn overlapping(&self, addresses: &Range<u64>) -> Range<usize> {
+        let first = self.0.partition_point(|w| end(w) <= addresses.start);
+        first..self.0.partition_point(|w| w.address < addresses.end)
+    }
+}
+
+fn addresses(start: u64, size: u64) -> anyhow::Result<Range<u64>> {
+    let end = start.checked_add(size).filter(|_| size > 0);
+    Ok(start..end.context("it is empty, or wraps around")?)
+}
+
+fn end(window: &Window) -> u64 {
+    window.address + window.bytes.len() as u64
+}
+
+/// Huge pages can only be mapped whole, while QEMU cuts the first megabyte of RAM finely.
+fn open_window(range: DmaMap, file: File) -> anyhow::Result<Window> {
+    let metadata = file.metadata()?;
+    let wanted = addresses(range.file_offset, range.size)?;
+    // Touching a mapping beyond the end of its file would kill the daemon.
+    ensure!(
+        metadata.is_file() && wanted.end <= metadata.len(),
+        "it does not lie within a regular file"
+    );
+    let page_size = match fstatfs(&file)?.filesystem_type() {
+        HUGETLBFS_MAGIC => metadata.blksize(),
+        _ => PAGE_SIZE,
+    };
+    let start = wanted.start - wanted.start % page_size;
+    let size = wanted.end.next_multiple_of(page_size) - start;
+    let mapping = MmapRegion::from_file(FileOffset::new(file, start), size.try_into()?)?;
+    Ok(Window {
+        address: range.address,
+        mapping: Arc::new(mapping),
+        bytes: (wanted.start - start) as usize..(wanted.end - start) as usize,
+    })
 }

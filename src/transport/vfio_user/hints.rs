@@ -19,8 +19,8 @@ impl Hints {
         }
         let text = match hint {
             Hint::PostedWrites => {
-                "the VMM does not wait for register writes, so the guest's driver may fail to \
-                 start; add x-no-posted-writes=on to QEMU's vfio-user-pci device"
+                "the VMM does not wait for register writes, so the guest's driver may fail to start \
+                 or miss completions; add x-no-posted-writes=on to QEMU's vfio-user-pci device"
             }
             Hint::UnsharedRam => {
                 "the guest's RAM is not shared with the daemon; give QEMU \
