@@ -220,7 +220,7 @@ fn bad_qps(end: &mut End) -> Result<()> {
         qp_type: QpType::RC,
         ..Default::default()
     };
-    let spoilers: &[fn(&mut CreateQp)] = &[
+    let mut spoilers: Vec<fn(&mut CreateQp)> = vec![
         |qp| qp.pd_handle = UNKNOWN,
         |qp| qp.send_cq_handle = UNKNOWN,
         |qp| qp.recv_cq_handle = UNKNOWN,
@@ -235,13 +235,16 @@ fn bad_qps(end: &mut End) -> Result<()> {
         |qp| qp.sizes.max_recv_wr = 1 << 31,
         |qp| qp.sizes.max_send_sge = 59,
         |qp| qp.sizes.max_recv_sge = u32::MAX,
-        |qp| qp.sizes.max_inline_data = u32::MAX,
     ];
+    // In the stock ABI that field means nothing.
+    if end.guest().device().max_inline_data > 0 {
+        spoilers.push(|qp| qp.sizes.max_inline_data = u32::MAX);
+    }
     refuses_each(
         end,
         (Command::CREATE_QP, 1, Command::DESTROY_QP),
         good,
-        spoilers,
+        &spoilers,
     )
 }
 
