@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use log::LevelFilter;
+use pvrdma_backend::verbs::AdapterChoice;
 use pvrdmad::config::{BackendConfig, Config, DeviceConfig, SocketSource};
 use pvrdmad::device::Tuning;
 
@@ -48,7 +49,7 @@ pub struct ServeArgs {
     /// Serve one guest over vhost-user, on this inherited socket (listening or connected)
     #[arg(long, value_name = "N", conflicts_with = "device", value_parser = clap::value_parser!(RawFd).range(0..))]
     fd: Option<RawFd>,
-    /// Serve a guest; repeat for more. Optional keys: name, network, mac, transport
+    /// Serve a guest; repeat for more. Optional keys: name, network, mac, transport, host-gid
     #[arg(long, value_name = "socket=PATH[,KEY=VALUE...]")]
     device: Vec<DeviceConfig>,
     #[command(flatten)]
@@ -78,6 +79,15 @@ pub struct BackendArgs {
     /// What carries the traffic
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     backend: BackendKind,
+    /// The host's RDMA device, for --backend verbs [default: the only one]
+    #[arg(long, value_name = "NAME")]
+    ib_device: Option<String>,
+    /// Its port [default: the only one]
+    #[arg(long, value_name = "N")]
+    ib_port: Option<u8>,
+    /// The RoCE v2 GID that guests send from [default: the first IPv4 one, else IPv6]
+    #[arg(long, value_name = "N")]
+    ib_gid_index: Option<u8>,
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -85,19 +95,35 @@ enum BackendKind {
     /// Copy between the guests of this daemon
     #[default]
     Local,
+    /// Post to an RDMA device of the host
+    Verbs,
 }
 
 impl BackendArgs {
     /// The same choice, for another daemon's command line.
     pub fn to_arguments(&self) -> Vec<OsString> {
         let backend = self.backend.to_possible_value();
-        let backend = backend.map(|value| format!("--backend={}", value.get_name()).into());
-        backend.into_iter().collect()
+        let arguments = [
+            backend.map(|value| format!("--backend={}", value.get_name())),
+            (self.ib_device.as_ref()).map(|name| format!("--ib-device={name}")),
+            self.ib_port.map(|port| format!("--ib-port={port}")),
+            (self.ib_gid_index).map(|index| format!("--ib-gid-index={index}")),
+        ];
+        arguments.into_iter().flatten().map(Into::into).collect()
     }
 
     fn into_config(self) -> anyhow::Result<BackendConfig> {
+        let choice = AdapterChoice {
+            device: self.ib_device,
+            port: self.ib_port,
+            gid_index: self.ib_gid_index,
+        };
         Ok(match self.backend {
-            BackendKind::Local => BackendConfig::Local,
+            BackendKind::Local if choice == AdapterChoice::default() => BackendConfig::Local,
+            BackendKind::Local => {
+                anyhow::bail!("--ib-device, --ib-port and --ib-gid-index need --backend verbs")
+            }
+            BackendKind::Verbs => BackendConfig::Verbs(choice),
         })
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
 use std::num::NonZeroUsize;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::ValueEnum;
 use macaddr::MacAddr6;
+use pvrdma_backend::verbs::AdapterChoice;
 use serde::{Deserialize, Serialize};
 
 use crate::device::{Identity, Tuning};
@@ -40,6 +42,8 @@ pub struct DeviceConfig {
     pub network: Arc<str>,
     pub mac: Option<MacAddr6>,
     pub transport: Transport,
+    /// An address of the host that the guest may use as its own, on the verbs backend.
+    pub host_gid: Option<IpAddr>,
 }
 
 impl DeviceConfig {
@@ -62,6 +66,7 @@ impl DeviceConfig {
             network: DEFAULT_NETWORK.into(),
             mac: None,
             transport: Transport::default(),
+            host_gid: None,
         }
     }
 
@@ -101,6 +106,11 @@ fn parse_mac(text: &str) -> anyhow::Result<MacAddr6> {
         "no NIC can have that address"
     );
     Ok(mac)
+}
+
+fn parse_address(text: &str) -> anyhow::Result<IpAddr> {
+    text.parse()
+        .map_err(|_| anyhow!("write it as an IPv4 or IPv6 address"))
 }
 
 fn parse_transport(text: &str) -> anyhow::Result<Transport> {
@@ -148,8 +158,10 @@ impl FromStr for DeviceConfig {
                 "network" => parse_name(value).map(|network| device.network = network),
                 "mac" => parse_mac(value).map(|mac| device.mac = Some(mac)),
                 "transport" => parse_transport(value).map(|transport| device.transport = transport),
+                "host-gid" => parse_address(value).map(|gid| device.host_gid = Some(gid)),
                 _ => bail!(
-                    "unknown key {key:?}; the keys are socket, name, network, mac and transport"
+                    "unknown key {key:?}; the keys are socket, name, network, mac, transport and \
+                     host-gid"
                 ),
             };
             set.map_err(|fix| anyhow!("bad {key} {value:?}: {fix}"))?;
@@ -161,6 +173,7 @@ impl FromStr for DeviceConfig {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum BackendConfig {
     Local,
+    Verbs(AdapterChoice),
 }
 
 #[derive(Clone, Debug)]
@@ -184,6 +197,10 @@ impl Config {
                 names.insert(&device.name),
                 "two devices are named {}; give each its own name=",
                 device.name
+            );
+            ensure!(
+                device.host_gid.is_none() || self.backend != BackendConfig::Local,
+                "host-gid= needs --backend verbs"
             );
         }
         Ok(())

@@ -9,6 +9,7 @@ use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 use pvrdma_backend::Fabric;
 use pvrdma_backend::local::LocalFabric;
+use pvrdma_backend::verbs::{Tenant, VerbsFabric};
 
 use crate::config::{BackendConfig, Config, DeviceConfig, SocketSource};
 use crate::control::{self, ServedDevice, Status};
@@ -36,7 +37,7 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
         SocketSource::Inherited(fd) => Some(Endpoint::inherit(fd)?),
         SocketSource::Path(_) => None,
     };
-    let fabric = open_fabric(&config.backend)?;
+    let fabric = open_fabric(config)?;
     let workers = (0..config.workers.get().min(config.devices.len()))
         .map(|number| Worker::spawn(format!("worker{number}")))
         .collect::<Result<Vec<_>, _>>()
@@ -50,6 +51,7 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
         .zip(workers.iter().cycle())
         .map(seat)
         .collect();
+    seats.iter().try_for_each(|seat| seat.listen_to_backend())?;
 
     let mut jobs: Vec<(&str, Job<'_>)> = Vec::new();
     if let Some(path) = &config.control {
@@ -74,9 +76,16 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
     run_until_signal(jobs, signals)
 }
 
-fn open_fabric(backend: &BackendConfig) -> anyhow::Result<Box<dyn Fabric>> {
-    Ok(match backend {
+fn open_fabric(config: &Config) -> anyhow::Result<Box<dyn Fabric>> {
+    Ok(match &config.backend {
         BackendConfig::Local => Box::new(LocalFabric::default()),
+        BackendConfig::Verbs(choice) => {
+            let tenants = config.devices.iter().map(|device| Tenant {
+                name: device.name.clone(),
+                host_gid: device.host_gid.map(Into::into),
+            });
+            Box::new(VerbsFabric::open(choice, tenants)?)
+        }
     })
 }
 

@@ -9,12 +9,14 @@ mod mailbox;
 pub mod objects;
 mod shared;
 mod table;
+pub mod verbs;
 pub mod work;
 
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use pvrdma_ring::abi::{Gid, Mtu, PortState, QpAttrMask, QpAttributes};
+use pvrdma_ring::abi::{Gid, Mtu, PortState, QpAttrMask, QpAttributes, VERSION_MIN};
 
 pub use mailbox::Mailbox;
 pub use objects::Objects;
@@ -36,9 +38,18 @@ pub enum Error {
     NotStarted,
     #[error(transparent)]
     Memory(#[from] pvrdma_ring::Error),
+    #[error("the host cannot {action}: {cause}")]
+    Host {
+        action: &'static str,
+        cause: std::io::Error,
+    },
 }
 
 impl Error {
+    fn host(action: &'static str, cause: std::io::Error) -> Self {
+        Self::Host { action, cause }
+    }
+
     /// What the guest is told.
     pub fn errno(&self) -> u8 {
         (match self {
@@ -48,6 +59,12 @@ impl Error {
             Self::NotStarted => libc::ENODEV,
             Self::Memory(pvrdma_ring::Error::Unmapped(_)) => libc::EFAULT,
             Self::Memory(_) => libc::EINVAL,
+            Self::Host { cause, .. } => {
+                let errno = cause
+                    .raw_os_error()
+                    .filter(|errno| (1..256).contains(errno));
+                errno.unwrap_or(libc::EIO)
+            }
         }) as u8
     }
 }
@@ -75,6 +92,8 @@ pub struct Limits {
     pub atomics: bool,
     /// The most pages in one fast registration, or 0 without that feature.
     pub fast_pages: u32,
+    /// The oldest ABI version that a driver may speak.
+    pub oldest_abi: u32,
 }
 
 impl Limits {
@@ -96,6 +115,7 @@ impl Limits {
         listed_pages: 1 << 24,
         atomics: true,
         fast_pages: 128,
+        oldest_abi: VERSION_MIN,
     };
 }
 
@@ -147,6 +167,8 @@ pub enum Progress {
     Stalled(Instant),
 }
 
+pub const MAX_DESCRIPTORS: usize = 2;
+
 /// Carries out one guest's work. The device has checked every argument.
 pub trait Backend: Send {
     fn limits(&self) -> Limits;
@@ -176,6 +198,20 @@ pub trait Backend: Send {
 
     /// Works on a QP's queues, and spends the turn's budget on whatever gets done.
     fn advance(&mut self, objects: &mut Objects, qp: u32, turn: &mut Turn) -> Progress;
+
+    /// Up to [`MAX_DESCRIPTORS`] that the worker is to sleep on, the same for the backend's life.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    /// Reads descriptor number `index` until it is empty, and names the QPs that have work.
+    fn take_events(&mut self, _objects: &mut Objects, _index: usize, _watch: &mut dyn FnMut(u32)) {}
+
+    /// The device has just been frozen: nothing may touch the guest's memory once this returns.
+    fn freeze(&mut self, _objects: &mut Objects) {}
+
+    /// The guest's memory map has been replaced.
+    fn memory_changed(&mut self, _objects: &Objects) {}
 }
 
 /// A device as other devices see it.

@@ -16,6 +16,12 @@ pub(super) fn describe(limits: &Limits, guid: [u8; 8], dialect: Dialect) -> Resu
     if !(abi::VERSION_MIN..=abi::VERSION).contains(&dialect.version) {
         return Err(Error::Unsupported("this driver's ABI version"));
     }
+    if dialect.version < limits.oldest_abi {
+        return Err(Error::Invalid(
+            "the guest's driver is too old to be given the host's QP numbers; use Linux 5.5 or \
+             later in the guest, or --backend local",
+        ));
+    }
     let mut atomic_ops = AtomicOps::empty();
     atomic_ops.set(AtomicOps::all(), limits.atomics);
     let mut bmme_flags = MemoryExtensions::empty();

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use pvrdma_backend::objects::Receives;
-use pvrdma_backend::{Progress, Turn};
+use pvrdma_backend::{MAX_DESCRIPTORS, Progress, Turn};
 use pvrdma_ring::Layout;
 use pvrdma_ring::abi::KERNEL_CONTEXT;
 use pvrdma_ring::abi::extension::{Doorbell, DoorbellKind, word};
@@ -49,6 +49,9 @@ impl Device {
         }
         let mut more_doorbells = false;
         if self.kicked.load(Ordering::Relaxed) && self.kicked.swap(false, Ordering::Acquire) {
+            if self.readable.load(Ordering::Relaxed) != 0 {
+                state.take_events(self.readable.swap(0, Ordering::Relaxed), now);
+            }
             more_doorbells = state.take_doorbells(now);
             if more_doorbells {
                 self.kick();
@@ -107,6 +110,13 @@ impl State {
             KERNEL_CONTEXT => page == 0,
             _ => objects.contexts[context].doorbell_page == Some(page),
         })
+    }
+
+    fn take_events(&mut self, readable: u8, now: Instant) {
+        for index in (0..MAX_DESCRIPTORS).filter(|index| readable & 1 << index != 0) {
+            let mut watch = |qp| self.schedule.watch(qp, now);
+            (self.backend).take_events(&mut self.objects, index, &mut watch);
+        }
     }
 
     fn take_doorbells(&mut self, now: Instant) -> bool {

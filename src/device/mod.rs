@@ -12,8 +12,10 @@ mod schedule;
 mod status;
 mod watchdog;
 
+use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
 use pvrdma_backend::objects::Interrupts;
@@ -119,6 +121,8 @@ pub struct Device {
     mailbox: Arc<Mailbox>,
     /// The link may have doorbells queued.
     kicked: AtomicBool,
+    /// A bit for each of the backend's descriptors that has become readable.
+    readable: AtomicU8,
 }
 
 impl Device {
@@ -156,6 +160,7 @@ impl Device {
             state,
             mailbox,
             kicked: AtomicBool::new(false),
+            readable: AtomicU8::new(0),
         }
     }
 
@@ -188,7 +193,12 @@ impl Device {
     /// Replaces the memory map. Once this returns, nothing uses the old one but a command that
     /// is under way.
     pub fn set_memory(&self, ram: GuestRam) {
-        let old = std::mem::replace(&mut self.state.lock().objects.ram, ram);
+        let old = {
+            let state = &mut *self.state.lock();
+            let old = std::mem::replace(&mut state.objects.ram, ram);
+            state.backend.memory_changed(&state.objects);
+            old
+        };
         // Unmapping is slow, and needs no lock.
         drop(old);
     }
@@ -211,7 +221,9 @@ impl Device {
 
     /// Once this returns, the guest's memory is left alone until [`Self::thaw`].
     pub fn freeze(&self) {
-        self.state.lock().objects.frozen = true;
+        let state = &mut *self.state.lock();
+        state.objects.frozen = true;
+        state.backend.freeze(&mut state.objects);
     }
 
     pub fn thaw(&self) {
@@ -223,6 +235,22 @@ impl Device {
     pub fn kick_and_wake(&self) {
         self.kick();
         self.mailbox.wake_worker();
+    }
+
+    /// Hands `listen` each descriptor of the backend, with its index for [`Self::note_readable`].
+    pub fn for_each_descriptor(
+        &self,
+        mut listen: impl FnMut(usize, BorrowedFd<'_>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let state = self.state.lock();
+        let mut descriptors = state.backend.descriptors().into_iter().enumerate();
+        descriptors.try_for_each(|(index, descriptor)| listen(index, descriptor))
+    }
+
+    /// Notes that the backend has events, for the next [`Self::run`].
+    pub fn note_readable(&self, index: usize) {
+        self.readable.fetch_or(1 << index, Ordering::Relaxed);
+        self.kick();
     }
 
     /// Notes that the link has doorbells queued, for the next [`Self::run`].

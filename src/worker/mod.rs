@@ -23,8 +23,10 @@ const BUDGET_SHARED: u64 = 32 << 10;
 const KICK_CHECK_INTERVAL: Duration = Duration::from_micros(20);
 /// Reading the clock takes longer than a look at an empty queue.
 const EMPTY_ROUNDS_PER_CLOCK_READ: u32 = 16;
-/// The epoll token of the worker's own eventfd. All others are seat numbers.
+/// The epoll token of the worker's own eventfd. All others hold a seat's number.
 const ALARM: u64 = u64::MAX;
+/// From this bit up, a token has 0 for a kick, or 1 plus the index of a backend's descriptor.
+const SOURCE_SHIFT: u32 = 32;
 
 /// What other threads share with a worker.
 struct Desk {
@@ -74,6 +76,15 @@ impl Seat {
             self.number as u64,
         );
         Ok(self.desk.epoll.add(eventfd, event)?)
+    }
+
+    /// Gives the device a turn each time that its backend has events.
+    pub fn listen_to_backend(&self) -> io::Result<()> {
+        self.device.for_each_descriptor(|index, descriptor| {
+            let token = (index as u64 + 1) << SOURCE_SHIFT | self.number as u64;
+            let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, token);
+            Ok(self.desk.epoll.add(descriptor, event)?)
+        })
     }
 
     pub fn stop_listening(&self, eventfd: impl AsFd) -> io::Result<()> {
@@ -232,8 +243,11 @@ impl Rounds {
         };
         self.desk.asleep.store(false, SeqCst);
         for event in events[..count].iter().filter(|event| event.data() != ALARM) {
-            if let Some(seat) = self.desk.seat(event.data() as usize) {
-                seat.device.kick();
+            if let Some(seat) = self.desk.seat(event.data() as u32 as usize) {
+                match (event.data() >> SOURCE_SHIFT).checked_sub(1) {
+                    None => seat.device.kick(),
+                    Some(index) => seat.device.note_readable(index as usize),
+                }
                 self.activate(seat);
             }
         }

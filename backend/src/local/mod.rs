@@ -18,9 +18,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pvrdma_ring::abi::{EventType, Gid, Mtu, PortState, QpAttrMask, QpAttributes, QpState, QpType};
+use pvrdma_ring::abi::{Gid, Mtu, PortState, QpAttrMask, QpAttributes, QpState, QpType};
 
+pub(crate) use self::header::network_header;
 use self::requester::Requester;
+pub(crate) use self::retry::Retries;
 use self::routes::{Network, Routes};
 use crate::work::RecvWork;
 use crate::{
@@ -133,10 +135,7 @@ impl Backend for Local {
             },
             QpState::SQD if self.is_mid_message(handle) => self.send(objects, handle, turn),
             QpState::SQD => {
-                let was_draining = std::mem::take(&mut qp.attributes.sq_draining) != 0;
-                if was_draining && qp.attributes.en_sqd_async_notify != 0 {
-                    objects.raise(EventType::SQ_DRAINED, handle);
-                }
+                objects.finish_draining(handle);
                 Progress::Idle
             }
             QpState::SQE | QpState::ERR => objects.flush(handle, turn),

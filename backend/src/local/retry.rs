@@ -15,7 +15,7 @@ const ABSENT_ACK_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The state of one request's retries. Each method gives the next time to try, if any is left.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Retries {
+pub(crate) struct Retries {
     rnr_count: u8,
     rnr_due: Option<Instant>,
     unanswered_since: Option<Instant>,

@@ -57,6 +57,8 @@ pub struct Counters {
     pub bytes_received: u64,
     pub dropped_datagrams: u64,
     pub error_completions: u64,
+    /// Completions from a host device that matched no request, and were dropped.
+    pub stale_completions: u64,
     pub watchdog_warnings: u64,
 }
 

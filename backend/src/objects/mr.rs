@@ -30,7 +30,7 @@ impl Mr {
     }
 
     #[inline]
-    fn handle_of(key: u32) -> u32 {
+    pub(crate) fn handle_of(key: u32) -> u32 {
         key >> 8
     }
 

@@ -158,6 +158,15 @@ impl Objects {
         self.fail_qp(handle, Some(EventType::QP_FATAL));
     }
 
+    /// A QP in SQD has no send under way.
+    pub fn finish_draining(&mut self, handle: u32) {
+        let attributes = &mut self.qps[handle].attributes;
+        let was_draining = std::mem::take(&mut attributes.sq_draining) != 0;
+        if was_draining && attributes.en_sqd_async_notify != 0 {
+            self.raise(EventType::SQ_DRAINED, handle);
+        }
+    }
+
     /// Silently forgets a QP's work and its connection.
     pub fn reset_qp(&mut self, handle: u32) {
         self.drop_held_receive(handle);

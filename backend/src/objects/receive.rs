@@ -86,6 +86,17 @@ impl Objects {
         (queue, &self.ram)
     }
 
+    /// Has a QP get a turn when the guest next posts a receive for it. The caller must look again.
+    pub fn await_receives(&mut self, qp: u32) {
+        if let Receives::Shared(srq) = self.qps[qp].receives {
+            self.srqs[srq].queue.add_waiter(&self.mailbox, qp);
+        }
+        let (queue, ram) = self.recv_queue(qp);
+        if let Err(error) = queue.ask_for_doorbell(ram) {
+            self.break_qp(qp, error);
+        }
+    }
+
     /// The PD in which the keys of a QP's receives must lie.
     #[inline]
     pub fn recv_pd(&self, qp: u32) -> u32 {

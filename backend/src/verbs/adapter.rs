@@ -1,0 +1,216 @@
+//! Choosing the host's device, port and address, and what guests may have of it.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use pvrdma_ring::abi::{Gid, Mtu, QpSizes, QpType, VERSION_QP_HANDLE};
+
+use super::host::{self, Channel, Context, Cq, DeviceLimits, GidEntry, Pd, Qp, QpRequest};
+use crate::Limits;
+
+/// Which port of which host device to use. What is left out must be beyond doubt.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AdapterChoice {
+    pub device: Option<String>,
+    pub port: Option<u8>,
+    pub gid_index: Option<u8>,
+}
+
+/// Why the backend cannot start.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("libibverbs.so.1 cannot be loaded; install libibverbs1 and ibverbs-providers")]
+    NoLibrary,
+    #[error(
+        "this host has no RDMA device; load its driver and install ibverbs-providers, or add \
+         one with `rdma link add rxe0 type rxe netdev NIC`"
+    )]
+    NoDevice,
+    #[error("this host has several RDMA devices; choose one of {0:?} with --ib-device")]
+    SeveralDevices(Vec<String>),
+    #[error("there is no RDMA device {0:?}; choose one of {1:?} with --ib-device")]
+    UnknownDevice(String, Vec<String>),
+    #[error("{0} has {1} port(s); choose one with --ib-port, counting from 1")]
+    WhichPort(String, u8),
+    #[error("{0} is not an Ethernet port; choose a RoCE device with --ib-device")]
+    NotRoce(String),
+    #[error("{0} is down; bring its network interface up, or choose another with --ib-device")]
+    PortDown(String),
+    #[error("{0} has no RoCE v2 GID; give its network interface an IP address")]
+    NoGid(String),
+    #[error("{0} has no RoCE v2 GID at index {1}; `ibv_devinfo -v` lists those for --ib-gid-index")]
+    BadGidIndex(String, u8),
+    #[error("{0} has no GID {1}; add that address to its network interface, or change host-gid=")]
+    NoSuchGid(String, Gid),
+    #[error("host-gid={0} is in use already; grant an address that nothing else has")]
+    GidTaken(Gid),
+    #[error("cannot use {0}; check access to /dev/infiniband, and RLIMIT_MEMLOCK")]
+    Unusable(String, #[source] io::Error),
+}
+
+pub(super) struct Adapter {
+    pub device: String,
+    pub port: u8,
+    /// The address that guests share.
+    pub gid: Gid,
+    /// All of the port's addresses, as they were at the start.
+    pub gids: Vec<Gid>,
+    pub mtu: Mtu,
+    pub limits: Limits,
+    /// The most entries in one host CQ.
+    pub cq_depth: u32,
+}
+
+impl Adapter {
+    pub fn open(choice: &AdapterChoice) -> Result<Self, OpenError> {
+        let device = choose_device(choice.device.as_deref(), host::device_names())?;
+        let unusable = |error| OpenError::Unusable(device.clone(), error);
+        let context = Context::open(&device).map_err(unusable)?;
+        let found = context.limits().map_err(unusable)?;
+        let port = match (choice.port, found.ports) {
+            (None, 1) => 1,
+            (Some(port), ports) if (1..=ports).contains(&port) => port,
+            (_, ports) => return Err(OpenError::WhichPort(device, ports)),
+        };
+        let name = format!("{device} port {port}");
+        let status = context.port(port).map_err(unusable)?;
+        if !status.is_ethernet {
+            return Err(OpenError::NotRoce(name));
+        } else if !status.is_active {
+            return Err(OpenError::PortDown(name));
+        }
+        let entries = context.gids(port).map_err(unusable)?;
+        let gid = choose_gid(&entries, choice.gid_index, name)?;
+        let inline_bytes = probe_inline(&context).map_err(unusable)?;
+        Ok(Self {
+            port,
+            gid,
+            gids: entries.iter().map(|entry| entry.gid).collect(),
+            mtu: status.mtu,
+            limits: limits(&found, inline_bytes, status.message_bytes),
+            cq_depth: found.cq_depth,
+            device,
+        })
+    }
+}
+
+fn choose_device(
+    wanted: Option<&str>,
+    names: io::Result<Vec<String>>,
+) -> Result<String, OpenError> {
+    let mut names = match names {
+        Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+            return Err(OpenError::NoLibrary);
+        }
+        Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Vec::new(),
+        names => names.map_err(|error| OpenError::Unusable("RDMA devices".into(), error))?,
+    };
+    match (wanted, names.len()) {
+        (_, 0) => Err(OpenError::NoDevice),
+        (None, 1) => Ok(names.remove(0)),
+        (None, _) => Err(OpenError::SeveralDevices(names)),
+        (Some(name), _) if names.iter().any(|other| other == name) => Ok(name.into()),
+        (Some(name), _) => Err(OpenError::UnknownDevice(name.into(), names)),
+    }
+}
+
+/// The first IPv4 address, or else the first that can be routed, or else the first.
+fn choose_gid(entries: &[GidEntry], index: Option<u8>, port: String) -> Result<Gid, OpenError> {
+    let rank = |entry: &&GidEntry| match entry.gid.ip() {
+        IpAddr::V4(_) => 0,
+        IpAddr::V6(address) => 1 + u8::from(address.is_unicast_link_local()),
+    };
+    match index {
+        Some(index) => (entries.iter().find(|entry| entry.index == index))
+            .ok_or(OpenError::BadGidIndex(port, index)),
+        None => (entries.iter().min_by_key(rank)).ok_or(OpenError::NoGid(port)),
+    }
+    .map(|entry| entry.gid)
+}
+
+/// Verbs has no query for the most inline data, so this tries what fills each size of WQE.
+fn probe_inline(context: &Arc<Context>) -> io::Result<u32> {
+    let (pd, cq) = (Pd::new(context)?, Cq::new(&Channel::new(context)?, 2, 0)?);
+    let attempt = |max_inline_data| {
+        let request = QpRequest {
+            kind: QpType::RC,
+            pd: pd.clone(),
+            send_cq: cq.clone(),
+            recv_cq: cq.clone(),
+            srq: None,
+            sizes: QpSizes {
+                max_send_wr: 1,
+                max_recv_wr: 1,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data,
+            },
+        };
+        Qp::new(request).map(|_| max_inline_data)
+    };
+    let mut sizes = [Limits::DEVICE.inline_bytes, 176, 48].into_iter();
+    sizes
+        .find_map(|bytes| attempt(bytes).ok())
+        .map_or_else(|| attempt(0), Ok)
+}
+
+fn limits(host: &DeviceLimits, inline_bytes: u32, message_bytes: u32) -> Limits {
+    let ours = Limits::DEVICE;
+    let depth = |most: u32| most.checked_ilog2().map_or(0, |log| 1 << log);
+    // A QP's two queues share a host CQ, and its receives can do with one entry less.
+    let half_a_cq = host.cq_depth.div_ceil(2);
+    Limits {
+        pds: ours.pds.min(host.pds),
+        mrs: ours.mrs.min(host.mrs),
+        srqs: ours.srqs.min(host.srqs),
+        qps: ours.qps.min(host.qps).min(host.cqs),
+        queue_depth: depth(ours.queue_depth.min(host.queue_depth).min(half_a_cq)),
+        srq_depth: depth(ours.srq_depth.min(host.srq_depth).min(host.cq_depth)),
+        sges: ours.sges.min(host.sges),
+        inline_bytes,
+        outstanding_reads: host.outstanding_reads.min(ours.outstanding_reads.into()) as u8,
+        message_bytes: ours.message_bytes.min(message_bytes),
+        atomics: host.atomics,
+        fast_pages: 0,
+        oldest_abi: VERSION_QP_HANDLE,
+        ..ours
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_is_chosen_only_beyond_doubt() {
+        let choose = |wanted, names: &[&str]| {
+            let names = names.iter().map(ToString::to_string).collect();
+            choose_device(wanted, Ok(names)).unwrap_or_else(|error| error.to_string())
+        };
+        assert_eq!(choose(None, &["a"]), "a");
+        assert_eq!(choose(Some("b"), &["a", "b"]), "b");
+        assert!(choose(None, &["a", "b"]).contains(r#"one of ["a", "b"] with --ib-device"#));
+        assert!(choose(Some("c"), &["a"]).contains(r#"no RDMA device "c""#));
+        assert!(choose(Some("c"), &[]).contains("rdma link add"));
+        let missing = choose_device(None, Err(io::Error::from_raw_os_error(libc::EOPNOTSUPP)));
+        assert!(matches!(missing, Err(OpenError::NoLibrary)));
+    }
+
+    #[test]
+    fn the_address_that_reaches_furthest_is_preferred() {
+        let addresses = ["fe80::1", "2001:db8::1", "192.0.2.1", "192.0.2.2"];
+        let entries: Vec<_> = (0..)
+            .zip(addresses)
+            .map(|(index, text)| GidEntry {
+                index,
+                gid: text.parse::<IpAddr>().unwrap().into(),
+            })
+            .collect();
+        let choose = |count, index| choose_gid(&entries[..count], index, String::new()).ok();
+        assert_eq!(choose(4, None), Some(entries[2].gid));
+        assert_eq!(choose(2, None), Some(entries[1].gid));
+        assert_eq!(choose(4, Some(0)), Some(entries[0].gid));
+        assert_eq!((choose(4, Some(4)), choose(0, None)), (None, None));
+    }
+}

@@ -1,0 +1,172 @@
+//! From guests' addresses to the hosts' and back, and who may reach whom.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, Weak};
+
+use pvrdma_ring::abi::{AddressVector, GRH_SIZE, GSI_QPN, Gid};
+
+use super::adapter::Adapter;
+use super::host::{self, Context};
+use super::neighbours::{Neighbour, Neighbours};
+use crate::link::{Member, Route, Source};
+use crate::local::network_header;
+use crate::{Objects, Peer};
+
+const MULTICAST_QPN: u32 = 0xff_ffff;
+/// Where an IPv4 header starts, within the room for a network header.
+const IPV4_AT: usize = 20;
+
+/// What a guest's destination comes to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reach {
+    /// The QP may be sent to, at this host.
+    Open(Gid),
+    /// Another daemon's guest has the address, and word of its QP may be on its way.
+    Awaited(Gid),
+    NoQp,
+    NoAddress,
+}
+
+pub(super) struct Addresses {
+    pub member: Member,
+    /// The host's address that this device sends from.
+    pub own: Gid,
+    pub is_granted: bool,
+    pub adapter: Arc<Adapter>,
+    pub context: Arc<Context>,
+    pub neighbours: Arc<Neighbours>,
+    pub device: Weak<Peer>,
+}
+
+impl Addresses {
+    #[inline]
+    pub fn reach(&mut self, source: Option<Gid>, destination: Gid, qp: u32) -> Reach {
+        let Some(source) = source.filter(|&source| self.member.owns(source)) else {
+            return Reach::NoAddress;
+        };
+        match self.member.route(destination, qp) {
+            Route::Qp(host) => Reach::Open(host),
+            Route::NoQp(host) if self.adapter.gids.contains(&host) => Reach::NoQp,
+            Route::NoQp(host) => Reach::Awaited(host),
+            Route::Unowned if self.is_granted && source == self.own => {
+                self.reach_native(destination, qp)
+            }
+            Route::Unowned => Reach::NoAddress,
+        }
+    }
+
+    /// A host's address leads to its own programs only: never to its guests, nor to its QP1.
+    fn reach_native(&mut self, host: Gid, qp: u32) -> Reach {
+        let is_a_guests = match self.adapter.gids.contains(&host) {
+            true => self.neighbours.read().contains_key(&qp),
+            false => !matches!(self.member.source(host, qp), Source::Unknown),
+        };
+        if is_a_guests || qp <= GSI_QPN || qp == MULTICAST_QPN || host.ip().is_multicast() {
+            Reach::NoQp
+        } else {
+            Reach::Open(host)
+        }
+    }
+
+    pub fn neighbour(&self, host: Gid, qp: u32) -> Option<Arc<Neighbour>> {
+        let all = self.neighbours.read();
+        all.get(&qp).filter(|found| found.host_gid == host).cloned()
+    }
+
+    /// The host renumbers its GIDs as addresses come and go, so ours is looked up each time.
+    pub fn route_to(&self, host: Gid, traffic_class: u8) -> io::Result<host::Route> {
+        let port = self.adapter.port;
+        let mut entries = (0..=u8::MAX).filter_map(|index| self.context.gid(port, index));
+        let source = entries.find(|entry| entry.gid == self.own);
+        Ok(host::Route {
+            port,
+            source_index: source.ok_or(io::ErrorKind::AddrNotAvailable)?.index,
+            destination: host,
+            traffic_class,
+            flow_label: 0,
+        })
+    }
+
+    /// Puts guests' addresses into a received header. False if the sender is of another network.
+    pub fn restore(
+        &mut self,
+        objects: &Objects,
+        header: &mut [u8; GRH_SIZE],
+        source_qp: u32,
+        payload: u16,
+    ) -> bool {
+        let (host, traffic_class, hop_limit) = sender_of(header, self.own.ip().is_ipv4());
+        let source = match self.member.source(host, source_qp) {
+            Source::Guest(gid) => gid,
+            Source::Foreign => return false,
+            Source::Unknown => return true,
+        };
+        let bound = objects.gids.iter().flatten().copied();
+        let owned = bound.filter(|&gid| self.member.owns(gid));
+        let address = AddressVector {
+            dgid: nearest(owned, source).unwrap_or(self.own),
+            class_and_flow: u32::from(traffic_class) << 20,
+            hop_limit,
+            ..AddressVector::default()
+        };
+        *header = network_header(objects.gid_type, source, &address, payload);
+        true
+    }
+}
+
+/// The source, traffic class and hop limit in a RoCE v2 header.
+fn sender_of(header: &[u8; GRH_SIZE], is_ipv4: bool) -> (Gid, u8, u8) {
+    if is_ipv4 {
+        let ip = &header[IPV4_AT..];
+        let source = Ipv4Addr::new(ip[12], ip[13], ip[14], ip[15]);
+        (IpAddr::V4(source).into(), ip[1], ip[8])
+    } else {
+        let source = Gid(std::array::from_fn(|index| header[8 + index]));
+        (source, header[0] << 4 | header[1] >> 4, header[7])
+    }
+}
+
+/// The wire does not say which of a guest's addresses was meant, so this takes the first of those
+/// that share most of a subnet with the sender's.
+fn nearest(candidates: impl Iterator<Item = Gid>, source: Gid) -> Option<Gid> {
+    let is_ipv4 = source.ip().is_ipv4();
+    let host_bits = if is_ipv4 { 8 } else { 64 };
+    candidates.min_by_key(|gid| {
+        let difference = (u128::from_be_bytes(gid.0) ^ u128::from_be_bytes(source.0)) >> host_bits;
+        (gid.ip().is_ipv4() != is_ipv4, difference.checked_ilog2())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use pvrdma_ring::abi::GidType;
+
+    use super::*;
+
+    fn gid(text: &str) -> Gid {
+        text.parse::<IpAddr>().unwrap().into()
+    }
+
+    #[test]
+    fn the_sender_is_read_from_either_kind_of_header() {
+        for (from, to) in [("192.0.2.1", "192.0.2.2"), ("2001:db8::1", "2001:db8::2")] {
+            let address = AddressVector {
+                dgid: gid(to),
+                class_and_flow: 0xa5 << 20 | 0xf_ffff,
+                hop_limit: 9,
+                ..AddressVector::default()
+            };
+            let header = network_header(GidType::ROCE_V2, gid(from), &address, 8);
+            assert_eq!(sender_of(&header, from.contains('.')), (gid(from), 0xa5, 9));
+        }
+    }
+
+    #[test]
+    fn the_destination_is_taken_from_the_senders_subnet() {
+        let own = ["fe80::2", "10.0.0.2", "192.0.2.2", "2001:db8::2"].map(gid);
+        for (source, index) in [("fe80::1", 0), ("192.0.2.1", 2), ("2001:db9::1", 3)] {
+            assert_eq!(nearest(own.into_iter(), gid(source)), Some(own[index]));
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! What the devices of one daemon share.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::sync::Arc;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use parking_lot::Mutex;
+use pvrdma_ring::abi::Gid;
+
+use super::Verbs;
+use super::adapter::{Adapter, AdapterChoice, OpenError};
+use super::addresses::Addresses;
+use super::host::{Channel, Context};
+use super::memory::Memory;
+use super::neighbours::Neighbours;
+use crate::link::Directory;
+use crate::{Attachment, Backend, Fabric};
+
+/// A device that is to be attached.
+pub struct Tenant {
+    pub name: Arc<str>,
+    /// One of the host's addresses that it may use as its own, towards any RoCE peer.
+    pub host_gid: Option<Gid>,
+}
+
+/// Each device has a host context of its own, so its events concern it alone.
+struct Opened {
+    context: Arc<Context>,
+    channel: Arc<Channel>,
+    memory: Memory,
+    granted: Option<Gid>,
+}
+
+impl Opened {
+    fn new(adapter: &Adapter, granted: Option<Gid>) -> io::Result<Self> {
+        let context = Context::open(&adapter.device)?;
+        Ok(Self {
+            channel: Channel::new(&context)?,
+            memory: Memory::new(&context)?,
+            context,
+            granted,
+        })
+    }
+}
+
+pub struct VerbsFabric {
+    adapter: Arc<Adapter>,
+    directory: Arc<Directory>,
+    neighbours: Arc<Neighbours>,
+    opened: Mutex<HashMap<Arc<str>, Opened>>,
+}
+
+impl VerbsFabric {
+    /// Opens the host's device for each of `tenants`. Only they can be attached, each once.
+    pub fn open(
+        choice: &AdapterChoice,
+        tenants: impl IntoIterator<Item = Tenant>,
+    ) -> Result<Self, OpenError> {
+        // If this fails, the registration that meets the limit says so.
+        let _ = getrlimit(Resource::RLIMIT_MEMLOCK)
+            .and_then(|(_, most)| setrlimit(Resource::RLIMIT_MEMLOCK, most, most));
+        let adapter = Adapter::open(choice)?;
+        let (mut opened, mut taken) = (HashMap::new(), HashSet::new());
+        for Tenant { name, host_gid } in tenants {
+            if let Some(gid) = host_gid {
+                if !adapter.gids.contains(&gid) {
+                    return Err(OpenError::NoSuchGid(adapter.device, gid));
+                } else if !taken.insert(gid) {
+                    return Err(OpenError::GidTaken(gid));
+                }
+            }
+            let unusable = |error| OpenError::Unusable(adapter.device.clone(), error);
+            opened.insert(name, Opened::new(&adapter, host_gid).map_err(unusable)?);
+        }
+        let Adapter {
+            device, port, gid, ..
+        } = &adapter;
+        log::info!("guests send through {device} port {port}, as {gid}");
+        Ok(Self {
+            adapter: Arc::new(adapter),
+            directory: Arc::default(),
+            neighbours: Arc::default(),
+            opened: Mutex::new(opened),
+        })
+    }
+
+    pub fn directory(&self) -> &Arc<Directory> {
+        &self.directory
+    }
+
+    /// The host's address that guests send from, unless they were granted another.
+    pub fn host_gid(&self) -> Gid {
+        self.adapter.gid
+    }
+}
+
+impl Fabric for VerbsFabric {
+    fn attach(&self, attachment: Attachment) -> Box<dyn Backend> {
+        let opened = self.opened.lock().remove(&attachment.name);
+        let opened = opened.expect("a device that the fabric was opened for");
+        let own = opened.granted.unwrap_or(self.adapter.gid);
+        let mailbox = attachment.mailbox;
+        let wake = move || mailbox.post(pvrdma_ring::abi::GSI_QPN);
+        let member = (self.directory).join(attachment.name, &attachment.network, own, wake);
+        let addresses = Addresses {
+            member,
+            own,
+            is_granted: opened.granted.is_some(),
+            adapter: self.adapter.clone(),
+            context: opened.context,
+            neighbours: self.neighbours.clone(),
+            device: attachment.device,
+        };
+        Box::new(Verbs::new(opened.channel, opened.memory, addresses))
+    }
+}

@@ -1,0 +1,264 @@
+//! Work requests posted as lists, and completions polled in batches. The buffers are reused.
+//!
+//! The device checks every address against a key, so only inline data is ever read by pointer.
+
+use std::io;
+use std::mem::zeroed;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use pvrdma_ring::Span;
+use pvrdma_ring::abi::{
+    AtomicOperands, Cqe, CqeFlags, CqeOpcode, Opcode, RdmaOperands, SendFlags, SendHeader, Sge,
+    Status,
+};
+use rdma_mummy_sys as sys;
+
+use super::{Ah, Cq, Qp, Srq, check};
+
+const POLL_BATCH: usize = 32;
+
+fn host_sge(sge: Sge) -> sys::ibv_sge {
+    sys::ibv_sge {
+        addr: sge.addr,
+        length: sge.length,
+        lkey: sge.lkey,
+    }
+}
+
+/// Where a datagram goes.
+pub struct Target {
+    pub ah: Arc<Ah>,
+    pub qp: u32,
+    pub qkey: u32,
+}
+
+#[derive(Default)]
+pub struct SendList {
+    requests: Vec<sys::ibv_send_wr>,
+    sges: Vec<sys::ibv_sge>,
+    inline: Vec<u8>,
+    /// Keeps what `requests` point to alive.
+    handles: Vec<Arc<Ah>>,
+}
+
+// SAFETY: its pointers are to its own buffers and to address handles that it holds.
+unsafe impl Send for SendList {}
+
+impl SendList {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    /// Adds a request that has the opcode, operands and flags of `header`, and no payload yet.
+    #[inline]
+    pub fn push(&mut self, id: u64, header: &SendHeader, target: Option<&Target>) {
+        // SAFETY: the structure holds only integers and raw pointers.
+        let mut request: sys::ibv_send_wr = unsafe { zeroed() };
+        request.wr_id = id;
+        request.opcode = header.opcode.0;
+        request.send_flags = (header.send_flags & (SendFlags::FENCE | SendFlags::SOLICITED)).bits();
+        request.imm_data_invalidated_rkey_union.imm_data = header.immediate;
+        match (target, header.opcode) {
+            (Some(target), _) => {
+                request.send_flags &= !SendFlags::FENCE.bits();
+                request.wr.ud = sys::ud_t {
+                    ah: target.ah.raw.get(),
+                    remote_qpn: target.qp,
+                    remote_qkey: target.qkey,
+                };
+                self.handles.push(target.ah.clone());
+            }
+            (None, Opcode::COMPARE_SWAP | Opcode::FETCH_ADD) => {
+                let operands: AtomicOperands = header.operands.get();
+                request.wr.atomic = sys::atomic_t {
+                    remote_addr: operands.remote_addr,
+                    compare_add: operands.compare_add,
+                    swap: operands.swap,
+                    rkey: operands.rkey,
+                };
+            }
+            (None, Opcode::WRITE | Opcode::WRITE_WITH_IMM | Opcode::READ) => {
+                let RdmaOperands {
+                    remote_addr, rkey, ..
+                } = header.operands.get();
+                request.wr.rdma = sys::rdma_t { remote_addr, rkey };
+            }
+            (None, _) => {}
+        }
+        self.requests.push(request);
+    }
+
+    /// Gives the last request its scatter list.
+    #[inline]
+    pub fn set_sges(&mut self, sges: &[Sge]) {
+        if let Some(request) = self.requests.last_mut().filter(|last| last.num_sge == 0) {
+            request.num_sge = sges.len() as i32;
+            self.sges.extend(sges.iter().copied().map(host_sge));
+        }
+    }
+
+    /// Gives the last request a copy of `bytes` to carry inline.
+    #[inline]
+    pub fn set_inline(&mut self, bytes: Span<'_>) {
+        let request = self.requests.last_mut();
+        if let Some(request) = request.filter(|last| last.num_sge == 0 && !bytes.is_empty()) {
+            let at = self.inline.len();
+            self.inline.resize(at + bytes.len(), 0);
+            Span::from(&mut self.inline[at..]).copy_from(bytes);
+            request.num_sge = 1;
+            request.send_flags |= SendFlags::INLINE.bits();
+            self.sges.push(sys::ibv_sge {
+                addr: at as u64,
+                length: bytes.len() as u32,
+                lkey: 0,
+            });
+        }
+    }
+
+    /// Has the last request complete even when it succeeds.
+    #[inline]
+    pub fn signal(&mut self) {
+        if let Some(request) = self.requests.last_mut() {
+            request.send_flags |= SendFlags::SIGNALLED.bits();
+        }
+    }
+
+    /// Posts the list, and empties it. After an error, any number of them may have been posted.
+    #[inline]
+    pub fn post(&mut self, qp: &Qp) -> io::Result<()> {
+        let (first, count) = (self.requests.as_mut_ptr(), self.requests.len());
+        let (mut sge, mut bad) = (self.sges.as_mut_ptr(), null_mut());
+        if count == 0 {
+            return Ok(());
+        }
+        // SAFETY: each request has added `num_sge` SGEs, in order, and an inline one its bytes.
+        // The library is done with all of them when it returns.
+        let code = unsafe {
+            for index in 0..count {
+                let request = first.add(index);
+                if index + 1 < count {
+                    (*request).next = request.add(1);
+                }
+                if (*request).send_flags & SendFlags::INLINE.bits() != 0 {
+                    (*sge).addr += self.inline.as_ptr().expose_provenance() as u64;
+                }
+                (*request).sg_list = sge;
+                sge = sge.add((*request).num_sge as usize);
+            }
+            sys::ibv_post_send(qp.raw.get(), first, &raw mut bad)
+        };
+        let result = check(code);
+        self.requests.clear();
+        self.sges.clear();
+        self.inline.clear();
+        self.handles.clear();
+        result
+    }
+}
+
+#[derive(Default)]
+pub struct RecvList {
+    requests: Vec<sys::ibv_recv_wr>,
+    sges: Vec<sys::ibv_sge>,
+}
+
+// SAFETY: its pointers are to its own buffers.
+unsafe impl Send for RecvList {}
+
+impl RecvList {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.requests.len()
+    }
+
+    #[inline]
+    pub fn push(&mut self, id: u64, sges: impl Iterator<Item = Sge>) {
+        let before = self.sges.len();
+        self.sges.extend(sges.map(host_sge));
+        self.requests.push(sys::ibv_recv_wr {
+            wr_id: id,
+            next: null_mut(),
+            sg_list: null_mut(),
+            num_sge: (self.sges.len() - before) as i32,
+        });
+    }
+
+    /// Posts the list to `srq`, or without one to `qp`, and empties it.
+    #[inline]
+    pub fn post(&mut self, qp: &Qp, srq: Option<&Srq>) -> io::Result<()> {
+        let (first, count) = (self.requests.as_mut_ptr(), self.requests.len());
+        let (mut sge, mut bad) = (self.sges.as_mut_ptr(), null_mut());
+        if count == 0 {
+            return Ok(());
+        }
+        // SAFETY: each request has added `num_sge` SGEs, in order. The library is done with all
+        // of them when it returns.
+        let code = unsafe {
+            for index in 0..count {
+                let request = first.add(index);
+                if index + 1 < count {
+                    (*request).next = request.add(1);
+                }
+                (*request).sg_list = sge;
+                sge = sge.add((*request).num_sge as usize);
+            }
+            match srq {
+                Some(srq) => sys::ibv_post_srq_recv(srq.raw.get(), first, &raw mut bad),
+                None => sys::ibv_post_recv(qp.raw.get(), first, &raw mut bad),
+            }
+        };
+        let result = check(code);
+        self.requests.clear();
+        self.sges.clear();
+        result
+    }
+}
+
+pub struct Completions(Box<[sys::ibv_wc; POLL_BATCH]>);
+
+impl Default for Completions {
+    fn default() -> Self {
+        // SAFETY: the structure holds only integers.
+        Self(Box::new(unsafe { zeroed() }))
+    }
+}
+
+impl Completions {
+    /// Polls one batch, and returns its length for [`Self::get`].
+    #[inline]
+    pub fn poll(&mut self, cq: &Cq) -> io::Result<usize> {
+        // SAFETY: the CQ is alive, and there is room for so many.
+        let count =
+            unsafe { sys::ibv_poll_cq(cq.raw.get(), POLL_BATCH as i32, self.0.as_mut_ptr()) };
+        usize::try_from(count).map_err(|_| io::Error::other("the CQ cannot be polled"))
+    }
+
+    /// Only the id, the status and the QP mean anything in a failed completion.
+    #[inline]
+    pub fn get(&self, index: usize) -> Cqe {
+        let found = &self.0[index];
+        let failed = Cqe {
+            wr_id: found.wr_id,
+            status: Status(found.status),
+            qp_number: found.qp_num,
+            opcode: CqeOpcode::RECV,
+            ..Cqe::default()
+        };
+        if failed.status != Status::SUCCESS {
+            return failed;
+        }
+        let wc_flags = CqeFlags(found.wc_flags) & (CqeFlags::GRH | CqeFlags::IMMEDIATE);
+        // SAFETY: both members are one 32-bit integer.
+        let immediate = unsafe { found.imm_data_invalidated_rkey_union.imm_data };
+        Cqe {
+            opcode: CqeOpcode(found.opcode),
+            byte_len: found.byte_len,
+            immediate: immediate * u32::from(wc_flags.contains(CqeFlags::IMMEDIATE)),
+            src_qp: found.src_qp,
+            wc_flags,
+            ..failed
+        }
+    }
+}

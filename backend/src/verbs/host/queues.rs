@@ -1,0 +1,298 @@
+//! The host's objects.
+
+use std::io;
+use std::mem::zeroed;
+use std::os::fd::BorrowedFd;
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::Arc;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use pvrdma_ring::abi::{Access, Gid, QpAttrMask, QpAttributes, QpSizes, QpState, QpType};
+use rdma_mummy_sys as sys;
+
+use super::{Context, Raw, Stitched, check, note_destroyed};
+
+/// Guests' own hop limits are for their network, not the hosts'.
+const HOP_LIMIT: u8 = 64;
+
+macro_rules! destroyed_by {
+    ($($object:ident => $destroy:ident,)*) => {$(
+        impl Drop for $object {
+            fn drop(&mut self) {
+                // SAFETY: the object is ours, and all that depends on it holds it, so is gone.
+                note_destroyed(stringify!($object), unsafe { sys::$destroy(self.raw.get()) });
+            }
+        }
+    )*};
+}
+
+destroyed_by! {
+    Channel => ibv_destroy_comp_channel,
+    Pd => ibv_dealloc_pd,
+    Mr => ibv_dereg_mr,
+    Ah => ibv_destroy_ah,
+    Cq => ibv_destroy_cq,
+    Srq => ibv_destroy_srq,
+    Qp => ibv_destroy_qp,
+}
+
+/// Where armed CQs report.
+pub struct Channel {
+    raw: Raw<sys::ibv_comp_channel>,
+    context: Arc<Context>,
+}
+
+impl Channel {
+    pub fn new(context: &Arc<Context>) -> io::Result<Arc<Self>> {
+        let channel = Self {
+            // SAFETY: the context is open.
+            raw: Raw::new(unsafe { sys::ibv_create_comp_channel(context.0.get()) })?,
+            context: context.clone(),
+        };
+        fcntl(channel.fd(), FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        Ok(Arc::new(channel))
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the channel keeps the descriptor open.
+        unsafe { BorrowedFd::borrow_raw((*self.raw.get()).fd) }
+    }
+
+    /// The token of a CQ that has fired.
+    pub fn next_event(&self) -> Option<usize> {
+        let (mut cq, mut token) = (null_mut(), null_mut());
+        // SAFETY: a CQ cannot be destroyed until its event is acknowledged.
+        unsafe {
+            let code = sys::ibv_get_cq_event(self.raw.get(), &raw mut cq, &raw mut token);
+            check(code).ok()?;
+            sys::ibv_ack_cq_events(cq, 1);
+        }
+        Some(token.addr())
+    }
+}
+
+pub struct Pd {
+    raw: Raw<sys::ibv_pd>,
+    _context: Arc<Context>,
+}
+
+impl Pd {
+    pub fn new(context: &Arc<Context>) -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            // SAFETY: the context is open.
+            raw: Raw::new(unsafe { sys::ibv_alloc_pd(context.0.get()) })?,
+            _context: context.clone(),
+        }))
+    }
+}
+
+pub struct Mr {
+    raw: Raw<sys::ibv_mr>,
+    pub lkey: u32,
+    pub rkey: u32,
+    _pd: Arc<Pd>,
+}
+
+impl Mr {
+    /// Pins `bytes`, and makes them appear at `iova`. The pins outlive the mapping.
+    pub fn new(pd: &Arc<Pd>, bytes: &Stitched<'_>, iova: u64, access: Access) -> io::Result<Self> {
+        let (start, len, access) = (bytes.start().cast(), bytes.len(), access.bits() as i32);
+        // SAFETY: the bytes are mapped, and no reference ever points into them.
+        unsafe {
+            let raw = Raw::new(sys::ibv_reg_mr_iova(pd.raw.get(), start, len, iova, access))?;
+            Ok(Self {
+                lkey: (*raw.get()).lkey,
+                rkey: (*raw.get()).rkey,
+                raw,
+                _pd: pd.clone(),
+            })
+        }
+    }
+}
+
+/// A way to another port, in the host's addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Route {
+    pub port: u8,
+    pub source_index: u8,
+    pub destination: Gid,
+    pub traffic_class: u8,
+    pub flow_label: u32,
+}
+
+impl Route {
+    fn attributes(&self) -> sys::ibv_ah_attr {
+        sys::ibv_ah_attr {
+            grh: sys::ibv_global_route {
+                dgid: sys::ibv_gid {
+                    raw: self.destination.0,
+                },
+                flow_label: self.flow_label & 0xf_ffff,
+                sgid_index: self.source_index,
+                hop_limit: HOP_LIMIT,
+                traffic_class: self.traffic_class,
+            },
+            dlid: 0,
+            sl: 0,
+            src_path_bits: 0,
+            static_rate: 0,
+            is_global: 1,
+            port_num: self.port,
+        }
+    }
+}
+
+pub struct Ah {
+    pub(super) raw: Raw<sys::ibv_ah>,
+    _pd: Arc<Pd>,
+}
+
+impl Ah {
+    pub fn new(pd: &Arc<Pd>, route: &Route) -> io::Result<Arc<Self>> {
+        let mut attributes = route.attributes();
+        Ok(Arc::new(Self {
+            // SAFETY: the PD is alive, and the attributes are only read.
+            raw: Raw::new(unsafe { sys::ibv_create_ah(pd.raw.get(), &raw mut attributes) })?,
+            _pd: pd.clone(),
+        }))
+    }
+}
+
+pub struct Cq {
+    pub(super) raw: Raw<sys::ibv_cq>,
+    _channel: Arc<Channel>,
+}
+
+impl Cq {
+    /// Its events carry `token`.
+    pub fn new(channel: &Arc<Channel>, entries: u32, token: usize) -> io::Result<Arc<Self>> {
+        let (context, token) = (channel.context.0.get(), without_provenance_mut(token));
+        // SAFETY: the context and the channel are alive, and the token is never followed.
+        let cq =
+            unsafe { sys::ibv_create_cq(context, entries as i32, token, channel.raw.get(), 0) };
+        Ok(Arc::new(Self {
+            raw: Raw::new(cq)?,
+            _channel: channel.clone(),
+        }))
+    }
+
+    /// Asks for one event, on the next completion.
+    pub fn arm(&self) -> io::Result<()> {
+        // SAFETY: the CQ is alive.
+        check(unsafe { sys::ibv_req_notify_cq(self.raw.get(), 0) })
+    }
+}
+
+pub struct Srq {
+    pub(super) raw: Raw<sys::ibv_srq>,
+    _pd: Arc<Pd>,
+}
+
+impl Srq {
+    /// Its events carry `token`.
+    pub fn new(pd: &Arc<Pd>, max_wr: u32, max_sge: u32, token: usize) -> io::Result<Arc<Self>> {
+        let mut request = sys::ibv_srq_init_attr {
+            srq_context: without_provenance_mut(token),
+            attr: sys::ibv_srq_attr {
+                max_wr,
+                max_sge,
+                srq_limit: 0,
+            },
+        };
+        Ok(Arc::new(Self {
+            // SAFETY: the PD is alive, and the token is never followed.
+            raw: Raw::new(unsafe { sys::ibv_create_srq(pd.raw.get(), &raw mut request) })?,
+            _pd: pd.clone(),
+        }))
+    }
+}
+
+pub struct QpRequest {
+    pub kind: QpType,
+    pub pd: Arc<Pd>,
+    pub send_cq: Arc<Cq>,
+    pub recv_cq: Arc<Cq>,
+    pub srq: Option<Arc<Srq>>,
+    pub sizes: QpSizes,
+}
+
+pub struct Qp {
+    pub(super) raw: Raw<sys::ibv_qp>,
+    pub number: u32,
+    pub made_from: QpRequest,
+}
+
+impl Qp {
+    pub fn new(request: QpRequest) -> io::Result<Arc<Self>> {
+        let sizes = request.sizes;
+        let mut attributes = sys::ibv_qp_init_attr {
+            qp_context: null_mut(),
+            send_cq: request.send_cq.raw.get(),
+            recv_cq: request.recv_cq.raw.get(),
+            srq: request.srq.as_ref().map_or(null_mut(), |srq| srq.raw.get()),
+            cap: sys::ibv_qp_cap {
+                max_send_wr: sizes.max_send_wr,
+                max_recv_wr: sizes.max_recv_wr,
+                max_send_sge: sizes.max_send_sge,
+                max_recv_sge: sizes.max_recv_sge,
+                max_inline_data: sizes.max_inline_data,
+            },
+            qp_type: request.kind.0.into(),
+            sq_sig_all: 0,
+        };
+        // SAFETY: all that the attributes point to is alive, and is held by the result.
+        unsafe {
+            let raw = Raw::new(sys::ibv_create_qp(
+                request.pd.raw.get(),
+                &raw mut attributes,
+            ))?;
+            Ok(Arc::new(Self {
+                number: (*raw.get()).qp_num,
+                raw,
+                made_from: request,
+            }))
+        }
+    }
+
+    /// Sets the attributes in `mask`. `route` stands for their path.
+    pub fn modify(
+        &self,
+        mask: QpAttrMask,
+        from: &QpAttributes,
+        route: Option<&Route>,
+    ) -> io::Result<()> {
+        let mut attributes = sys::ibv_qp_attr {
+            qp_state: from.qp_state.0,
+            path_mtu: from.path_mtu.0,
+            qkey: from.qkey,
+            rq_psn: from.rq_psn,
+            sq_psn: from.sq_psn,
+            dest_qp_num: from.dest_qp_num,
+            qp_access_flags: from.qp_access_flags.bits(),
+            max_rd_atomic: from.max_rd_atomic,
+            max_dest_rd_atomic: from.max_dest_rd_atomic,
+            min_rnr_timer: from.min_rnr_timer,
+            port_num: from.port_num,
+            timeout: from.timeout,
+            retry_cnt: from.retry_cnt,
+            rnr_retry: from.rnr_retry,
+            // SAFETY: the structure holds only integers.
+            ..unsafe { zeroed() }
+        };
+        if let Some(route) = route {
+            attributes.ah_attr = route.attributes();
+        }
+        // SAFETY: the QP is alive, and the attributes are only read.
+        check(unsafe {
+            sys::ibv_modify_qp(self.raw.get(), &raw mut attributes, mask.bits() as i32)
+        })
+    }
+
+    pub fn move_to(&self, qp_state: QpState) -> io::Result<()> {
+        let attributes = QpAttributes {
+            qp_state,
+            ..QpAttributes::default()
+        };
+        self.modify(QpAttrMask::STATE, &attributes, None)
+    }
+}

@@ -1,0 +1,267 @@
+//! Maps scattered guest pages side by side, so that one host MR can cover them.
+
+use std::fs::File;
+use std::marker::PhantomData;
+use std::os::fd::AsRawFd;
+use std::{io, ptr};
+
+use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
+use pvrdma_ring::GuestRam;
+use pvrdma_ring::abi::PAGE_SIZE;
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
+
+use crate::{Error, Result};
+
+const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+
+/// Pages that are adjacent in one region of guest RAM.
+struct Run<'a> {
+    region: &'a GuestRegionMmap,
+    offset: u64,
+    len: u64,
+}
+
+impl Run<'_> {
+    fn file(&self) -> Result<(&File, u64)> {
+        let file = self.region.file_offset();
+        let file = file.ok_or(Error::Unsupported("scattered RAM with no file behind it"))?;
+        Ok((file.file(), file.start() + self.offset))
+    }
+}
+
+fn runs<'a>(ram: &'a GuestRam, pages: &[u64]) -> Result<Vec<Run<'a>>> {
+    let mut runs: Vec<Run<'_>> = Vec::new();
+    for &page in pages {
+        ram.span(page, PAGE_SIZE)?;
+        let region = ram.memory().find_region(GuestAddress(page));
+        let region = region.ok_or(pvrdma_ring::Error::Unmapped(page))?;
+        let offset = page - region.start_addr().0;
+        match runs.last_mut() {
+            Some(run) if ptr::eq(run.region, region) && run.offset + run.len == offset => {
+                run.len += PAGE_SIZE;
+            }
+            _ => runs.push(Run {
+                region,
+                offset,
+                len: PAGE_SIZE,
+            }),
+        }
+    }
+    Ok(runs)
+}
+
+/// The smallest piece in which all of these runs can be mapped.
+fn granule(runs: &[Run<'_>]) -> Result<u64> {
+    let mut regions: Vec<&Run<'_>> = Vec::new();
+    let mut granule = PAGE_SIZE;
+    for run in runs {
+        if !regions.iter().any(|seen| ptr::eq(seen.region, run.region)) {
+            regions.push(run);
+            let found = fstatfs(run.file()?.0)
+                .map_err(|errno| Error::host("inspect guest RAM", errno.into()))?;
+            if found.filesystem_type() == HUGETLBFS_MAGIC {
+                granule = granule.max(found.block_size() as u64);
+            }
+        }
+    }
+    Ok(granule)
+}
+
+/// Whether runs, each a file offset and a length, meet only at multiples of `granule`.
+fn line_up(runs: &[(u64, u64)], granule: u64) -> bool {
+    runs.windows(2).all(|pair| {
+        (pair[0].0 + pair[0].1).is_multiple_of(granule) && pair[1].0.is_multiple_of(granule)
+    })
+}
+
+fn mapping_failed() -> Error {
+    let error = io::Error::last_os_error();
+    match error.raw_os_error() {
+        Some(libc::ENOMEM) => Error::host(
+            "map the MR's scattered pages (raise vm.max_map_count on the host, or use huge pages \
+             in the guest)",
+            error,
+        ),
+        _ => Error::host("map the MR's pages", error),
+    }
+}
+
+/// Bytes that are adjacent in the daemon's address space for as long as this lives.
+pub struct Stitched<'a> {
+    start: *mut u8,
+    len: usize,
+    /// What was mapped for the purpose.
+    reserved: Option<(*mut libc::c_void, usize)>,
+    ram: PhantomData<&'a GuestRam>,
+}
+
+impl<'a> Stitched<'a> {
+    /// A page of zeros that belongs to no guest.
+    pub fn blank() -> Result<Self> {
+        Self::reserve(PAGE_SIZE, READ_WRITE)
+    }
+
+    fn reserve(len: u64, protection: i32) -> Result<Self> {
+        let len = len as usize;
+        // SAFETY: a new mapping, wherever there is room.
+        let start = unsafe { libc::mmap(ptr::null_mut(), len, protection, ANONYMOUS, -1, 0) };
+        if start == libc::MAP_FAILED {
+            return Err(mapping_failed());
+        }
+        Ok(Self {
+            start: start.cast(),
+            len,
+            reserved: Some((start, len)),
+            ram: PhantomData,
+        })
+    }
+
+    /// `len` bytes of `pages`, from byte `skip` of the first.
+    pub fn new(ram: &'a GuestRam, pages: &[u64], skip: u64, len: u64) -> Result<Self> {
+        if skip.saturating_add(len) > pages.len() as u64 * PAGE_SIZE {
+            return Err(pvrdma_ring::Error::OutOfBounds.into());
+        }
+        let mut stitched = match &runs(ram, pages)?[..] {
+            [] => return Err(pvrdma_ring::Error::PageCount(0).into()),
+            [run] => Self {
+                start: run.region.as_ptr().wrapping_add(run.offset as usize),
+                len: 0,
+                reserved: None,
+                ram: PhantomData,
+            },
+            runs => Self::map(runs, granule(runs)?)?,
+        };
+        stitched.start = stitched.start.wrapping_add(skip as usize);
+        stitched.len = len as usize;
+        Ok(stitched)
+    }
+
+    fn map(runs: &[Run<'_>], granule: u64) -> Result<Self> {
+        let extents = runs.iter().map(|run| Ok((run.file()?.1, run.len)));
+        let extents = extents.collect::<Result<Vec<_>>>()?;
+        if !line_up(&extents, granule) {
+            return Err(Error::Invalid(
+                "the MR's pages are scattered within the host's huge pages; use huge pages of \
+                 that size in the guest too, or give the VM RAM that is not on hugetlbfs",
+            ));
+        }
+        // Room to align the start, and to round the first run down and the last one up.
+        let total: u64 = runs.iter().map(|run| run.len).sum();
+        let mut stitched = Self::reserve(total + 3 * granule, libc::PROT_NONE)?;
+        let padding = stitched.start.addr().wrapping_neg() % granule as usize;
+        let mut next = stitched.start.wrapping_add(padding);
+        stitched.start = next.wrapping_add((extents[0].0 % granule) as usize);
+        for run in runs {
+            let (file, offset) = run.file()?;
+            let from = offset - offset % granule;
+            let len = ((offset + run.len).next_multiple_of(granule) - from) as usize;
+            let (flags, fd) = (libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd());
+            // SAFETY: it replaces a part of the reservation, which nothing else uses.
+            let mapped =
+                unsafe { libc::mmap(next.cast(), len, READ_WRITE, flags, fd, from as i64) };
+            if mapped == libc::MAP_FAILED {
+                return Err(mapping_failed());
+            }
+            next = next.wrapping_add(len);
+        }
+        Ok(stitched)
+    }
+
+    pub(super) fn start(&self) -> *mut u8 {
+        self.start
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Stitched<'_> {
+    fn drop(&mut self) {
+        if let Some((start, len)) = self.reserved {
+            // SAFETY: the range is ours, and nothing points into it.
+            unsafe { libc::munmap(start, len) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::memfd::{MFdFlags, memfd_create};
+    use vm_memory::{FileOffset, GuestMemoryMmap};
+
+    use super::*;
+
+    const PAGES: u64 = 16;
+    const HIGH: u64 = 1 << 32;
+
+    /// Two regions of one file, in which every page is filled with its number.
+    fn ram() -> GuestRam {
+        let file = File::from(memfd_create("ram", MFdFlags::MFD_CLOEXEC).unwrap());
+        let size = PAGES * PAGE_SIZE;
+        file.set_len(2 * size).unwrap();
+        let regions = [(0, 0), (HIGH, size)].map(|(address, offset)| {
+            let file = FileOffset::new(file.try_clone().unwrap(), offset);
+            (GuestAddress(address), size as usize, Some(file))
+        });
+        let ram = GuestRam::new(GuestMemoryMmap::from_ranges_with_files(regions).unwrap());
+        for number in 0..2 * PAGES {
+            let page = [number as u8; PAGE_SIZE as usize];
+            ram.write(address(number), &page).unwrap();
+        }
+        ram
+    }
+
+    fn address(number: u64) -> u64 {
+        number / PAGES * HIGH + number % PAGES * PAGE_SIZE
+    }
+
+    fn byte(stitched: &Stitched<'_>, offset: u64) -> u8 {
+        // SAFETY: the tests stay within what they mapped.
+        unsafe { stitched.start.add(offset as usize).read_volatile() }
+    }
+
+    #[test]
+    fn scattered_pages_appear_in_order_and_are_the_guests_own() {
+        let (ram, numbers) = (ram(), [7, 8, 3, 15, 16, 31, 3]);
+        let len = 7 * PAGE_SIZE - 100;
+        let stitched = Stitched::new(&ram, &numbers.map(address), 100, len).unwrap();
+        assert_eq!(stitched.start.addr() as u64 % PAGE_SIZE, 100);
+        for offset in 0..len {
+            let number = numbers[((offset + 100) / PAGE_SIZE) as usize];
+            assert_eq!(byte(&stitched, offset), number as u8);
+        }
+        ram.write(address(7) + 100, &0xee_u8).unwrap();
+        assert_eq!(byte(&stitched, 0), 0xee);
+    }
+
+    #[test]
+    fn adjacent_pages_need_no_mapping() {
+        let ram = ram();
+        let stitched = Stitched::new(&ram, &[18, 19].map(address), 1, PAGE_SIZE).unwrap();
+        assert!(stitched.reserved.is_none());
+        assert_eq!([0, PAGE_SIZE - 1].map(|at| byte(&stitched, at)), [18, 19]);
+    }
+
+    #[test]
+    fn larger_host_pages_serve_where_the_runs_line_up() {
+        let (ram, granule) = (ram(), 4 * PAGE_SIZE);
+        let numbers = [10, 11, 0, 1, 2, 3, 20];
+        let stitched = Stitched::map(&runs(&ram, &numbers.map(address)).unwrap(), granule).unwrap();
+        let found: [u64; 7] =
+            [0, 1, 2, 3, 4, 5, 6].map(|page| byte(&stitched, page * PAGE_SIZE).into());
+        assert_eq!(numbers, found);
+        for numbers in [[10, 0], [11, 1]] {
+            let refused = Stitched::map(&runs(&ram, &numbers.map(address)).unwrap(), granule);
+            assert!(refused.is_err_and(|error| error.to_string().contains("huge pages")));
+        }
+    }
+
+    #[test]
+    fn what_is_not_listed_ram_is_refused() {
+        let ram = ram();
+        assert!(Stitched::new(&ram, &[0, PAGES * PAGE_SIZE], 0, 1).is_err());
+        assert!(Stitched::new(&ram, &[0], 1, PAGE_SIZE).is_err());
+    }
+}

@@ -1,0 +1,72 @@
+//! The host QPs of this daemon's guests, as those who send to them see them.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::RwLock;
+use pvrdma_ring::abi::Gid;
+
+use super::host;
+use crate::{Objects, Peer};
+
+/// How long a send waits for its neighbour's worker.
+const PATIENCE: Duration = Duration::from_millis(20);
+
+/// By QP number.
+pub(super) type Neighbours = RwLock<HashMap<u32, Arc<Neighbour>>>;
+
+/// Holding one keeps its host QP in being, so its number cannot pass to another network.
+pub(super) struct Neighbour {
+    pub qp: Arc<host::Qp>,
+    pub host_gid: Gid,
+    pub device: Weak<Peer>,
+    pub handle: u32,
+}
+
+impl Neighbour {
+    /// Where its receive queue stands, if that has entries which the host has not been given.
+    fn backlog(&self, objects: &mut Objects) -> Option<u32> {
+        let qp = objects.qps.get(self.handle)?;
+        if objects.frozen || qp.number != self.qp.number || !qp.can_receive() {
+            return None;
+        }
+        let (queue, ram) = objects.recv_queue(self.handle);
+        queue.ring.peek(ram).ok()??;
+        Some(queue.ring.position())
+    }
+}
+
+/// A guest's receive reaches the host a moment after its post returns. On one host a message can
+/// be quicker than that, so a send that would not be repeated lets the receive go first.
+#[derive(Default)]
+pub(super) struct Courtesy {
+    until: Option<Instant>,
+    position: Option<u32>,
+}
+
+impl Courtesy {
+    pub fn must_wait(
+        &mut self,
+        neighbour: &Neighbour,
+        (own, objects): (&Weak<Peer>, &mut Objects),
+        now: Instant,
+    ) -> bool {
+        let backlog = if neighbour.device.ptr_eq(own) {
+            Some(neighbour.backlog(objects))
+        } else if let Some(device) = neighbour.device.upgrade() {
+            let locked = device.lock_if_free();
+            locked.map(|mut device| neighbour.backlog(device.as_mut()))
+        } else {
+            Some(None)
+        };
+        let is_behind = backlog.is_none_or(|backlog| {
+            backlog.is_some_and(|position| position == *self.position.get_or_insert(position))
+        });
+        let waits = is_behind && now < *self.until.get_or_insert(now + PATIENCE);
+        if !waits {
+            *self = Self::default();
+        }
+        waits
+    }
+}
