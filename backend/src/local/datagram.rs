@@ -7,7 +7,7 @@ use pvrdma_ring::abi::{CqeFlags, DatagramOperands, GRH_SIZE, GSI_QKEY, Gid, QpTy
 
 use super::copy::{Fault, copy};
 use super::ends::Ends;
-use super::header::network_header;
+use super::header::{network_header, packet_type};
 use super::requester::{Requester, Step};
 use super::responder;
 use super::routes::Routes;
@@ -161,6 +161,10 @@ fn deliver(
         Ok(()) => {
             let mut cqe = responder::completion(receive, &work.header, src_qp, total);
             cqe.wc_flags |= CqeFlags::GRH;
+            // The connection manager would take it for the service level of its answer.
+            if !is_manager {
+                cqe.sl = packet_type(&header);
+            }
             remote.counters.messages_received += 1;
             remote.counters.bytes_received += work.bytes();
             remote.complete_receive(qp, cqe, work.is_solicited());

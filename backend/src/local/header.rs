@@ -49,6 +49,19 @@ pub(crate) fn network_header(
     header
 }
 
+/// The kind of packet that `header` came with, as ConnectX adapters give it in a CQE's `sl`.
+///
+/// UCX learns from this alone where the destination address is, and without it drops
+/// every IPv4 datagram.
+pub(crate) fn packet_type(header: &[u8; GRH_SIZE]) -> u8 {
+    const HAS_UDP: u8 = 8;
+    match (header[0] >> 4, header[6]) {
+        (6, UDP) => HAS_UDP | 1,
+        (6, _) => 0,
+        _ => HAS_UDP | 2,
+    }
+}
+
 fn ones_complement_sum(bytes: &[u8]) -> u16 {
     bytes.as_chunks().0.iter().fold(0, |sum: u16, &pair| {
         let (sum, carry) = sum.overflowing_add(u16::from_be_bytes(pair));
@@ -89,5 +102,13 @@ mod tests {
         let v1 = header(GidType::ROCE_V1, "192.0.2.1", "192.0.2.2");
         assert_eq!(v1[..8], [0x61, 0x23, 0x45, 0x67, 1, 24, 0x1b, 64]);
         assert_eq!(v1[18..24], [0xff, 0xff, 192, 0, 2, 1]);
+    }
+
+    #[test]
+    fn packet_type_tells_the_three_headers_apart() {
+        let of = |kind, address| packet_type(&header(kind, address, address));
+        assert_eq!(of(GidType::ROCE_V2, "192.0.2.1"), 0xa);
+        assert_eq!(of(GidType::ROCE_V2, "2001:db8::1"), 0x9);
+        assert_eq!(of(GidType::ROCE_V1, "192.0.2.1"), 0);
     }
 }
