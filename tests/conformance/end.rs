@@ -10,8 +10,8 @@ use pvrdma_driver::abi::{
 };
 use pvrdma_driver::link::relax;
 use pvrdma_driver::{
-    Connection, Context, Cq, FULL_ACCESS, Guest, Mr, Pd, Qp, QpConfig, RecvWr, SendWr, TIMEOUT,
-    Transition, datagram_transitions, pattern, transition_to,
+    Connection, Context, Cq, FULL_ACCESS, Guest, Mr, Node, Pd, Qp, QpConfig, RecvWr, SendWr,
+    TIMEOUT, Transition, datagram_transitions, pattern, transition_to,
 };
 
 use crate::endpoint::{Endpoint, GuestEndpoint};
@@ -276,6 +276,14 @@ impl End {
 impl End {
     pub fn inner(&mut self) -> &mut GuestEndpoint {
         self.as_guest().expect("the case declares Need::Device")
+    }
+
+    /// The guest, set to use this end's PD and CQ.
+    pub fn node(&mut self) -> &mut Node {
+        let (pd, cq) = (self.pd, self.cq);
+        let node = &mut self.inner().node;
+        (node.pd, node.cq) = (pd, cq);
+        node
     }
 
     pub fn guest(&mut self) -> &mut Guest {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use pvrdma_driver::abi::Status;
-use pvrdma_driver::{Payload, QpConfig, RecvWr, SendWr, TIMEOUT};
+use pvrdma_driver::{Payload, Placement, QpConfig, RecvWr, SendWr, TIMEOUT};
 
 use super::operation::Operation;
 use crate::end::{End, PAGE, pair, pair_with, usual};
@@ -18,7 +18,7 @@ cases! {
     fence_waits_for_a_read,
     write_lands_before_a_later_send_arrives,
     send_completes_before_its_answer_arrives [LocalOrdering],
-    last_byte_lands_last [LocalOrdering],
+    last_byte_lands_last [Device, LocalOrdering],
 }
 
 fn completions_follow_the_order_of_posting(a: &mut End, b: &mut End) -> Result<()> {
@@ -121,25 +121,32 @@ fn send_completes_before_its_answer_arrives(a: &mut End, b: &mut End) -> Result<
     Ok(())
 }
 
+/// Adjacent pages make one long copy, which gives the watcher time to catch a wrong order.
 fn last_byte_lands_last(a: &mut End, b: &mut End) -> Result<()> {
     let (qa, _) = pair(a, b)?;
-    for size in [65, PAGE, PAGE + 1, 16 * PAGE - 1] {
-        let (from, into) = (a.area(size)?, b.area(size)?);
-        for round in 1..=40 {
-            let message = vec![round; size];
-            a.store(from.address, &message)?;
-            a.post(qa, SendWr::write(from.sge(0, size), into.remote(0)))?;
-            let (start, mut last) = (Instant::now(), [0]);
-            while last != [round] {
+    let (sender, watcher) = (a.node(), b.node());
+    for size in [PAGE + 1, 8 * PAGE, 64 * PAGE - 1] {
+        let (from, from_mr) = sender.registered(size, Placement::Adjacent)?;
+        let (into, into_mr) = watcher.registered(size, Placement::Adjacent)?;
+        let write = SendWr::write(from_mr.sge(0, size), into_mr.remote(0));
+        let span = watcher.guest.ram().span(into.physical(0), size as u64)?;
+        let byte_at = |offset| {
+            let mut byte = [0];
+            span.read_payload(offset, &mut byte).map(|()| byte[0])
+        };
+        for round in 1..=100 {
+            sender.guest.write(&from, 0, &vec![round; size])?;
+            sender.guest.post_send(qa, write)?;
+            let start = Instant::now();
+            while byte_at(size - 1)? != round {
                 assert!(start.elapsed() < TIMEOUT, "the write never landed");
-                b.load(into.address + size as u64 - 1, &mut last)?;
             }
             fence(Ordering::Acquire);
-            // Backwards, since the bytes near the end are the likeliest to be late.
-            for (index, piece) in message.chunks(256).enumerate().rev() {
-                assert!(b.bytes(into.address + 256 * index as u64, piece.len()) == piece);
+            for offset in [size - 2, size - PAGE, size / 2, 0] {
+                assert_eq!(byte_at(offset)?, round, "byte {offset} of {size} is late");
             }
-            a.succeeds(0);
+            let status = sender.guest.wait_completion(sender.cq)?.status;
+            assert_eq!(status, Status::SUCCESS);
         }
     }
     Ok(())
