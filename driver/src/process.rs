@@ -54,11 +54,14 @@ impl Drop for DaemonProcess {
 fn is_only_bound(socket: &Path) -> io::Result<bool> {
     /// The flags, type and state of a stream socket that neither listens nor is connected.
     const IDLE: &str = " 00000000 0001 01 ";
-    let (table, name) = (std::fs::read("/proc/net/unix")?, socket.to_string_lossy());
+    let table = std::fs::read("/proc/net/unix")?;
+    // The table has the path as the daemon gave it, which may be relative to the socket's folder.
+    let spellings = [socket.as_os_str(), socket.file_name().unwrap_or_default()];
+    let endings = spellings.map(|name| format!(" {}", name.display()));
     let table = String::from_utf8_lossy(&table);
     Ok(table
         .lines()
-        .any(|line| line.contains(IDLE) && line.ends_with(&*name)))
+        .any(|line| line.contains(IDLE) && endings.iter().any(|end| line.ends_with(end))))
 }
 
 /// Repeats `attempt` until it yields a value. `what` names that value in a timeout.
