@@ -76,3 +76,44 @@ fn is_for(frame: &[u8], port: usize) -> bool {
         _ => true,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::lab::Lab;
+
+    fn frame(destination: [u8; 6]) -> Vec<u8> {
+        [&[0, 0, 0, 6], &destination[..]].concat()
+    }
+
+    #[test]
+    fn the_switch_forwards_to_one_guest_and_broadcasts_to_the_others() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let lab = Lab {
+            guests: 3,
+            ..Lab::default()
+        };
+        let guests = Guest::all(&lab, folder.path());
+        connect(&guests, 0)?;
+        let mut nics = Vec::new();
+        for guest in &guests {
+            let nic = UnixStream::connect(guest.path("lan0"))?;
+            nic.set_read_timeout(Some(Duration::from_secs(60)))?;
+            nics.push(BufReader::new(nic));
+        }
+        let to_guest = |number| frame([0x52, 0x54, 0, 0, 0, number]);
+        let broadcast = frame([0xff; 6]);
+
+        nics[0]
+            .get_ref()
+            .write_all(&[to_guest(3), broadcast.clone()].concat())?;
+        assert_eq!(read_frame(&mut nics[1])?, broadcast);
+        assert_eq!(read_frame(&mut nics[2])?, to_guest(3));
+        assert_eq!(read_frame(&mut nics[2])?, broadcast);
+        nics[2].get_ref().write_all(&to_guest(1))?;
+        assert_eq!(read_frame(&mut nics[0])?, to_guest(1));
+        Ok(())
+    }
+}
