@@ -28,9 +28,13 @@ const PLANS: &[Plan] = &[Plan {
 }];
 
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
-    let plans = PLANS
-        .iter()
-        .filter(|plan| plan.may_match(&selection.filter));
+    let plans = PLANS.iter().filter(|plan| {
+        selection.filters.is_empty()
+            || selection
+                .filters
+                .iter()
+                .any(|filter| plan.may_match(filter))
+    });
     let plans: Vec<_> = plans.collect();
     if plans.is_empty() {
         return Ok(());
@@ -39,7 +43,7 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
     for plan in plans {
         let cases = plan.cases(&programs.path("conformance"))?.into_iter();
         let (cases, others): (Vec<_>, _) =
-            cases.partition(|case| plan.full_name(case).contains(&selection.filter));
+            cases.partition(|case| selection.includes(&plan.full_name(case)));
         if !cases.is_empty() {
             println!("\nrunning {} cases in {}", cases.len(), plan.name);
             fs::write(programs.path("skipped"), others.join("\n"))?;
