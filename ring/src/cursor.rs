@@ -47,7 +47,7 @@ impl<T: Entry> Consumer<T> {
     }
 
     /// The slot of the next entry, if the producer has published it.
-    #[inline]
+    #[inline(always)]
     pub fn peek<'a>(&mut self, ram: &'a GuestRam) -> Result<Option<Span<'a>>> {
         match self.ring.layout() {
             Layout::Fast if self.in_flight() == self.ring.entries() => Ok(None),
@@ -60,6 +60,18 @@ impl<T: Entry> Consumer<T> {
                     .then(|| self.ring.slot(ram, self.taken))
                     .transpose()
             }
+        }
+    }
+
+    /// Starts fetching the first `bytes` of the entry that is `ahead` places past the next.
+    ///
+    /// A slot that the producer has not touched is still in this core's cache, so it costs little.
+    #[inline]
+    pub fn prefetch(&self, ram: &GuestRam, ahead: u32, bytes: usize) {
+        if let Ok(slot) = self.ring.slot(ram, self.taken.wrapping_add(ahead)) {
+            (0..bytes)
+                .step_by(64)
+                .for_each(|offset| slot.prefetch(offset));
         }
     }
 
@@ -181,8 +193,19 @@ impl<T: Entry> Producer<T> {
         Ok(used)
     }
 
-    /// Publishes an entry made of `header` and the bytes of `body`, or fails with [`Error::Full`].
+    /// Starts taking back the first `bytes` of the slot `ahead` places past the next, which the
+    /// consumer has had in its cache since the last lap.
     #[inline]
+    pub fn prefetch(&self, ram: &GuestRam, ahead: u32, bytes: usize) {
+        if let Ok(slot) = self.ring.slot(ram, self.published.wrapping_add(ahead)) {
+            (0..bytes)
+                .step_by(64)
+                .for_each(|offset| slot.prefetch_for_write(offset));
+        }
+    }
+
+    /// Publishes an entry made of `header` and the bytes of `body`, or fails with [`Error::Full`].
+    #[inline(always)]
     pub fn push(&mut self, ram: &GuestRam, mut header: T, body: &[u8]) -> Result<()> {
         if self.published.wrapping_sub(self.known_head) == self.ring.entries() {
             let unconsumed = self.unconsumed(ram)?;

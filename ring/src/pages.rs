@@ -50,7 +50,7 @@ impl PageList {
     }
 
     /// Up to `len` bytes from byte `offset` of the listed pages: as many as are adjacent in RAM.
-    #[inline]
+    #[inline(always)]
     pub fn span_up_to<'a>(&self, ram: &'a GuestRam, offset: u64, len: u64) -> Result<Span<'a>> {
         let pages = self.0.get((offset / PAGE_SIZE) as usize..);
         let (first, later) = pages

@@ -275,20 +275,55 @@ impl<'a> Span<'a> {
         len
     }
 
+    /// Like [`Self::copy_from`], and faster in a stream of copies of a few pages each.
+    ///
+    /// For those `memmove` uses a string instruction, which is slow to start and to end.
+    #[inline(always)]
+    pub fn copy_piece(&self, source: Span<'_>) -> usize {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        {
+            let len = self.len.min(source.len);
+            let apart = self.start.addr().abs_diff(source.start.addr()) >= len;
+            if (1024..=65536).contains(&len) && apart && is_x86_feature_detected!("avx") {
+                // SAFETY: both are valid for the length, they do not overlap, and AVX is there.
+                unsafe { copy_by_vectors(source.start, self.start, len) };
+                return len;
+            }
+        }
+        self.copy_from(source)
+    }
+
     /// Like [`Self::copy_from`], but whoever sees the last byte also sees all earlier stores.
-    #[inline]
+    #[inline(always)]
     pub fn copy_last_byte_last(&self, source: Span<'_>) -> usize {
         let Some(last) = self.len.min(source.len).checked_sub(1) else {
             return 0;
         };
-        // SAFETY: both are valid for `last + 1` bytes, and no reference points into a span.
-        unsafe {
-            let byte = source.start.add(last).read_volatile();
-            ptr::copy(source.start, self.start, last);
-            fence(Ordering::Release);
-            self.start.add(last).write_volatile(byte);
-        }
+        // SAFETY: `source` is valid for `last + 1` bytes.
+        let byte = unsafe { source.start.add(last).read_volatile() };
+        Self { len: last, ..*self }.copy_piece(source);
+        fence(Ordering::Release);
+        // SAFETY: this span is valid for `last + 1` bytes, and no reference points into it.
+        unsafe { self.start.add(last).write_volatile(byte) };
         last + 1
+    }
+
+    /// Starts taking the cache line at `offset` from other cores, for a store that is to come.
+    #[inline]
+    pub fn prefetch_for_write(&self, offset: usize) {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        if offset < self.len {
+            // SAFETY: a prefetch cannot fault, and processors without this one skip it.
+            unsafe {
+                std::arch::asm!(
+                    "prefetchw [{}]",
+                    in(reg) self.start.add(offset),
+                    options(nostack, readonly, preserves_flags),
+                );
+            }
+        }
+        #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+        let _ = offset;
     }
 
     /// Starts moving the cache line at `offset` to this core.
@@ -303,4 +338,25 @@ impl<'a> Span<'a> {
         #[cfg(not(all(target_arch = "x86_64", not(miri))))]
         let _ = offset;
     }
+}
+
+/// # Safety
+///
+/// Both must be valid for `len` bytes, which are at least 128, and must not overlap.
+#[cfg(all(target_arch = "x86_64", not(miri)))]
+#[target_feature(enable = "avx")]
+unsafe fn copy_by_vectors(source: *const u8, target: *mut u8, len: usize) {
+    type Block = [std::arch::x86_64::__m256i; 4];
+    const STEP: usize = size_of::<Block>();
+    // SAFETY: no block starts after `len - STEP`. The last may repeat bytes of the one before.
+    let copy_block = |at: usize| unsafe {
+        let block = source.add(at).cast::<Block>().read_unaligned();
+        target.add(at).cast::<Block>().write_unaligned(block);
+    };
+    for at in (0..len - STEP).step_by(STEP) {
+        copy_block(at);
+        // Keeps the compiler from turning the loop back into a call of memcpy.
+        std::sync::atomic::compiler_fence(Ordering::SeqCst);
+    }
+    copy_block(len - STEP);
 }

@@ -17,10 +17,10 @@ use parking_lot::Mutex;
 use crate::device::{Activity, Device};
 
 /// Bytes copied per turn: enough to hide the cost of a turn, and less when others are waiting.
-const BUDGET_ALONE: u64 = 256 << 10;
+const BUDGET_ALONE: u64 = 512 << 10;
 const BUDGET_SHARED: u64 = 32 << 10;
 /// How often a spinning worker looks for kicks from queues that it is not watching.
-const KICK_CHECK_INTERVAL: Duration = Duration::from_micros(20);
+const KICK_CHECK_INTERVAL: Duration = Duration::from_micros(40);
 /// Reading the clock takes longer than a look at an empty queue.
 const EMPTY_ROUNDS_PER_CLOCK_READ: u32 = 16;
 /// The epoll token of the worker's own eventfd. All others hold a seat's number.

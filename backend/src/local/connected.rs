@@ -16,6 +16,9 @@ use crate::objects::Stall;
 use crate::work::{Checked, RecvWork};
 use crate::{Limits, Objects, Progress, Turn};
 
+/// Slices come in these, so that the end of a budget does not cut small messages in two.
+const SLICE_UNIT: u64 = 32 << 10;
+
 pub(super) fn send(
     requester: &mut Requester,
     objects: &mut Objects,
@@ -179,7 +182,8 @@ impl Exchange<'_, '_> {
     #[inline]
     fn slice(&self) -> (u64, bool) {
         let left = self.requester.work.bytes() - self.requester.done;
-        (left.min(self.turn.budget), left <= self.turn.budget)
+        let allowance = self.turn.budget.next_multiple_of(SLICE_UNIT);
+        (left.min(allowance), left <= allowance)
     }
 
     #[inline]

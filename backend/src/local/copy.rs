@@ -63,7 +63,7 @@ impl<'a> From<Span<'a>> for Cursor<'a> {
 
 impl<'a> Cursor<'a> {
     /// The next adjacent bytes: at least one, at most `limit`.
-    #[inline]
+    #[inline(always)]
     pub fn next_span(&mut self, limit: u64) -> Option<Span<'a>> {
         match self {
             Self::Plain(span) => {
@@ -87,7 +87,7 @@ impl<'a> Cursor<'a> {
 }
 
 /// Copies `bytes`. Where they end a message, its last byte is stored last: programs poll on it.
-#[inline]
+#[inline(always)]
 pub(super) fn copy(
     mut source: Cursor<'_>,
     mut target: Cursor<'_>,
@@ -106,7 +106,7 @@ pub(super) fn copy(
         let copied = if ends_message && from.len().min(to.len()) as u64 == left {
             to.copy_last_byte_last(from)
         } else {
-            to.copy_from(from)
+            to.copy_piece(from)
         };
         (from, to) = (from.after(copied), to.after(copied));
         left -= copied as u64;

@@ -68,16 +68,19 @@ impl Local {
         matches!(self.requesters.get(qp as usize), Some(Some(requester)) if requester.done > 0)
     }
 
+    #[inline(never)]
     fn send(&mut self, objects: &mut Objects, qp: u32, turn: &mut Turn) -> Progress {
         if self.requesters.len() <= qp as usize {
             self.requesters.resize_with(qp as usize + 1, || None);
         }
         let requester = self.requesters[qp as usize].get_or_insert_with(|| Requester::new(qp));
         let (routes, receive) = (&mut self.routes, &mut self.receive);
-        match objects.qps[qp].kind {
+        let progress = match objects.qps[qp].kind {
             QpType::RC => connected::send(requester, objects, routes, receive, turn),
             _ => datagram::send(requester, objects, routes, receive, turn),
-        }
+        };
+        objects.publish_batch();
+        progress
     }
 }
 
@@ -131,7 +134,10 @@ impl Backend for Local {
         match qp.state() {
             QpState::RTS => match qp.send.peek(&objects.ram) {
                 Ok(None) => Progress::Idle,
-                _ => self.send(objects, handle, turn),
+                _ => {
+                    qp.send.prefetch(&objects.ram, 0, requester::HOT_BYTES);
+                    self.send(objects, handle, turn)
+                }
             },
             QpState::SQD if self.is_mid_message(handle) => self.send(objects, handle, turn),
             QpState::SQD => {

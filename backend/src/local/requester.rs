@@ -12,6 +12,11 @@ use crate::objects::Stall;
 use crate::work::{Checked, SendWork, carries_payload};
 use crate::{Objects, Progress, Turn};
 
+/// The part of a send slot that a small message uses, inline data included.
+pub(super) const HOT_BYTES: usize = 192;
+/// Enough requests to cover the time that a cache line takes to cross between cores.
+const LOOK_AHEAD: u32 = 4;
+
 /// What one attempt at a request came to.
 pub(super) enum Step {
     Complete,
@@ -25,6 +30,8 @@ pub(super) struct Requester {
     pub qp: u32,
     pub work: SendWork,
     loaded: bool,
+    /// Requests since the queue was last found empty.
+    streak: u32,
     /// Bytes moved so far, and the incarnation of the QP at the other end of them.
     pub done: u64,
     pub responder: u64,
@@ -52,8 +59,18 @@ impl Requester {
             return None;
         }
         let checked = match qp.send.peek(&objects.ram) {
-            Ok(Some(slot)) => self.work.load(slot, qp),
-            Ok(None) => return Some(Progress::Idle),
+            Ok(Some(slot)) => {
+                // Only behind a backlog: else it would take the slots that the guest is about to fill.
+                if self.streak >= LOOK_AHEAD {
+                    qp.send.prefetch(&objects.ram, LOOK_AHEAD, HOT_BYTES);
+                }
+                self.streak = self.streak.saturating_add(1);
+                self.work.load(slot, qp)
+            }
+            Ok(None) => {
+                self.streak = 0;
+                return Some(Progress::Idle);
+            }
             Err(error) => {
                 objects.break_qp(self.qp, error);
                 return Some(Progress::Busy);
@@ -66,7 +83,7 @@ impl Requester {
     }
 
     /// Acts on an attempt. Returns how the turn ends, unless the next request can follow.
-    #[inline]
+    #[inline(always)]
     pub fn settle(
         &mut self,
         objects: &mut Objects,
@@ -91,7 +108,7 @@ impl Requester {
             let bytes = self.work.bytes();
             objects.counters.messages_sent += 1;
             objects.counters.bytes_sent += bytes;
-            objects.complete_send(self.qp, &self.work.header, status, bytes as u32);
+            objects.complete_send_in_batch(self.qp, &self.work.header, status, bytes as u32);
             return None;
         }
         // A datagram QP can still receive after a bad send.
@@ -131,7 +148,7 @@ impl Requester {
     }
 
     /// The request's own bytes, from the first that is not done.
-    #[inline]
+    #[inline(always)]
     pub fn cursor<'a>(&'a self, objects: &'a Objects) -> Cursor<'a> {
         if self.work.inline_bytes.is_none() {
             return self.buffer(objects).at(self.done);

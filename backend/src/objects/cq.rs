@@ -67,7 +67,7 @@ impl Cq {
 
 impl Objects {
     /// Publishes an entry. False if the CQ cannot take it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push_cqe(&mut self, handle: u32, cqe: Cqe, solicited: bool) -> bool {
         let cq = &mut self.cqs[handle];
         if cq.broken {
@@ -77,6 +77,7 @@ impl Objects {
             self.break_cq(handle, error);
             return false;
         }
+        cq.ring.prefetch(&self.ram, 2, size_of::<Cqe>());
         let failed = cqe.status != Status::SUCCESS;
         self.counters.error_completions += u64::from(failed);
         if cq.fresh.is_none() {

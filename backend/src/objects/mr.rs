@@ -70,7 +70,7 @@ impl Region<'_> {
     }
 
     /// Removes and returns up to `limit` bytes from the front: as many as are adjacent.
-    #[inline]
+    #[inline(always)]
     pub fn next_span<'r>(&mut self, ram: &'r GuestRam, limit: u64) -> Option<Span<'r>> {
         let len = self.len.min(limit);
         let span = match self.pages {

@@ -13,6 +13,9 @@ pub const DISCARDED: u32 = u32::MAX;
 /// No device has this many objects of one kind.
 const HANDLE_LIMIT: u32 = 1 << 24;
 
+/// The fence after a post waits for its slot, so slots are claimed this many posts early.
+const POST_LOOK_AHEAD: u32 = 4;
+
 /// Objects that own ring pages.
 pub struct Table<T> {
     kind: &'static str,
@@ -111,6 +114,8 @@ impl<T: Entry> WorkQueue<T> {
         let mut posted = 0;
         let outcome = requests.into_iter().try_for_each(|(header, payload)| {
             self.producer.push(ram, header, payload.as_bytes())?;
+            let written = size_of::<T>() + payload.as_bytes().len();
+            self.producer.prefetch(ram, POST_LOOK_AHEAD, written);
             posted += 1;
             Ok(())
         });
