@@ -1,0 +1,80 @@
+//! A daemon on the backend under test, and what it holds of its host.
+
+use std::fs;
+use std::process::Command;
+
+use anyhow::Result;
+use pvrdma_driver::wait_for;
+
+use crate::support::Daemon;
+
+pub fn ib_device() -> Option<String> {
+    std::env::var("CONFORMANCE_IB_DEVICE").ok()
+}
+
+/// `local`, or `verbs` where the host device is in use: an emulated rxe is a thousand times slower.
+pub fn scaled<T>(local: T, verbs: T) -> T {
+    if ib_device().is_some() { verbs } else { local }
+}
+
+pub fn daemon(devices: usize, workers: usize) -> Result<Daemon> {
+    let mut args = vec![format!("--workers={workers}")];
+    if let Some(device) = ib_device() {
+        args.extend(["--backend=verbs".into(), format!("--ib-device={device}")]);
+    }
+    Daemon::start(
+        devices,
+        &args.iter().map(String::as_str).collect::<Vec<_>>(),
+    )
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Holdings {
+    pub threads: usize,
+    pub descriptors: usize,
+    /// Mappings of guest RAM.
+    pub mappings: usize,
+    /// How many of each kind of object the host device has.
+    pub host_objects: Option<String>,
+}
+
+impl Holdings {
+    pub fn of(daemon: &Daemon) -> std::io::Result<Self> {
+        let maps = fs::read_to_string(daemon.proc_path("maps"))?;
+        let summary = ib_device().map(|device| {
+            Command::new("rdma")
+                .args(["resource", "show", &device])
+                .output()
+        });
+        Ok(Self {
+            threads: fs::read_dir(daemon.proc_path("task"))?.count(),
+            descriptors: fs::read_dir(daemon.proc_path("fd"))?.count(),
+            mappings: maps.lines().filter(|line| line.contains("/memfd:")).count(),
+            host_objects: summary.transpose()?.map(|output| {
+                assert!(output.status.success(), "{output:?}");
+                String::from_utf8_lossy(&output.stdout).into()
+            }),
+        })
+    }
+
+    /// Those of a daemon that has finished starting, and has no VMM.
+    pub fn at_rest(daemon: &Daemon, devices: usize) -> Result<Self> {
+        let thread_name = format!("device{}\n", devices - 1);
+        wait_for("the daemon's last thread", || {
+            let mut threads = fs::read_dir(daemon.proc_path("task"))?.flatten();
+            let name = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("comm"));
+            Ok(threads
+                .any(|thread| name(thread).is_ok_and(|name| name == thread_name))
+                .then_some(()))
+        })?;
+        Ok(Self::of(daemon)?)
+    }
+
+    /// Waits until `daemon` is back to these.
+    pub fn assert_restored(&self, daemon: &Daemon) {
+        let restored = || Ok((Self::of(daemon)? == *self).then_some(()));
+        if wait_for("the daemon to let go", restored).is_err() {
+            assert_eq!(Self::of(daemon).unwrap(), *self);
+        }
+    }
+}
