@@ -20,7 +20,10 @@ static int check_init_attr(const struct ibv_qp_init_attr_ex *init)
 {
 	if (init->qp_type != IBV_QPT_RC && init->qp_type != IBV_QPT_UD)
 		return EOPNOTSUPP;
-	if (init->comp_mask & ~(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
+	if (init->comp_mask & ~(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS |
+				IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
+		return EOPNOTSUPP;
+	if (init->comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS && init->create_flags)
 		return EOPNOTSUPP;
 	if (!(init->comp_mask & IBV_QP_INIT_ATTR_PD) || !init->send_cq || !init->recv_cq)
 		return EINVAL;
@@ -39,6 +42,7 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context,
 		struct ib_uverbs_create_qp_resp core;
 		struct pvrdmad_create_qp_out out;
 	} response;
+	struct ibv_qp_init_attr_ex request = *init;
 	int err = check_init_attr(init);
 	struct pvrdmad_qp_layout layout;
 	struct pvrdmad_qp_cap want;
@@ -56,15 +60,17 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context,
 	if (err)
 		return pv_fail(qp, err);
 
-	/* The kernel arrives at the same layout, and writes it to init->cap. */
+	/* The command refuses even an empty set of flags. */
+	request.comp_mask &= ~IBV_QP_INIT_ATTR_CREATE_FLAGS;
 	command.in.address = (uintptr_t)qp->ring.page0;
-	err = ibv_cmd_create_qp_ex(context, &qp->verbs, init, &command.core,
+	err = ibv_cmd_create_qp_ex(context, &qp->verbs, &request, &command.core,
 				   sizeof(command), &response.core, sizeof(response));
 	if (err) {
 		pv_ring_free(&qp->ring);
 		return pv_fail(qp, err);
 	}
 
+	init->cap = request.cap;
 	qp->id = response.out.qp_id;
 	qp->max_inline_data = layout.cap.max_inline_data;
 	open_queue(qp, &qp->send, &layout.send, init->send_cq);
