@@ -35,6 +35,8 @@ pub enum OpenError {
     WhichPort(String, u8),
     #[error("{0} is not an Ethernet port; choose a RoCE device with --ib-device")]
     NotRoce(String),
+    #[error("the provider of {0} would follow guests' addresses; choose another with --ib-device")]
+    FollowsAddresses(String),
     #[error("{0} is down; bring its network interface up, or choose another with --ib-device")]
     PortDown(String),
     #[error("{0} has no RoCE v2 GID; give its network interface an IP address")]
@@ -64,10 +66,14 @@ pub(super) struct Adapter {
 
 impl Adapter {
     pub fn open(choice: &AdapterChoice) -> Result<Self, OpenError> {
+        host::keep_payload_out_of_cqes();
         let device = choose_device(choice.device.as_deref(), host::device_names())?;
         let unusable = |error| OpenError::Unusable(device.clone(), error);
         let context = Context::open(&device).map_err(unusable)?;
         let found = context.limits().map_err(unusable)?;
+        if found.puts_payload_in_cqes {
+            return Err(OpenError::FollowsAddresses(device));
+        }
         let port = match (choice.port, found.ports) {
             (None, 1) => 1,
             (Some(port), ports) if (1..=ports).contains(&port) => port,

@@ -53,6 +53,8 @@ pub struct VerbsFabric {
 
 impl VerbsFabric {
     /// Opens the host's device for each of `tenants`. Only they can be attached, each once.
+    ///
+    /// It changes the environment, so call it before starting any thread.
     pub fn open(
         choice: &AdapterChoice,
         tenants: impl IntoIterator<Item = Tenant>,

@@ -15,6 +15,18 @@ use super::{Raw, check, note_destroyed};
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GID_TYPE_ROCE_V2: u32 = 2;
 
+/// Huawei's. Its provider has no way to turn off what [`keep_payload_out_of_cqes`] describes.
+const VENDOR_WITH_PAYLOAD_IN_CQES: u32 = 0x19e5;
+
+/// Some adapters put a small message into its CQE, and their provider then copies it to the
+/// buffer's address as if that were a pointer. Here it is an address that a guest chose.
+///
+/// This sets a variable, so it must come before the program starts threads.
+pub fn keep_payload_out_of_cqes() {
+    // SAFETY: no other thread reads the environment yet.
+    unsafe { std::env::set_var("MLX5_SCATTER_TO_CQE", "0") };
+}
+
 struct DeviceList(Raw<*mut sys::ibv_device>, usize);
 
 impl DeviceList {
@@ -61,6 +73,7 @@ pub struct DeviceLimits {
     pub sges: u32,
     pub outstanding_reads: u32,
     pub atomics: bool,
+    pub puts_payload_in_cqes: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -124,6 +137,7 @@ impl Context {
                 .min(count(found.max_sge_rd)),
             outstanding_reads: count(found.max_qp_rd_atom.min(found.max_qp_init_rd_atom)),
             atomics: found.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
+            puts_payload_in_cqes: found.vendor_id == VENDOR_WITH_PAYLOAD_IN_CQES,
         })
     }
 

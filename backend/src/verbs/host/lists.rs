@@ -1,6 +1,7 @@
 //! Work requests posted as lists, and completions polled in batches. The buffers are reused.
 //!
-//! The device checks every address against a key, so only inline data is ever read by pointer.
+//! An SGE's address is a guest's, which only the adapter may follow, by its key. The library
+//! reads by pointer only inline data, which lies in a buffer of ours.
 
 use std::io;
 use std::mem::zeroed;

@@ -12,7 +12,7 @@ mod stitch;
 use std::io;
 use std::ptr::NonNull;
 
-pub use context::{Context, DeviceLimits, Event, GidEntry, device_names};
+pub use context::{Context, DeviceLimits, Event, GidEntry, device_names, keep_payload_out_of_cqes};
 pub use lists::{Completions, RecvList, SendList, Target};
 pub use queues::{Ah, Channel, Cq, Mr, Pd, Qp, QpRequest, Route, Srq};
 pub use stitch::Stitched;
