@@ -11,6 +11,7 @@ use log::LevelFilter;
 use pvrdma_backend::verbs::AdapterChoice;
 use pvrdmad::config::{BackendConfig, Config, DeviceConfig, SocketSource};
 use pvrdmad::device::Tuning;
+use pvrdmad::peers::Peers;
 
 /// A paravirtual RDMA device for KVM guests.
 #[derive(Parser)]
@@ -54,6 +55,8 @@ pub struct ServeArgs {
     device: Vec<DeviceConfig>,
     #[command(flatten)]
     backend: BackendArgs,
+    #[command(flatten)]
+    peers: Peers,
     /// Answer `pvrdmad status` at this socket
     #[arg(long, value_name = "PATH")]
     control: Option<PathBuf>,
@@ -141,6 +144,7 @@ impl ServeArgs {
                 .chain(self.device)
                 .collect(),
             backend: self.backend.into_config()?,
+            peers: self.peers,
             control: self.control,
             workers: self.workers,
             tuning: Tuning {

@@ -17,6 +17,7 @@ use pvrdma_backend::verbs::AdapterChoice;
 use serde::{Deserialize, Serialize};
 
 use crate::device::{Identity, Tuning};
+use crate::peers::Peers;
 
 const DEFAULT_NETWORK: &str = "default";
 const MAX_NAME_LENGTH: usize = 64;
@@ -180,6 +181,7 @@ pub enum BackendConfig {
 pub struct Config {
     pub devices: Vec<DeviceConfig>,
     pub backend: BackendConfig,
+    pub peers: Peers,
     pub control: Option<PathBuf>,
     pub workers: NonZeroUsize,
     pub tuning: Tuning,
@@ -190,6 +192,10 @@ impl Config {
         ensure!(
             !self.devices.is_empty(),
             "there is no device to serve; give --socket-path, --fd or --device"
+        );
+        ensure!(
+            self.peers.is_empty() || self.backend != BackendConfig::Local,
+            "--peer needs --backend verbs"
         );
         let mut names = HashSet::new();
         for device in &self.devices {

@@ -8,6 +8,7 @@ use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::Pid;
 use pvrdma_backend::Fabric;
+use pvrdma_backend::link::Link;
 use pvrdma_backend::local::LocalFabric;
 use pvrdma_backend::verbs::{Tenant, VerbsFabric};
 
@@ -37,7 +38,7 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
         SocketSource::Inherited(fd) => Some(Endpoint::inherit(fd)?),
         SocketSource::Path(_) => None,
     };
-    let fabric = open_fabric(config)?;
+    let (fabric, link) = open_fabric(config)?;
     let workers = (0..config.workers.get().min(config.devices.len()))
         .map(|number| Worker::spawn(format!("worker{number}")))
         .collect::<Result<Vec<_>, _>>()
@@ -54,6 +55,12 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
     seats.iter().try_for_each(|seat| seat.listen_to_backend())?;
 
     let mut jobs: Vec<(&str, Job<'_>)> = Vec::new();
+    if let Some(link) = link.map(Arc::new) {
+        let stoppable = link.clone();
+        let stop = move || stoppable.stop();
+        let serve = move |stopper: &Stopper| Ok(stopper.interruptible(stop, || link.run())?);
+        jobs.push(("link", Box::new(serve)));
+    }
     if let Some(path) = &config.control {
         let listener = listen(path, &mut files)?;
         let status = || status(config, &seats);
@@ -76,15 +83,17 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
     run_until_signal(jobs, signals)
 }
 
-fn open_fabric(config: &Config) -> anyhow::Result<Box<dyn Fabric>> {
+fn open_fabric(config: &Config) -> anyhow::Result<(Box<dyn Fabric>, Option<Link>)> {
     Ok(match &config.backend {
-        BackendConfig::Local => Box::new(LocalFabric::default()),
+        BackendConfig::Local => (Box::new(LocalFabric::default()), None),
         BackendConfig::Verbs(choice) => {
             let tenants = config.devices.iter().map(|device| Tenant {
                 name: device.name.clone(),
                 host_gid: device.host_gid.map(Into::into),
             });
-            Box::new(VerbsFabric::open(choice, tenants)?)
+            let fabric = VerbsFabric::open(choice, tenants)?;
+            let link = config.peers.open(&fabric)?;
+            (Box::new(fabric), link)
         }
     })
 }

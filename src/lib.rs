@@ -7,6 +7,7 @@ pub mod control;
 pub mod daemon;
 pub mod device;
 pub mod logging;
+pub mod peers;
 pub mod socket;
 pub mod transport;
 pub mod worker;

@@ -4,7 +4,9 @@
 mod cases;
 mod end;
 mod endpoint;
+mod host;
 mod native;
+mod remote;
 mod rigs;
 #[path = "../support/mod.rs"]
 mod support;
@@ -15,12 +17,17 @@ use libtest_mimic::{Arguments, Completion, Trial};
 
 use crate::cases::Case;
 use crate::end::End;
+use crate::host::Host;
 use crate::rigs::Rig;
 
 fn main() -> std::process::ExitCode {
+    if std::env::var_os("CONFORMANCE_AGENT").is_some() {
+        let host = Host::from_environment().expect("the hosts are named");
+        remote::serve(&host).expect("the agent serves");
+    }
     let mut trials = rigs::other_trials();
     for rig in rigs::all() {
-        for case in cases::all() {
+        for case in rig.cases() {
             let (name, rig) = (format!("{}::{}", rig.name(), case.name), Arc::clone(&rig));
             trials.push(Trial::ignorable_test(name, move || Ok(run(&*rig, &case))));
         }
@@ -35,6 +42,8 @@ fn run(rig: &dyn Rig, case: &Case) -> Completion {
     let endpoints = rig.endpoints(case).expect("the rig starts");
     let [mut a, mut b] = endpoints.map(|endpoint| End::new(endpoint).expect("an endpoint opens"));
     // A panic while the endpoints live makes their daemon show its log.
-    (case.run)(&mut a, &mut b).unwrap_or_else(|error| panic!("{error:?}"));
+    let prepared = rig.prepare(case, &mut a, &mut b);
+    let ran = prepared.and_then(|()| (case.run)(&mut a, &mut b));
+    ran.unwrap_or_else(|error| panic!("{error:?}"));
     Completion::Completed
 }

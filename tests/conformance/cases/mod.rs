@@ -13,8 +13,10 @@ mod addresses;
 mod commands;
 mod datagrams;
 mod errors;
+pub mod fabric;
 mod kernel;
 mod machine;
+pub mod native_programs;
 mod notifications;
 mod operation;
 mod ordering;
@@ -52,6 +54,8 @@ pub enum Need {
     Freeze,
     /// The rig must put the two ends in different networks.
     SeparateNetworks,
+    /// The second end's host loses packets.
+    Loss,
 }
 
 type Body = fn(&mut End, &mut End) -> Result<()>;
@@ -79,11 +83,14 @@ pub fn all() -> impl Iterator<Item = Case> {
         ("commands", commands::CASES),
         ("machine", machine::CASES),
     ];
-    topics.into_iter().flat_map(|(topic, listings)| {
-        listings.iter().map(move |&(name, needs, run)| Case {
-            name: format!("{topic}::{name}"),
-            needs,
-            run,
-        })
+    let topics = topics.into_iter();
+    topics.flat_map(|(topic, listings)| of_topic(topic, listings))
+}
+
+pub fn of_topic(topic: &str, listings: &[Listing]) -> impl Iterator<Item = Case> {
+    listings.iter().map(move |&(name, needs, run)| Case {
+        name: format!("{topic}::{name}"),
+        needs,
+        run,
     })
 }

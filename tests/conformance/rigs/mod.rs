@@ -3,6 +3,7 @@
 mod local;
 mod spawned;
 mod stock;
+mod two_hosts;
 mod verbs;
 
 use std::sync::Arc;
@@ -10,21 +11,38 @@ use std::sync::Arc;
 use anyhow::Result;
 use libtest_mimic::Trial;
 
-use crate::cases::Case;
+use crate::cases::{self, Case};
+use crate::end::End;
 use crate::endpoint::Endpoint;
+use crate::host::{Host, ib_device};
 
 pub trait Rig: Send + Sync {
     fn name(&self) -> String;
+
+    fn cases(&self) -> Vec<Case> {
+        cases::all().collect()
+    }
 
     /// Why this rig cannot run `case`, if it cannot.
     fn objection(&self, case: &Case) -> Option<String>;
 
     /// Two fresh endpoints. Cases run side by side unless `--test-threads 1` is given.
     fn endpoints(&self, case: &Case) -> Result<[Box<dyn Endpoint>; 2]>;
+
+    /// Returns once the ends can reach each other.
+    fn prepare(&self, _: &Case, _: &mut End, _: &mut End) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// The rigs of this machine. Those that need an RDMA device run instead where one is named.
 pub fn all() -> Vec<Arc<dyn Rig>> {
+    if let Some(host) = Host::from_environment() {
+        return vec![
+            Arc::new(two_hosts::NativePeer(host.clone())),
+            Arc::new(two_hosts::Linked(host)),
+        ];
+    }
     if let Some(device) = ib_device() {
         return vec![
             Arc::new(verbs::on_one_host(&device)),
@@ -44,9 +62,6 @@ pub fn all() -> Vec<Arc<dyn Rig>> {
 pub fn other_trials() -> Vec<Trial> {
     let selftest =
         |device: String| Trial::test("verbs::selftest", move || verbs::selftest(&device));
-    ib_device().map(selftest).into_iter().collect()
-}
-
-fn ib_device() -> Option<String> {
-    std::env::var("CONFORMANCE_IB_DEVICE").ok()
+    let device = ib_device().filter(|_| Host::from_environment().is_none());
+    device.map(selftest).into_iter().collect()
 }

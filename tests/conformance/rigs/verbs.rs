@@ -9,12 +9,9 @@ use super::Rig;
 use super::spawned::{Spawned, VHOST_USER};
 use crate::cases::{Case, Need};
 use crate::endpoint::Endpoint;
+use crate::host::daemon_args;
 use crate::native::NativeEndpoint;
 use crate::support;
-
-pub fn daemon_args(device: &str) -> Vec<String> {
-    vec!["--backend=verbs".into(), format!("--ib-device={device}")]
-}
 
 pub fn on_one_host(device: &str) -> Spawned {
     Spawned {

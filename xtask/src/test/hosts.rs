@@ -21,11 +21,21 @@ struct Plan {
     environment: &'static [(&'static str, &'static str)],
 }
 
-const PLANS: &[Plan] = &[Plan {
-    name: "one-host",
-    hosts: 1,
-    environment: &[("CONFORMANCE_IB_DEVICE", "rxe0")],
-}];
+const PLANS: &[Plan] = &[
+    Plan {
+        name: "one-host",
+        hosts: 1,
+        environment: &[("CONFORMANCE_IB_DEVICE", "rxe0")],
+    },
+    Plan {
+        name: "two-hosts",
+        hosts: 2,
+        environment: &[
+            ("CONFORMANCE_IB_DEVICE", "rxe0"),
+            ("CONFORMANCE_HOSTS", "192.0.2.1,192.0.2.2"),
+        ],
+    },
+];
 
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
     let plans = PLANS.iter().filter(|plan| {

@@ -1,0 +1,118 @@
+//! The rigs whose second end is a guest on another host.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use pvrdma_driver::abi::GRH_SIZE;
+use pvrdma_driver::{Payload, QpConfig, SendWr, TIMEOUT};
+
+use super::{Rig, verbs};
+use crate::cases::{self, Case, Need, fabric, native_programs};
+use crate::end::{End, QKEY};
+use crate::endpoint::Endpoint;
+use crate::host::{Host, Role};
+use crate::native::NativeEndpoint;
+use crate::remote::RemoteEndpoint;
+
+/// A guest on each host.
+pub struct Linked(pub Host);
+
+impl Rig for Linked {
+    fn name(&self) -> String {
+        "verbs".into()
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let own = cases::of_topic("fabric", fabric::CASES);
+        everyday_cases().chain(own).collect()
+    }
+
+    fn objection(&self, case: &Case) -> Option<String> {
+        verbs::objection(case).map(String::from)
+    }
+
+    fn endpoints(&self, case: &Case) -> Result<[Box<dyn Endpoint>; 2]> {
+        let role = |network: &str| Role {
+            network: network.into(),
+            kernel: case.needs.contains(&Need::Gsi),
+            ..Role::default()
+        };
+        let apart = case.needs.contains(&Need::SeparateNetworks);
+        let far_role = Role {
+            lossy: case.needs.contains(&Need::Loss),
+            ..role(if apart { "blue" } else { "red" })
+        };
+        let far = RemoteEndpoint::open(self.0.peer, far_role)?;
+        let (near, _) = self.0.guest(&role("red"))?;
+        Ok([Box::new(near), Box::new(far)])
+    }
+
+    fn prepare(&self, case: &Case, a: &mut End, b: &mut End) -> Result<()> {
+        if case.needs.contains(&Need::SeparateNetworks) {
+            return Ok(());
+        }
+        await_route(a, b)?;
+        await_route(b, a)
+    }
+}
+
+/// The cases that ask no more of an end than a remote one offers.
+fn everyday_cases() -> impl Iterator<Item = Case> {
+    cases::all().filter(|case| !case.needs.contains(&Need::Device))
+}
+
+/// Sends datagrams until the daemons know enough of each other for one to arrive.
+fn await_route(from: &mut End, to: &mut End) -> Result<()> {
+    let (sent, arrived) = (from.create_cq(1024)?, to.create_cq(1)?);
+    let sender = from.datagram_qp(QpConfig::ud(sent), QKEY)?;
+    let receiver = to.datagram_qp(QpConfig::ud(arrived), QKEY)?;
+    let header = to.area(GRH_SIZE)?;
+    to.receive(receiver, header, 0)?;
+    let probe = SendWr::send(Payload::EMPTY);
+    let probe = probe.to(from.address_handle(to.address()), receiver.number, QKEY);
+    let start = Instant::now();
+    while to.poll(arrived)?.is_none() {
+        ensure!(start.elapsed() < TIMEOUT, "the hosts did not link up");
+        from.post(sender, probe)?;
+        from.next_completion(sent);
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    from.destroy_qp(sender)?;
+    to.destroy_qp(receiver)
+}
+
+/// A process on this host's bare device, and a guest that was granted the other host's GID.
+pub struct NativePeer(pub Host);
+
+impl Rig for NativePeer {
+    fn name(&self) -> String {
+        "native_peer".into()
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let moves_data = |case: &Case| {
+            ["transfers::", "datagrams::"]
+                .iter()
+                .any(|topic| case.name.starts_with(topic))
+        };
+        let own = cases::of_topic("native_programs", native_programs::CASES);
+        everyday_cases().filter(moves_data).chain(own).collect()
+    }
+
+    fn objection(&self, case: &Case) -> Option<String> {
+        verbs::bare_objection(case).map(String::from)
+    }
+
+    fn endpoints(&self, _: &Case) -> Result<[Box<dyn Endpoint>; 2]> {
+        let role = Role {
+            network: "red".into(),
+            granted: true,
+            ..Role::default()
+        };
+        let guest = RemoteEndpoint::open(self.0.peer, role)?;
+        Ok([
+            Box::new(NativeEndpoint::open(&self.0.device)?),
+            Box::new(guest),
+        ])
+    }
+}
