@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use xshell::cmd;
 
 use crate::lab::{Job, Lab, Rxe, Transport};
+use crate::programs::Programs;
 use crate::{host, workspace};
 
 const ROUNDS: usize = 5;
@@ -75,10 +76,15 @@ const GUEST_BENCHMARKS: &[GuestBenchmark] = &[
     },
 ];
 
+const VERBS_BENCHMARKS: [&str; 2] = ["verbs_latency_64b", "verbs_bandwidth_64k"];
+
 pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
     let names = &selection.names;
     let in_guests = |name: &&String| GUEST_BENCHMARKS.iter().any(|known| known.name == *name);
-    let native: Vec<_> = names.iter().filter(|name| !in_guests(name)).collect();
+    let native: Vec<_> = names
+        .iter()
+        .filter(|name| !in_guests(name) && !VERBS_BENCHMARKS.contains(&name.as_str()))
+        .collect();
     let mut rows = Vec::new();
     if names.is_empty() || !native.is_empty() {
         rows = run_natively(&native)?;
@@ -93,6 +99,11 @@ pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
             rows.extend(run_in_guests(lab, transport, &chosen)?);
         }
     }
+    let mut on_verbs = VERBS_BENCHMARKS.to_vec();
+    on_verbs.retain(|known| names.is_empty() || names.iter().any(|name| name == known));
+    if !on_verbs.is_empty() {
+        rows.extend(run_on_rxe(lab, &on_verbs)?);
+    }
     match selection.json {
         true => println!("{}", serde_json::to_string_pretty(&rows)?),
         false => println!("{}", table(&rows)),
@@ -105,6 +116,22 @@ fn run_natively(names: &[&String]) -> Result<Vec<Row>> {
     let sh = workspace::shell()?;
     let json = cmd!(sh, "cargo bench --bench native -- {names...}").read()?;
     serde_json::from_str(&json).context("cannot read the native benchmarks' results")
+}
+
+/// A guest with rxe plays the host.
+fn run_on_rxe(base: &Lab, names: &[&str]) -> Result<Vec<Row>> {
+    let programs = Programs::for_benchmarks(base)?;
+    let mut lab = programs.on_rxe(base, 1);
+    lab.environment.push(("MEASURE".into(), names.join(" ")));
+    (lab.cpus, lab.timeout) = (2, Some(Duration::from_secs(600)));
+    eprintln!("xtask: measuring the verbs backend in a guest");
+    let job = Job::Script(workspace::path("tests/guest/bench-verbs.sh"));
+    let mut rows = None;
+    lab.run(&job, &mut |source, line| match serde_json::from_str(line) {
+        Ok(results) => rows = Some(results),
+        Err(_) => eprintln!("{source} {line}"),
+    })?;
+    rows.context("the benchmarks of the verbs backend gave no results")
 }
 
 fn run_in_guests(base: &Lab, transport: Transport, chosen: &[&GuestBenchmark]) -> Result<Vec<Row>> {

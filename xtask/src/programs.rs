@@ -23,6 +23,11 @@ impl Programs {
         Self::build(lab, &["test", "--no-run", "--test", "conformance"])
     }
 
+    /// `pvrdmad` and `verbs`, optimised.
+    pub fn for_benchmarks(lab: &Lab) -> Result<Self> {
+        Self::build(lab, &["bench", "--no-run", "--bench", "verbs"])
+    }
+
     /// Gathers all that cargo makes. The lab's own daemon, if it has one, replaces cargo's.
     fn build(lab: &Lab, arguments: &[&str]) -> Result<Self> {
         #[derive(Deserialize)]
