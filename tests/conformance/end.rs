@@ -45,6 +45,8 @@ pub struct End {
     endpoint: Box<dyn Endpoint>,
     pub pd: Pd,
     pub cq: Cq,
+    /// Linux's software device lies beneath, which in a few details is unlike an adapter.
+    pub on_rxe: bool,
 }
 
 impl Deref for End {
@@ -67,7 +69,12 @@ impl End {
 
     pub fn new(mut endpoint: Box<dyn Endpoint>) -> Result<Self> {
         let (pd, cq) = (endpoint.create_pd()?, endpoint.create_cq(Self::CQ_ENTRIES)?);
-        Ok(Self { endpoint, pd, cq })
+        Ok(Self {
+            endpoint,
+            pd,
+            cq,
+            on_rxe: false,
+        })
     }
 
     pub fn area(&mut self, len: usize) -> Result<Area> {

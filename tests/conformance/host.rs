@@ -76,6 +76,10 @@ pub fn ib_device() -> Option<String> {
     env::var("CONFORMANCE_IB_DEVICE").ok()
 }
 
+pub fn has_rxe() -> bool {
+    ib_device().is_some_and(|device| device.starts_with("rxe"))
+}
+
 pub fn daemon_args(device: &str) -> Vec<String> {
     vec!["--backend=verbs".into(), format!("--ib-device={device}")]
 }

@@ -41,6 +41,7 @@ fn run(rig: &dyn Rig, case: &Case) -> Completion {
     }
     let endpoints = rig.endpoints(case).expect("the rig starts");
     let [mut a, mut b] = endpoints.map(|endpoint| End::new(endpoint).expect("an endpoint opens"));
+    (a.on_rxe, b.on_rxe) = (host::has_rxe(), host::has_rxe());
     // A panic while the endpoints live makes their daemon show its log.
     let prepared = rig.prepare(case, &mut a, &mut b);
     let ran = prepared.and_then(|()| (case.run)(&mut a, &mut b));

@@ -41,7 +41,11 @@ pub fn expect_datagram(end: &mut End, area: Area, cqe: Cqe, route: [Gid; 2], pay
         assert_eq!(ipv4[12..], [source.octets(), destination.octets()].concat());
         let words = ipv4.as_chunks().0.iter();
         let sum: u32 = words.map(|&word| u32::from(u16::from_be_bytes(word))).sum();
-        assert_eq!(sum % 0xffff, 0, "the checksum of {ipv4:02x?}");
+        let is_unsummed = end.on_rxe && ipv4[10..12] == [0, 0];
+        assert!(
+            sum.is_multiple_of(0xffff) || is_unsummed,
+            "the checksum of {ipv4:02x?}"
+        );
     } else {
         assert_eq!((header[0] >> 4, header[6]), (6, UDP));
         assert_eq!(header[8..], [route[0].0, route[1].0].concat());

@@ -9,7 +9,7 @@ use super::Rig;
 use super::spawned::{Spawned, VHOST_USER};
 use crate::cases::{Case, Need};
 use crate::endpoint::Endpoint;
-use crate::host::daemon_args;
+use crate::host::{self, daemon_args};
 use crate::native::NativeEndpoint;
 use crate::support;
 
@@ -40,12 +40,37 @@ pub fn objection(case: &Case) -> Option<&'static str> {
         Need::Freeze => Some("host QPs cannot be frozen"),
         _ => None,
     });
-    unmet.or_else(|| rxe_deviation(case))
+    unmet.or_else(|| on_rxe(case, THROUGH_THE_DAEMON))
 }
 
-/// Where rxe, on which these rigs are run, is unlike an adapter. `docs/two-hosts.md` has more.
-fn rxe_deviation(_case: &Case) -> Option<&'static str> {
-    None
+/// Cases in which rxe is unlike an adapter, and how. `docs/two-hosts.md` has the smaller ways.
+type Deviations = &'static [(&'static str, &'static str)];
+
+/// Those that guests see too.
+#[rustfmt::skip]
+const THROUGH_THE_DAEMON: Deviations = &[
+    ("rtr_receives_and_reports_establishment", "rxe does not report establishment"),
+    ("keys_are_checked_in_the_pd_of_the_srq", "rxe checks an SRQ's keys in the PD of the QP"),
+    ("receive_buffer_has_no_room_for_the_header", "rxe does not complete such a receive"),
+];
+
+/// Those that the daemon makes up for.
+#[rustfmt::skip]
+const ON_THE_BARE_DEVICE: Deviations = &[
+    ("bad_local_key_or_range", "rxe can report the failed request as flushed"),
+    ("misaligned_atomic", "rxe's provider refuses to post it"),
+    ("posts_in_error_are_flushed", "rxe does not flush a receive that is posted in ERR"),
+    ("drained_queue_holds_sends_but_receives", "rxe does not resume sending after SQD"),
+    ("solicited_only_wakes_on_an_error", "rxe does not count an error as solicited"),
+    ("privileged_qkey_stands_for_the_senders_own", "rxe sends such a Q_Key as it is"),
+    ("failed_send_stops_only_the_send_queue", "rxe has no SQE state"),
+    ("longer_than_the_mtu", "rxe drops the datagram and reports success"),
+];
+
+fn on_rxe(case: &Case, deviations: Deviations) -> Option<&'static str> {
+    let (_, name) = case.name.split_once("::")?;
+    let found = deviations.iter().find(|&&(listed, _)| listed == name);
+    found.filter(|_| host::has_rxe()).map(|&(_, how)| how)
 }
 
 /// No daemon: a check of the suite itself.
@@ -70,5 +95,7 @@ impl Rig for Bare {
 pub fn bare_objection(case: &Case) -> Option<&'static str> {
     let needs_device = case.needs.contains(&Need::Device);
     let objection_to_bare = needs_device.then_some("it needs guests of our device");
-    objection_to_bare.or_else(|| objection(case))
+    objection_to_bare
+        .or_else(|| objection(case))
+        .or_else(|| on_rxe(case, ON_THE_BARE_DEVICE))
 }

@@ -38,13 +38,7 @@ const PLANS: &[Plan] = &[
 ];
 
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
-    let plans = PLANS.iter().filter(|plan| {
-        selection.filters.is_empty()
-            || selection
-                .filters
-                .iter()
-                .any(|filter| plan.may_match(filter))
-    });
+    let plans = PLANS.iter().filter(|plan| plan.may_match(selection));
     let plans: Vec<_> = plans.collect();
     if plans.is_empty() {
         return Ok(());
@@ -68,10 +62,11 @@ impl Plan {
         format!("{PREFIX}{}/{case}", self.name)
     }
 
-    /// Spares the build when the filter names another lab.
-    fn may_match(&self, filter: &str) -> bool {
+    /// Spares the build when the filters name other labs.
+    fn may_match(&self, selection: &Selection) -> bool {
         let start = self.full_name("");
-        !filter.starts_with(PREFIX) || filter.starts_with(&start) || start.starts_with(filter)
+        let fits = |filter: &String| filter.starts_with(&start) || start.starts_with(filter);
+        !selection.is_guests_only() || selection.filters.iter().any(fits)
     }
 
     fn cases(&self, suite: &Path) -> Result<Vec<String>> {
