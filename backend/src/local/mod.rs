@@ -20,7 +20,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pvrdma_ring::abi::{Gid, Mtu, PortState, QpAttrMask, QpAttributes, QpState, QpType};
 
-pub(crate) use self::header::network_header;
+pub(crate) use self::header::{network_header, packet_type};
 use self::requester::Requester;
 pub(crate) use self::retry::Retries;
 use self::routes::{Network, Routes};

@@ -93,19 +93,27 @@ impl Addresses {
         &mut self,
         objects: &Objects,
         header: &mut [u8; GRH_SIZE],
-        source_qp: u32,
+        (source_qp, own_qp): (u32, u32),
         payload: u16,
     ) -> bool {
-        let (host, traffic_class, hop_limit) = sender_of(header, self.own.ip().is_ipv4());
+        let is_ipv4 = self.own.ip().is_ipv4();
+        let (host, traffic_class, hop_limit) = sender_of(header, is_ipv4);
         let source = match self.member.source(host, source_qp) {
             Source::Guest(gid) => gid,
             Source::Foreign => return false,
-            Source::Unknown => return true,
+            Source::Unknown => {
+                // An adapter leaves these undefined, and programs look here for an IPv6 header.
+                header[..usize::from(is_ipv4) * IPV4_AT].fill(0);
+                return true;
+            }
         };
+        let own = self.neighbour(self.own, own_qp);
+        let noted = (own.filter(|_| self.adapter.gids.contains(&host)))
+            .and_then(|own| own.address_used_by(source_qp));
         let bound = objects.gids.iter().flatten().copied();
         let owned = bound.filter(|&gid| self.member.owns(gid));
         let address = AddressVector {
-            dgid: nearest(owned, source).unwrap_or(self.own),
+            dgid: (noted.or_else(|| nearest(owned, source))).unwrap_or(self.own),
             class_and_flow: u32::from(traffic_class) << 20,
             hop_limit,
             ..AddressVector::default()
@@ -127,8 +135,8 @@ fn sender_of(header: &[u8; GRH_SIZE], is_ipv4: bool) -> (Gid, u8, u8) {
     }
 }
 
-/// The wire does not say which of a guest's addresses was meant, so this takes the first of those
-/// that share most of a subnet with the sender's.
+/// The wire does not say which of a guest's addresses another host meant, so this takes the first
+/// of those that share most of a subnet with the sender's.
 fn nearest(candidates: impl Iterator<Item = Gid>, source: Gid) -> Option<Gid> {
     let is_ipv4 = source.ip().is_ipv4();
     let host_bits = if is_ipv4 { 8 } else { 64 };

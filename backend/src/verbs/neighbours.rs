@@ -1,10 +1,11 @@
 //! The host QPs of this daemon's guests, as those who send to them see them.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use pvrdma_ring::abi::Gid;
 
 use super::host;
@@ -12,6 +13,8 @@ use crate::{Objects, Peer};
 
 /// How long a send waits for its neighbour's worker.
 const PATIENCE: Duration = Duration::from_millis(20);
+/// The most senders whose choice of address a UD QP remembers.
+const REMEMBERED_SENDERS: usize = 4096;
 
 /// By QP number.
 pub(super) type Neighbours = RwLock<HashMap<u32, Arc<Neighbour>>>;
@@ -20,11 +23,49 @@ pub(super) type Neighbours = RwLock<HashMap<u32, Arc<Neighbour>>>;
 pub(super) struct Neighbour {
     pub qp: Arc<host::Qp>,
     pub host_gid: Gid,
-    pub device: Weak<Peer>,
-    pub handle: u32,
+    device: Weak<Peer>,
+    handle: u32,
+    /// The neighbour that an RC QP is connected to, or 0.
+    partner: AtomicU32,
+    /// The GID at which each sender last addressed a UD QP.
+    addressed: Mutex<HashMap<u32, Gid>>,
 }
 
 impl Neighbour {
+    pub fn new(qp: Arc<host::Qp>, host_gid: Gid, device: Weak<Peer>, handle: u32) -> Arc<Self> {
+        Arc::new(Self {
+            qp,
+            host_gid,
+            device,
+            handle,
+            partner: AtomicU32::new(0),
+            addressed: Mutex::default(),
+        })
+    }
+
+    pub fn set_partner(&self, partner: Option<&Self>) {
+        let number = partner.map_or(0, |partner| partner.qp.number);
+        self.partner.store(number, Ordering::Release);
+    }
+
+    /// The adapter cannot check this: RC packets name no source QP, and neighbours share a GID.
+    #[inline]
+    pub fn is_connected_to(&self, number: u32) -> bool {
+        self.partner.load(Ordering::Acquire) == number
+    }
+
+    pub fn note_address(&self, sender: u32, gid: Gid) {
+        let mut addressed = self.addressed.lock();
+        if addressed.len() == REMEMBERED_SENDERS {
+            addressed.clear();
+        }
+        addressed.insert(sender, gid);
+    }
+
+    pub fn address_used_by(&self, sender: u32) -> Option<Gid> {
+        self.addressed.lock().get(&sender).copied()
+    }
+
     /// Where its receive queue stands, if that has entries which the host has not been given.
     fn backlog(&self, objects: &mut Objects) -> Option<u32> {
         let qp = objects.qps.get(self.handle)?;

@@ -13,6 +13,7 @@ use pvrdma_ring::Layout;
 use pvrdma_ring::abi::{Access, QpAttrMask as Mask, QpAttributes, QpSizes, QpState, SendHeader};
 
 use super::Verbs;
+use super::addresses::Addresses;
 use super::host::{self, Channel, QpRequest};
 use super::neighbours::Neighbour;
 use super::receives::Receiver;
@@ -77,6 +78,15 @@ pub(super) struct HostQp {
     pub may_hold_shared_receive: bool,
     /// The host QP was moved to ERR while the guest could not be told.
     pub was_stopped: bool,
+}
+
+impl HostQp {
+    fn take_way(&mut self, addresses: &Addresses, way: Way) {
+        if let Some(own) = addresses.neighbour(addresses.own, self.qp.number) {
+            own.set_partner(way.neighbour.as_deref());
+        }
+        self.sender.way = way;
+    }
 }
 
 fn creation_failed(action: &'static str, error: io::Error) -> Error {
@@ -149,12 +159,7 @@ impl Verbs {
         }
         guest.number = qp.number;
         let addresses = &self.common.addresses;
-        let neighbour = Arc::new(Neighbour {
-            qp: qp.clone(),
-            host_gid: addresses.own,
-            device: addresses.device.clone(),
-            handle,
-        });
+        let neighbour = Neighbour::new(qp.clone(), addresses.own, addresses.device.clone(), handle);
         addresses.neighbours.write().insert(qp.number, neighbour);
         addresses.member.add_qp(qp.number);
         self.handles.insert(qp.number, handle);
@@ -236,7 +241,7 @@ impl Verbs {
             while self.common.completions.poll(&host.cq.cq)? > 0 {}
             host.sender.abandon(objects, handle, QpState::RESET);
             host.receiver.abandon(objects, handle, QpState::RESET);
-            host.sender.way = Way::default();
+            host.take_way(&self.common.addresses, Way::default());
             (host.phase, host.may_hold_shared_receive) = (Phase::Live, false);
             host.was_stopped = false;
         }
@@ -290,7 +295,7 @@ impl Verbs {
         let route = planned.as_ref().map(|(_, route)| route);
         (host.qp.modify(mask | Mask::STATE, &attributes, route)).map_err(refused)?;
         if let Some((way, _)) = planned {
-            host.sender.way = way;
+            host.take_way(addresses, way);
         }
         host.may_hold_shared_receive |= host.srq.is_some() && wanted.qp_state == QpState::RTR;
         Ok(())

@@ -6,6 +6,7 @@ use super::Common;
 use super::host;
 use super::memory::{Direction, copy};
 use super::slots::Slots;
+use crate::local::packet_type;
 use crate::objects::Receives;
 use crate::{Objects, Turn};
 
@@ -91,7 +92,7 @@ impl Receiver {
             let mut bytes = cqe.byte_len;
             if qp.made_from.kind == QpType::UD {
                 bytes = bytes.saturating_sub(GRH_SIZE as u32);
-                if !restore_header(common, objects, handle, posted, cqe.src_qp, bytes) {
+                if !restore_header(common, objects, handle, posted, &mut cqe) {
                     objects.counters.dropped_datagrams += 1;
                     let unused = std::mem::take(posted);
                     let (id, posted) = self.0.claim();
@@ -160,15 +161,17 @@ fn restore_header(
     objects: &Objects,
     handle: u32,
     posted: &Posted,
-    source_qp: u32,
-    payload: u32,
+    cqe: &mut Cqe,
 ) -> bool {
     let (buffer, mut header) = ((objects.recv_pd(handle), &posted.sges[..]), [0; GRH_SIZE]);
     // A guest that has deregistered the buffer since goes without.
     if copy(objects, buffer, &mut header, Direction::FromGuest).is_none() {
         return true;
     }
-    let is_ours = (common.addresses).restore(objects, &mut header, source_qp, payload as u16);
+    let qps = (cqe.src_qp, objects.qps[handle].number);
+    let payload = (cqe.byte_len as u16).saturating_sub(GRH_SIZE as u16);
+    let is_ours = (common.addresses).restore(objects, &mut header, qps, payload);
+    cqe.sl = packet_type(&header);
     copy(objects, buffer, &mut header, Direction::ToGuest);
     is_ours
 }

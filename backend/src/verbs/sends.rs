@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use pvrdma_ring::abi::{Access, Opcode, QpState, QpType, SendFlags, SendHeader, Sge, Status};
+use pvrdma_ring::abi::{
+    Access, AtomicOperands, Opcode, QpState, QpType, SendFlags, SendHeader, Sge, Status,
+};
 
 use super::Common;
 use super::host::{self, Ah, Target};
@@ -193,6 +195,12 @@ impl Sender {
             return Err(Status::LOCAL_QP_OPERATION);
         } else if !fits {
             return Err(Status::LOCAL_LENGTH);
+        }
+        // The responder would say so, but some providers fail the whole list instead.
+        if matches!(work.header.opcode, Opcode::COMPARE_SWAP | Opcode::FETCH_ADD)
+            && !(work.header.operands.get::<AtomicOperands>().remote_addr).is_multiple_of(8)
+        {
+            return Err(Status::REMOTE_INVALID_REQUEST);
         }
         let mut access = Access::empty();
         access.set(Access::LOCAL_WRITE, !carries_payload(work.header.opcode));

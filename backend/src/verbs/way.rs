@@ -38,7 +38,7 @@ pub(super) struct Way {
     /// The host that an RC QP's path leads to, unless it leads nowhere.
     host: Option<Gid>,
     /// The latest destination, if this daemon serves it.
-    neighbour: Option<Arc<Neighbour>>,
+    pub neighbour: Option<Arc<Neighbour>>,
     /// The destination that was found ready in this turn.
     cleared: Option<(Gid, u32)>,
     courtesy: Courtesy,
@@ -103,13 +103,15 @@ impl Way {
         }
         let attributes = &objects.qps[handle].attributes;
         let (path, peer) = (attributes.path, attributes.dest_qp_num);
+        let number = objects.qps[handle].number;
+        let is_welcome = (self.neighbour.as_ref()).is_none_or(|peer| peer.is_connected_to(number));
         let stall = match addresses.reach(objects.gid(path.sgid_index), path.dgid, peer) {
-            Reach::Open(host) if self.host == Some(host) => {
+            Reach::Open(host) if self.host == Some(host) && is_welcome => {
                 if attributes.rnr_retry != ENDLESS && self.gives_way(addresses, objects, now) {
                     return Passage::Moment;
                 }
                 self.move_on();
-                (self.cleared, objects.qps[handle].stall) = (Some((host, peer)), None);
+                (self.cleared, objects.qps[handle].stall) = (Some((path.dgid, peer)), None);
                 return Passage::Clear(None);
             }
             Reach::NoAddress => Stall::UnknownAddress(path.dgid),
@@ -140,12 +142,15 @@ impl Way {
             }
             Reach::NoQp | Reach::NoAddress => return DROPPED,
         };
-        if self.cleared != Some((host, peer)) {
+        if self.cleared != Some((address.dgid, peer)) {
             self.neighbour = addresses.neighbour(host, peer);
             if self.gives_way(addresses, objects, now) {
                 return Passage::Moment;
             }
-            self.cleared = Some((host, peer));
+            if let Some(neighbour) = &self.neighbour {
+                neighbour.note_address(qp.number, address.dgid);
+            }
+            self.cleared = Some((address.dgid, peer));
         }
         self.move_on();
         if let Some(gid) = source.filter(|_| source != self.source) {
