@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use log::LevelFilter;
+use nix::unistd::Gid;
 use pvrdma_backend::verbs::AdapterChoice;
-use pvrdmad::config::{BackendConfig, Config, DeviceConfig, SocketSource};
+use pvrdmad::config::{BackendConfig, Config, DeviceConfig, SocketSource, parse_group};
 use pvrdmad::device::Tuning;
 use pvrdmad::peers::Peers;
 
@@ -50,7 +51,8 @@ pub struct ServeArgs {
     /// Serve one guest over vhost-user, on this inherited socket (listening or connected)
     #[arg(long, value_name = "N", conflicts_with = "device", value_parser = clap::value_parser!(RawFd).range(0..))]
     fd: Option<RawFd>,
-    /// Serve a guest; repeat for more. Optional keys: name, network, mac, transport, host-gid
+    /// Serve a guest; repeat for more. Optional keys: name, network, mac, transport, host-gid,
+    /// addresses, reach, max-contexts, max-pds, max-mrs, max-cqs, max-srqs, max-qps, max-registered
     #[arg(long, value_name = "socket=PATH[,KEY=VALUE...]")]
     device: Vec<DeviceConfig>,
     #[command(flatten)]
@@ -60,6 +62,12 @@ pub struct ServeArgs {
     /// Answer `pvrdmad status` at this socket
     #[arg(long, value_name = "PATH")]
     control: Option<PathBuf>,
+    /// Let this group open the devices' sockets too
+    #[arg(long, value_name = "GROUP", value_parser = parse_group, conflicts_with = "fd")]
+    socket_group: Option<Gid>,
+    /// Give up system calls, files and capabilities that serving does not need
+    #[arg(long, value_enum, ignore_case = true, default_value = "on")]
+    sandbox: Switch,
     /// Threads that move data; devices are dealt to them in turn
     #[arg(long, value_name = "N", default_value = "1")]
     workers: NonZeroUsize,
@@ -100,6 +108,12 @@ enum BackendKind {
     Local,
     /// Post to an RDMA device of the host
     Verbs,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Switch {
+    On,
+    Off,
 }
 
 impl BackendArgs {
@@ -146,6 +160,8 @@ impl ServeArgs {
             backend: self.backend.into_config()?,
             peers: self.peers,
             control: self.control,
+            socket_group: self.socket_group,
+            sandbox: self.sandbox == Switch::On,
             workers: self.workers,
             tuning: Tuning {
                 empty_poll_warn: self.empty_poll_warn,

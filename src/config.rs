@@ -11,15 +11,21 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use bytesize::ByteSize;
 use clap::ValueEnum;
+use ipnet::IpNet;
 use macaddr::MacAddr6;
+use nix::unistd::{Gid, Group};
+use pvrdma_backend::AddressSet;
 use pvrdma_backend::verbs::AdapterChoice;
 use serde::{Deserialize, Serialize};
 
-use crate::device::{Identity, Tuning};
+use crate::device::{Identity, Policy, Tuning};
 use crate::peers::Peers;
 
 const DEFAULT_NETWORK: &str = "default";
+/// The keys of `--device` that take several values.
+const LIST_KEYS: [&str; 2] = ["addresses", "reach"];
 const MAX_NAME_LENGTH: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -45,6 +51,7 @@ pub struct DeviceConfig {
     pub transport: Transport,
     /// An address of the host that the guest may use as its own, on the verbs backend.
     pub host_gid: Option<IpAddr>,
+    pub policy: Policy,
 }
 
 impl DeviceConfig {
@@ -68,6 +75,7 @@ impl DeviceConfig {
             mac: None,
             transport: Transport::default(),
             host_gid: None,
+            policy: Policy::default(),
         }
     }
 
@@ -114,6 +122,30 @@ fn parse_address(text: &str) -> anyhow::Result<IpAddr> {
         .map_err(|_| anyhow!("write it as an IPv4 or IPv6 address"))
 }
 
+fn parse_subnets(text: &str) -> anyhow::Result<AddressSet> {
+    let parse = |text: &str| {
+        let subnet = (text.parse().ok()).or(text.parse::<IpAddr>().ok().map(IpNet::from));
+        subnet.context("write it like 192.0.2.0/24,2001:db8::1")
+    };
+    text.split(',').map(parse).collect()
+}
+
+fn parse_count(text: &str) -> anyhow::Result<Option<usize>> {
+    text.parse().map(Some).context("write it as a whole number")
+}
+
+fn parse_size(text: &str) -> anyhow::Result<Option<u64>> {
+    let size: ByteSize = text.parse().map_err(|_| anyhow!("write it like 16GiB"))?;
+    Ok(Some(size.as_u64()))
+}
+
+/// Takes a group's name or number.
+pub fn parse_group(text: &str) -> anyhow::Result<Gid> {
+    let named = Group::from_name(text)?.map(|group| group.gid);
+    let group = named.or(text.parse().ok().map(Gid::from_raw));
+    group.context("there is no such group")
+}
+
 fn parse_transport(text: &str) -> anyhow::Result<Transport> {
     <Transport as ValueEnum>::from_str(text, true).map_err(|_| {
         let known: Vec<_> = Transport::value_variants()
@@ -135,8 +167,15 @@ impl FromStr for DeviceConfig {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        let mut settings = Vec::new();
+        let mut settings: Vec<(String, String)> = Vec::new();
         for setting in text.split(',').map(str::trim).filter(|s| !s.is_empty()) {
+            if let Some((key, list)) = settings.last_mut()
+                && LIST_KEYS.contains(&key.as_str())
+                && !setting.contains('=')
+            {
+                list.extend([",", setting]);
+                continue;
+            }
             let (key, value) = setting
                 .split_once('=')
                 .with_context(|| format!("{setting:?} is not key=value"))?;
@@ -145,7 +184,7 @@ impl FromStr for DeviceConfig {
                 settings.iter().all(|(other, _)| *other != key),
                 "{key:?} is given twice"
             );
-            settings.push((key, value.trim()));
+            settings.push((key, value.trim().into()));
         }
         let socket = settings
             .iter()
@@ -153,6 +192,11 @@ impl FromStr for DeviceConfig {
         let (_, path) = socket.context("socket=PATH is missing")?;
         let mut device = Self::new(SocketSource::Path(path.into()));
         for (key, value) in &settings {
+            let Policy {
+                addresses,
+                reach,
+                quotas,
+            } = &mut device.policy;
             let set = match key.as_str() {
                 "socket" => Ok(()),
                 "name" => parse_name(value).map(|name| device.name = name),
@@ -160,10 +204,16 @@ impl FromStr for DeviceConfig {
                 "mac" => parse_mac(value).map(|mac| device.mac = Some(mac)),
                 "transport" => parse_transport(value).map(|transport| device.transport = transport),
                 "host-gid" => parse_address(value).map(|gid| device.host_gid = Some(gid)),
-                _ => bail!(
-                    "unknown key {key:?}; the keys are socket, name, network, mac, transport and \
-                     host-gid"
-                ),
+                "addresses" => parse_subnets(value).map(|set| *addresses = set),
+                "reach" => parse_subnets(value).map(|set| *reach = set),
+                "max-contexts" => parse_count(value).map(|most| quotas.contexts = most),
+                "max-pds" => parse_count(value).map(|most| quotas.pds = most),
+                "max-mrs" => parse_count(value).map(|most| quotas.mrs = most),
+                "max-cqs" => parse_count(value).map(|most| quotas.cqs = most),
+                "max-srqs" => parse_count(value).map(|most| quotas.srqs = most),
+                "max-qps" => parse_count(value).map(|most| quotas.qps = most),
+                "max-registered" => parse_size(value).map(|most| quotas.registered_bytes = most),
+                _ => bail!("unknown key {key:?}; --help lists the keys"),
             };
             set.map_err(|fix| anyhow!("bad {key} {value:?}: {fix}"))?;
         }
@@ -183,6 +233,9 @@ pub struct Config {
     pub backend: BackendConfig,
     pub peers: Peers,
     pub control: Option<PathBuf>,
+    /// Who may open the devices' sockets, besides their owner.
+    pub socket_group: Option<Gid>,
+    pub sandbox: bool,
     pub workers: NonZeroUsize,
     pub tuning: Tuning,
 }
@@ -245,6 +298,11 @@ mod tests {
             ("socket=a,name=a b", "bad name \"a b\": use 1 to 64 letters"),
             ("socket=a,mac=52:54", "bad mac \"52:54\": write it like"),
             ("socket=a,mac=01:00:00:00:00:01", "no NIC can have"),
+            ("socket=a,reach=", "bad reach \"\": write it like"),
+            ("socket=a,reach=::1,10.0.0.0/33", "bad reach"),
+            ("socket=a,reach=::1,name=a,::2", "\"::2\" is not key=value"),
+            ("socket=a,max-qps=-1", "write it as a whole number"),
+            ("socket=a,max-registered=lots", "write it like 16GiB"),
             ("socket=a,transport=pci", "use vhost-user"),
         ] {
             let error = text.parse::<DeviceConfig>().unwrap_err().to_string();

@@ -6,7 +6,7 @@ use anyhow::Context;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::sys::stat::{Mode, umask};
-use nix::unistd::Pid;
+use nix::unistd::{Gid, Pid};
 use pvrdma_backend::Fabric;
 use pvrdma_backend::link::Link;
 use pvrdma_backend::local::LocalFabric;
@@ -15,6 +15,7 @@ use pvrdma_backend::verbs::{Tenant, VerbsFabric};
 use crate::config::{BackendConfig, Config, DeviceConfig, SocketSource};
 use crate::control::{self, ServedDevice, Status};
 use crate::device::Device;
+use crate::sandbox::{self, Needs};
 use crate::socket::{self, Endpoint, SocketFile, Stopper};
 use crate::transport;
 use crate::worker::{Seat, Worker};
@@ -33,18 +34,40 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
-    let mut files = Vec::new();
     let mut inherited = match config.devices[0].socket {
         SocketSource::Inherited(fd) => Some(Endpoint::inherit(fd)?),
         SocketSource::Path(_) => None,
     };
     let (fabric, link) = open_fabric(config)?;
+    let mut files = Vec::new();
+    let control = (config.control.as_deref())
+        .map(|path| listen(path, None, &mut files))
+        .transpose()?;
+    let open = |device: &DeviceConfig| match &device.socket {
+        SocketSource::Path(path) => {
+            listen(path, config.socket_group, &mut files).map(Endpoint::Listening)
+        }
+        SocketSource::Inherited(_) => inherited.take().context("--fd serves one device"),
+    };
+    let endpoints: Vec<_> = config.devices.iter().map(open).collect::<Result<_, _>>()?;
+    // Before any thread starts, since each has its own confinement.
+    if config.sandbox {
+        let needs = Needs {
+            socket_folders: files.iter().map(SocketFile::folder).collect(),
+            verbs: config.backend != BackendConfig::Local,
+        };
+        sandbox::enter(&needs).context("cannot enter the sandbox; --sandbox off does without")?;
+    }
+
     let workers = (0..config.workers.get().min(config.devices.len()))
         .map(|number| Worker::spawn(format!("worker{number}")))
         .collect::<Result<Vec<_>, _>>()
         .context("cannot start a worker")?;
     let seat = |(device, worker): (&DeviceConfig, &Worker)| {
-        worker.seat(|wake| Device::new(device.identity(), &*fabric, config.tuning, wake))
+        worker.seat(|wake| {
+            Device::new(device.identity(), &*fabric, config.tuning, wake)
+                .with_policy(device.policy.clone())
+        })
     };
     let seats: Vec<_> = config
         .devices
@@ -61,19 +84,14 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
         let serve = move |stopper: &Stopper| Ok(stopper.interruptible(stop, || link.run())?);
         jobs.push(("link", Box::new(serve)));
     }
-    if let Some(path) = &config.control {
-        let listener = listen(path, &mut files)?;
+    if let Some(listener) = control {
         let status = || status(config, &seats);
         jobs.push((
             "control",
             Box::new(move |stopper| control::serve(&listener, stopper, status)),
         ));
     }
-    for (device, seat) in config.devices.iter().zip(&seats) {
-        let endpoint = match &device.socket {
-            SocketSource::Path(path) => Endpoint::Listening(listen(path, &mut files)?),
-            SocketSource::Inherited(_) => inherited.take().context("--fd serves one device")?,
-        };
+    for ((device, seat), endpoint) in config.devices.iter().zip(&seats).zip(endpoints) {
         log::info!(target: &device.name, "ready for a {} VMM", device.transport);
         jobs.push((
             &device.name,
@@ -100,9 +118,13 @@ fn open_fabric(config: &Config) -> anyhow::Result<(Box<dyn Fabric>, Option<Link>
 
 fn listen(
     path: &std::path::Path,
+    group: Option<Gid>,
     files: &mut Vec<SocketFile>,
 ) -> anyhow::Result<std::os::unix::net::UnixListener> {
     let (listener, file) = socket::listen(path)?;
+    if let Some(group) = group {
+        file.share_with(group)?;
+    }
     files.push(file);
     Ok(listener)
 }

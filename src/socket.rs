@@ -1,8 +1,9 @@
 //! The Unix sockets that the daemon listens on, and how serving one is stopped.
 
+use std::fs::Permissions;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt, lchown};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,13 +12,34 @@ use anyhow::{Context, bail};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::Gid;
 use parking_lot::Mutex;
 
 /// Where a device's VMMs come from.
 pub enum Endpoint {
     Listening(UnixListener),
     /// The only VMM that there will be.
-    Connected(UnixStream),
+    Connected(UnixStream, Loopback),
+}
+
+/// A connection to a listener that nobody else can find, not accepted yet. The sandbox would not
+/// let one be made later.
+pub struct Loopback {
+    pub listener: UnixListener,
+    pub client: UnixStream,
+}
+
+impl Loopback {
+    fn new() -> io::Result<Self> {
+        let folder = tempfile::tempdir()?;
+        // The umask has taken the right to enter it.
+        std::fs::set_permissions(&folder, Permissions::from_mode(0o700))?;
+        let path = folder.path().join("socket");
+        Ok(Self {
+            listener: UnixListener::bind(&path)?,
+            client: UnixStream::connect(&path)?,
+        })
+    }
 }
 
 impl Endpoint {
@@ -29,7 +51,8 @@ impl Endpoint {
         Ok(if listening {
             Self::Listening(socket.into())
         } else {
-            Self::Connected(socket.into())
+            let loopback = Loopback::new().context("cannot make a private socket for --fd")?;
+            Self::Connected(socket.into(), loopback)
         })
     }
 }
@@ -47,6 +70,18 @@ fn adopt(fd: RawFd) -> io::Result<OwnedFd> {
 
 /// A socket's file, which is removed when this is dropped.
 pub struct SocketFile(PathBuf);
+
+impl SocketFile {
+    pub fn folder(&self) -> PathBuf {
+        Path::new(".").join(&self.0).with_file_name("")
+    }
+
+    pub fn share_with(&self, group: Gid) -> anyhow::Result<()> {
+        lchown(&self.0, None, Some(group.as_raw()))
+            .and_then(|()| std::fs::set_permissions(&self.0, Permissions::from_mode(0o660)))
+            .with_context(|| format!("cannot give {:?} to group {group}", self.0))
+    }
+}
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
@@ -98,6 +133,13 @@ impl Stopper {
         let (_, hang_up) = std::mem::replace(&mut *self.0.current.lock(), (true, None));
         let _ = self.0.alarm.write(1);
         if let Some(hang_up) = hang_up {
+            hang_up();
+        }
+    }
+
+    /// Ends the current connection only.
+    pub fn hang_up(&self) {
+        if let Some(hang_up) = self.0.current.lock().1.take() {
             hang_up();
         }
     }

@@ -3,6 +3,7 @@
 //! The device owns one [`Objects`] and one [`Backend`] per guest, under one [`Shared`] lock. It
 //! checks commands and decides whose turn it is; the backend moves the data.
 
+mod address_set;
 pub mod link;
 pub mod local;
 mod mailbox;
@@ -18,6 +19,7 @@ use std::time::Instant;
 
 use pvrdma_ring::abi::{Gid, Mtu, PortState, QpAttrMask, QpAttributes, VERSION_MIN};
 
+pub use address_set::AddressSet;
 pub use mailbox::Mailbox;
 pub use objects::Objects;
 pub use shared::Shared;
@@ -32,6 +34,10 @@ pub enum Error {
     NoSuch(&'static str, u32),
     #[error("the limit on {0} is reached")]
     Exhausted(&'static str),
+    #[error("the device's {0}= is reached")]
+    OverQuota(&'static str),
+    #[error("{0} is outside the device's {1}=")]
+    Forbidden(Gid, &'static str),
     #[error("{0} is not supported")]
     Unsupported(&'static str),
     #[error("the driver has not started the device")]
@@ -54,7 +60,8 @@ impl Error {
     pub fn errno(&self) -> u8 {
         (match self {
             Self::Invalid(_) | Self::NoSuch(..) => libc::EINVAL,
-            Self::Exhausted(_) => libc::ENOMEM,
+            Self::Exhausted(_) | Self::OverQuota(_) => libc::ENOMEM,
+            Self::Forbidden(..) => libc::EACCES,
             Self::Unsupported(_) => libc::EOPNOTSUPP,
             Self::NotStarted => libc::ENODEV,
             Self::Memory(pvrdma_ring::Error::Unmapped(_)) => libc::EFAULT,
@@ -87,7 +94,8 @@ pub struct Limits {
     pub inline_bytes: u32,
     pub outstanding_reads: u8,
     pub message_bytes: u32,
-    /// Pages listed by all MRs and rings together, each of which costs the daemon 8 bytes.
+    /// Pages listed by all MRs and rings together, unless a quota says otherwise. Each costs the
+    /// daemon 8 bytes.
     pub listed_pages: u64,
     pub atomics: bool,
     /// The most pages in one fast registration, or 0 without that feature.

@@ -1,7 +1,10 @@
 //! Private copies of WQEs. Each is read from the guest once, and only the copy is used.
 
 use pvrdma_ring::Span;
-use pvrdma_ring::abi::{CqeOpcode, Opcode, QpType, RecvHeader, SendFlags, SendHeader, Sge, Status};
+use pvrdma_ring::abi::{
+    CqeOpcode, DatagramOperands, Opcode, Operands, QpType, RecvHeader, SendFlags, SendHeader, Sge,
+    Status,
+};
 use pvrdma_ring::{Layout, abi::KERNEL_CONTEXT};
 
 use crate::objects::Qp;
@@ -77,6 +80,9 @@ impl SendWork {
         if !is_allowed(opcode, qp) {
             return Err(Status::LOCAL_QP_OPERATION);
         }
+        if qp.kind != QpType::RC {
+            self.keep_within_reach(qp);
+        }
         // The stock provider passes the inline flag on, with ordinary SGEs behind it.
         let inline = send_flags.contains(SendFlags::INLINE)
             && qp.send.ring().layout() == Layout::Fast
@@ -89,6 +95,15 @@ impl SendWork {
         let count = if has_sges { num_sge } else { 0 };
         self.sges
             .load(slot, BODY, count, qp.attributes.sizes.max_send_sge)
+    }
+
+    /// Readdresses a forbidden datagram to nobody, so that every backend drops it.
+    #[inline]
+    fn keep_within_reach(&mut self, qp: &Qp) {
+        let operands: DatagramOperands = self.header.operands.get();
+        if !qp.reach.contains(operands.address.dgid) {
+            self.header.operands = Operands::default();
+        }
     }
 
     /// The length of the message.

@@ -101,6 +101,9 @@ impl Device {
         let Some((address, count)) = directory(command, body)? else {
             return Ok(PageList::default());
         };
+        if command == Command::CREATE_MR && u64::from(count) <= abi::MAX_PAGES {
+            self.state.lock().check_room_for(count.into())?;
+        }
         let ram = self.with_memory(Clone::clone).ok_or(Error::NotStarted)?;
         Ok(PageList::read(&ram, address, count.into())?)
     }
@@ -200,6 +203,9 @@ impl State {
         }
         if request.gid == Gid::default() {
             return Err(Error::Invalid("the GID is zero"));
+        }
+        if !self.policy.addresses.contains(request.gid) {
+            return Err(Error::Forbidden(request.gid, "addresses"));
         }
         self.backend.bind(request.gid)?;
         if let Some(replaced) = self.objects.gids[index].replace(request.gid) {

@@ -22,12 +22,9 @@ impl State {
     /// Finishes the creation of an object that is in its table, or takes it out again.
     fn adopt(&mut self, object: Object) -> Result<()> {
         self.hold_resources(object);
-        let created = if self.listed_pages > self.limits.listed_pages {
-            Err(Error::Exhausted("registered memory"))
-        } else {
-            self.backend.create(&mut self.objects, object)
-        };
-        created.inspect_err(|_| self.remove(object))
+        self.check_quotas(object)
+            .and_then(|()| self.backend.create(&mut self.objects, object))
+            .inspect_err(|_| self.remove(object))
     }
 
     fn check_context(&self, context: u32) -> Result<()> {
@@ -285,6 +282,7 @@ impl State {
             last_wqe_reached: false,
             deaf: false,
             stall: None,
+            reach: self.policy.reach.clone(),
         })
     }
 

@@ -8,6 +8,7 @@ mod datapath;
 mod destroy;
 mod modify;
 mod owed;
+mod policy;
 mod schedule;
 mod status;
 mod watchdog;
@@ -26,6 +27,7 @@ use pvrdma_ring::{GuestRam, Layout};
 
 pub use self::command::Reply;
 pub use self::datapath::{Activity, StockDoorbell};
+pub use self::policy::{Policy, Quotas};
 use self::schedule::Schedule;
 pub use self::status::{DeviceState, DeviceStatus, ObjectCounts};
 use self::watchdog::Watchdog;
@@ -79,6 +81,7 @@ struct State {
     objects: Objects,
     backend: Box<dyn Backend>,
     limits: Limits,
+    policy: Policy,
     guid: [u8; 8],
     link: Option<Arc<dyn Link>>,
     /// Set from the driver's start to the next reset.
@@ -146,6 +149,7 @@ impl Device {
                 objects: Objects::new(identity.name.clone(), &limits, mailbox.clone()),
                 backend,
                 limits,
+                policy: Policy::default(),
                 guid: identity.guid,
                 link: None,
                 dialect: None,
@@ -162,6 +166,11 @@ impl Device {
             kicked: AtomicBool::new(false),
             readable: AtomicU8::new(0),
         }
+    }
+
+    pub fn with_policy(self, policy: Policy) -> Self {
+        self.state.lock().policy = policy;
+        self
     }
 
     pub fn name(&self) -> &str {

@@ -147,6 +147,9 @@ impl State {
             self.objects.gid(path.sgid_index).is_some(),
             "the path's source GID is not bound",
         )?;
+        if mask.contains(Mask::PATH) && !self.policy.reach.contains(path.dgid) {
+            return Err(Error::Forbidden(path.dgid, "reach"));
+        }
         check(
             Mask::PATH_MTU,
             mtu.is_some() && mtu <= self.backend.port().mtu.bytes(),

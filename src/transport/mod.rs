@@ -1,11 +1,13 @@
 //! Transports: the socket protocols by which a VMM gives its guest a device.
 
 mod backlog;
+mod lost_memory;
 mod vfio_user;
 mod vhost_user;
 
 use std::sync::Arc;
 
+use self::lost_memory::Watch;
 use crate::config::{DeviceConfig, Transport};
 use crate::socket::{Endpoint, Stopper};
 use crate::worker::Seat;
@@ -19,18 +21,19 @@ pub fn serve(
 ) -> anyhow::Result<()> {
     let serve_one = |endpoint: &Endpoint| {
         log::info!(target: &config.name, "a VMM has connected");
+        let watch = Watch::new(stopper);
         let result = match config.transport {
-            Transport::VhostUser => vhost_user::serve(config, endpoint, seat, stopper),
-            Transport::VfioUser => vfio_user::serve(endpoint, seat, stopper),
+            Transport::VhostUser => vhost_user::serve(config, endpoint, seat, stopper, &watch),
+            Transport::VfioUser => vfio_user::serve(endpoint, seat, stopper, &watch),
         };
         seat.device.disconnect();
-        match result {
+        match watch.check().and(result) {
             Ok(()) => log::info!(target: &config.name, "the VMM has left"),
             Err(error) => log::warn!(target: &config.name, "dropped the VMM: {error:#}"),
         }
     };
     match &endpoint {
-        Endpoint::Connected(_) => serve_one(&endpoint),
+        Endpoint::Connected(..) => serve_one(&endpoint),
         Endpoint::Listening(listener) => {
             while stopper.await_connection(listener)? {
                 serve_one(&endpoint);

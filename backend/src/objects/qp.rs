@@ -7,6 +7,7 @@ use pvrdma_ring::handshake::WakeRequest;
 use pvrdma_ring::{Consumer, GuestRam};
 
 use super::{Objects, RecvQueue};
+use crate::AddressSet;
 use crate::work::RecvWork;
 
 #[derive(Debug)]
@@ -85,6 +86,8 @@ pub struct Qp {
     /// A sender has waited in vain for a receive here, so others need not until there is one.
     pub deaf: bool,
     pub stall: Option<Stall>,
+    /// Where its datagrams may go.
+    pub reach: AddressSet,
 }
 
 impl Qp {

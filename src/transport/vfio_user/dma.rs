@@ -32,6 +32,10 @@ impl Ranges {
         GuestRam::new(memory).with_windows(parts.cloned())
     }
 
+    pub fn mappings(&self) -> impl Iterator<Item = Arc<MmapRegion>> {
+        self.0.iter().map(|window| window.mapping.clone())
+    }
+
     /// ROMs and other devices' memory come too, without a file or read-only. They are left out.
     pub fn map(&mut self, range: DmaMap, file: Option<OwnedFd>) -> anyhow::Result<()> {
         let Some(file) = file.filter(|_| range.permissions.contains(Permissions::all())) else {
@@ -88,7 +92,6 @@ fn end(window: &Window) -> u64 {
 fn open_window(range: DmaMap, file: File) -> anyhow::Result<Window> {
     let metadata = file.metadata()?;
     let wanted = addresses(range.file_offset, range.size)?;
-    // Touching a mapping beyond the end of its file would kill the daemon.
     ensure!(
         metadata.is_file() && wanted.end <= metadata.len(),
         "it does not lie within a regular file"

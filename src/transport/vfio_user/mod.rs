@@ -16,14 +16,20 @@ use std::thread;
 use self::channel::Channel;
 use self::interrupts::Signals;
 use self::session::Session;
+use super::lost_memory::Watch;
 use crate::socket::{Endpoint, Stopper};
 use crate::worker::{Seat, time_slice};
 
 /// Serves the VMM that is at `endpoint`, until it leaves.
-pub(super) fn serve(endpoint: &Endpoint, seat: &Seat, stopper: &Stopper) -> anyhow::Result<()> {
+pub(super) fn serve(
+    endpoint: &Endpoint,
+    seat: &Seat,
+    stopper: &Stopper,
+    watch: &Arc<Watch>,
+) -> anyhow::Result<()> {
     let socket = Arc::new(match endpoint {
         Endpoint::Listening(listener) => listener.accept()?.0,
-        Endpoint::Connected(vmm) => vmm.try_clone()?,
+        Endpoint::Connected(vmm, _) => vmm.try_clone()?,
     });
     socket.set_nonblocking(false)?;
     let hang_up = {
@@ -38,7 +44,7 @@ pub(super) fn serve(endpoint: &Endpoint, seat: &Seat, stopper: &Stopper) -> anyh
         thread::Builder::new()
             .name("backlog".into())
             .spawn_scoped(scope, || signals.retry_until_closed(device))?;
-        let mut session = Session::new(device, &signals);
+        let mut session = Session::new(device, &signals, watch);
         stopper.interruptible(hang_up, || session.serve(&mut Channel::new(&socket)))
     })
 }

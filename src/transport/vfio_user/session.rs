@@ -1,6 +1,7 @@
 //! One VMM's connection: what each of its requests does.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use anyhow::ensure;
 use pvrdma_ring::abi::pci::{self, Register};
@@ -19,12 +20,14 @@ use super::function::Function;
 use super::hints::Hint;
 use super::interrupts::{Signals, VECTORS};
 use crate::device::Device;
+use crate::transport::lost_memory::Watch;
 
 type Outcome<T = ()> = Result<T, Errno>;
 
 pub(super) struct Session<'a> {
     device: &'a Device,
     signals: &'a Signals,
+    watch: &'a Arc<Watch>,
     function: Function<'a>,
     config: ConfigSpace,
     ranges: Ranges,
@@ -32,11 +35,12 @@ pub(super) struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(device: &'a Device, signals: &'a Signals) -> Self {
+    pub fn new(device: &'a Device, signals: &'a Signals, watch: &'a Arc<Watch>) -> Self {
         device.freeze();
         Self {
             device,
             signals,
+            watch,
             function: Function::new(device, signals),
             config: ConfigSpace::new(device.max_contexts()),
             ranges: Ranges::default(),
@@ -119,6 +123,7 @@ impl<'a> Session<'a> {
             log::warn!(target: self.device.name(), "cannot {verb} the range at {address:#x}: {error:#}");
             Errno::INVAL
         })?;
+        self.watch.cover(self.ranges.mappings());
         self.device.set_memory(self.ranges.ram());
         Ok(())
     }

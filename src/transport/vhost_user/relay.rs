@@ -4,10 +4,9 @@
 use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::thread::JoinHandle;
 
-use anyhow::Context;
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use vhost::vhost_user::message::{MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE};
 
@@ -20,23 +19,10 @@ pub(super) struct Relay {
     threads: Vec<JoinHandle<()>>,
 }
 
-/// `connect` is given the path of a private socket, and connects the crate to it.
-pub(super) fn start(
-    vmm: &UnixStream,
-    connect: impl FnOnce(&str) -> anyhow::Result<()>,
-) -> anyhow::Result<Relay> {
+pub(super) fn start(vmm: &UnixStream, backend: &UnixStream) -> io::Result<Relay> {
     vmm.set_nonblocking(false)?;
-    let folder = tempfile::tempdir().context("cannot make a private folder for --fd")?;
-    let path = folder.path().join("relay");
-    let listener = UnixListener::bind(&path)?;
-    connect(
-        path.to_str()
-            .context("the temporary folder's name is not UTF-8")?,
-    )?;
-    let (backend, _) = listener.accept()?;
-
     let mut threads = Vec::new();
-    for (from, to) in [(vmm, &backend), (&backend, vmm)] {
+    for (from, to) in [(vmm, backend), (backend, vmm)] {
         let (from, to) = (from.try_clone()?, to.try_clone()?);
         threads.push(
             std::thread::Builder::new()

@@ -15,7 +15,7 @@ use vhost::vhost_user::{VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost_user_backend::{VhostUserBackend, VringEpollHandler, VringT};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_queue::QueueT;
-use vm_memory::GuestAddressSpace;
+use vm_memory::{GuestAddressSpace, GuestMemoryBackend, GuestRegionMmap};
 use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::event::{
     EventConsumer, EventFlag, EventNotifier, new_event_consumer_and_notifier,
@@ -26,6 +26,7 @@ use super::link::Virtqueues;
 use super::virtqueue::{Buffer, interrupt};
 use super::vring::{Memory, Vring};
 use crate::config::DeviceConfig;
+use crate::transport::lost_memory::Watch;
 use crate::worker::Seat;
 
 type EventLoop = VringEpollHandler<Arc<Session>>;
@@ -44,6 +45,7 @@ enum Phase {
 pub(super) struct Session {
     this: Weak<Self>,
     seat: Arc<Seat>,
+    watch: Arc<Watch>,
     config: Config,
     queues: Arc<Virtqueues>,
     event_loop: OnceLock<Weak<EventLoop>>,
@@ -54,13 +56,14 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn new(config: &DeviceConfig, seat: Arc<Seat>) -> Arc<Self> {
+    pub fn new(config: &DeviceConfig, seat: Arc<Seat>, watch: Arc<Watch>) -> Arc<Self> {
         let queues = Arc::new(Virtqueues::default());
         seat.device.connect(queues.clone());
         seat.device.freeze();
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             seat,
+            watch,
             config: Config {
                 magic: CONFIG_MAGIC,
                 version: CONFIG_VERSION,
@@ -214,9 +217,10 @@ impl VhostUserBackend for Session {
 
     fn update_memory(&self, memory: Memory) -> io::Result<()> {
         let _no_command = self.phase.lock();
-        self.seat
-            .device
-            .set_memory(GuestRam::new((*memory.memory()).clone()));
+        let memory = (*memory.memory()).clone();
+        self.watch
+            .cover(memory.iter().map(GuestRegionMmap::get_mmap));
+        self.seat.device.set_memory(GuestRam::new(memory));
         Ok(())
     }
 

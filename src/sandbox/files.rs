@@ -1,0 +1,33 @@
+//! Landlock: which paths the system calls that are left may name.
+
+use landlock::{
+    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError, RulesetStatus,
+    Scope, path_beneath_rules,
+};
+
+use super::Needs;
+
+/// An older kernel enforces the part that it knows.
+const VERSION: ABI = ABI::V6;
+
+pub(super) fn restrict(needs: &Needs) -> Result<(), RulesetError> {
+    // libibverbs reads GIDs there if the kernel has no ioctl for them.
+    let readable = needs.verbs.then_some("/sys");
+    let status = Ruleset::default()
+        .handle_access(AccessFs::from_all(VERSION))?
+        .scope(Scope::from_all(VERSION))?
+        .create()?
+        .add_rules(path_beneath_rules(
+            &needs.socket_folders,
+            AccessFs::RemoveFile,
+        ))?
+        .add_rules(path_beneath_rules(
+            readable,
+            AccessFs::ReadFile | AccessFs::ReadDir,
+        ))?
+        .restrict_self()?;
+    if status.ruleset == RulesetStatus::NotEnforced {
+        log::warn!("this kernel has no Landlock, so the sandbox does not limit paths");
+    }
+    Ok(())
+}

@@ -1,0 +1,38 @@
+//! Giving up all that serving does not need. See `docs/security.md`.
+
+mod files;
+mod system_calls;
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
+
+/// What the daemon still needs once its sockets and the host's device are open.
+#[derive(Debug, Default)]
+pub struct Needs {
+    /// Where it has sockets to remove at the end.
+    pub socket_folders: Vec<PathBuf>,
+    pub verbs: bool,
+}
+
+/// Confines this thread and those that it starts from now on, for good.
+pub fn enter(needs: &Needs) -> anyhow::Result<()> {
+    files::restrict(needs).context("cannot apply Landlock")?;
+    drop_capabilities(needs).context("cannot drop capabilities")?;
+    // This also sets "no new privileges".
+    system_calls::restrict(needs).context("cannot apply seccomp")
+}
+
+fn drop_capabilities(needs: &Needs) -> std::io::Result<()> {
+    let mut kept = CapabilitySet::empty();
+    // An operator who grants this one means it to lift the limit on registered memory.
+    kept.set(CapabilitySet::IPC_LOCK, needs.verbs);
+    kept &= capabilities(None)?.effective;
+    let sets = CapabilitySets {
+        effective: kept,
+        permitted: kept,
+        inheritable: CapabilitySet::empty(),
+    };
+    Ok(set_capabilities(None, sets)?)
+}
