@@ -15,29 +15,10 @@ use pvrdma_driver::abi::command::Command as DeviceCommand;
 use pvrdma_driver::link::VhostUser;
 use pvrdma_driver::{
     DaemonProcess, Error, Guest, Node, Payload, Placement, QpConfig, RecvWr, SendWr, TIMEOUT,
-    numbered_gid, pattern, wait_for,
+    numbered_gid, wait_for,
 };
-use support::{Daemon, Objects, RAM_SIZE, binary};
+use support::{Daemon, MESSAGE_SIZE, Objects, RAM_SIZE, binary, send_between};
 use tempfile::TempDir;
-
-const MESSAGE_SIZE: usize = 5000;
-
-/// Sends one message over a new connection, and checks it.
-fn send_between(from: &mut Node, to: &mut Node) -> Result<()> {
-    let (sender, receiver) = from.pair_with(to, |config| config)?;
-    let (source, source_mr) = from.registered(MESSAGE_SIZE, Placement::Scattered)?;
-    let (target, target_mr) = to.registered(MESSAGE_SIZE, Placement::Scattered)?;
-    let bytes = pattern(sender.number.into(), MESSAGE_SIZE);
-    from.guest.write(&source, 0, &bytes)?;
-    to.guest
-        .post_recv(receiver, RecvWr::new(target_mr.sge(0, MESSAGE_SIZE)))?;
-    from.guest
-        .post_send(sender, SendWr::send(source_mr.sge(0, MESSAGE_SIZE)))?;
-    assert_eq!(from.guest.wait_completion(from.cq)?.status, Status::SUCCESS);
-    assert_eq!(to.guest.wait_completion(to.cq)?.status, Status::SUCCESS);
-    assert!(to.guest.read(&target, 0, MESSAGE_SIZE)? == bytes);
-    Ok(())
-}
 
 /// Checks that a lone guest can write to itself.
 fn exercise(guest: Guest) -> Result<()> {

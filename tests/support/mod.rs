@@ -8,7 +8,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
-use pvrdma_driver::{DaemonProcess, Guest, Node, numbered_gid};
+use pvrdma_driver::abi::Status;
+use pvrdma_driver::{DaemonProcess, Guest, Node, Placement, RecvWr, SendWr, numbered_gid, pattern};
 use serde::Deserialize;
 use tempfile::TempDir;
 
@@ -18,6 +19,25 @@ pub const RAM_SIZE: u64 = 8 << 30;
 /// The daemon under test: `$PVRDMAD`, or else the one that cargo built.
 pub fn binary() -> OsString {
     std::env::var_os("PVRDMAD").unwrap_or_else(|| env!("CARGO_BIN_EXE_pvrdmad").into())
+}
+
+pub const MESSAGE_SIZE: usize = 5000;
+
+/// Sends one message over a new connection, and checks it.
+pub fn send_between(from: &mut Node, to: &mut Node) -> Result<()> {
+    let (sender, receiver) = from.pair_with(to, |config| config)?;
+    let (source, source_mr) = from.registered(MESSAGE_SIZE, Placement::Scattered)?;
+    let (target, target_mr) = to.registered(MESSAGE_SIZE, Placement::Scattered)?;
+    let bytes = pattern(sender.number.into(), MESSAGE_SIZE);
+    from.guest.write(&source, 0, &bytes)?;
+    to.guest
+        .post_recv(receiver, RecvWr::new(target_mr.sge(0, MESSAGE_SIZE)))?;
+    from.guest
+        .post_send(sender, SendWr::send(source_mr.sge(0, MESSAGE_SIZE)))?;
+    assert_eq!(from.guest.wait_completion(from.cq)?.status, Status::SUCCESS);
+    assert_eq!(to.guest.wait_completion(to.cq)?.status, Status::SUCCESS);
+    assert!(to.guest.read(&target, 0, MESSAGE_SIZE)? == bytes);
+    Ok(())
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]

@@ -1,0 +1,131 @@
+//! A VMM that fails takes down only its own device.
+
+use std::io::Write;
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
+use pvrdma_driver::abi::Status;
+use pvrdma_driver::{Memory, Node, Placement, SendWr, wait_for};
+use pvrdmad::config::Transport;
+use vm_memory::GuestMemoryRegion;
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
+use zerocopy::IntoBytes;
+
+use crate::support::Objects;
+use crate::{Scene, TRANSPORTS, boot_culprit, connect_impatiently, run};
+
+const MESSAGE_SIZE: usize = 1 << 20;
+
+/// After `fault`, a peer's writes end in an error, others work, and a new VMM is served.
+fn expect_containment(
+    transport: Transport,
+    fault: impl FnOnce(&mut Scene) -> Result<()>,
+) -> Result<Scene> {
+    let mut scene = Scene::new(transport)?;
+    let (culprit, peer) = (&mut scene.culprit, &mut scene.bystanders[0]);
+    let qp = connect_impatiently(peer, culprit)?;
+    let (_, from) = peer.registered(MESSAGE_SIZE, Placement::Scattered)?;
+    let (_, into) = culprit.registered(MESSAGE_SIZE, Placement::Scattered)?;
+    let write = SendWr::write(from.sge(0, MESSAGE_SIZE), into.remote(0));
+    assert_eq!(run(peer, qp, write)?, Status::SUCCESS);
+
+    fault(&mut scene)?;
+    let failure = wait_for("an error completion", || {
+        let status = run(&mut scene.bystanders[0], qp, write).expect("a completion");
+        Ok((status != Status::SUCCESS).then_some(status))
+    })?;
+    assert_eq!(failure, Status::RETRIES_EXCEEDED);
+    scene.expect_bystanders_work()?;
+    wait_for("the VMM's objects to be freed", || {
+        let objects = scene.daemon.status(0).expect("a status").objects;
+        Ok((objects == Objects::default()).then_some(()))
+    })?;
+    (scene.culprit, scene.socket) = boot_culprit(&scene.daemon, transport)?;
+    scene.expect_all_work()?;
+    Ok(scene)
+}
+
+/// After this the test must not touch that RAM either.
+fn shrink_ram(node: &mut Node) -> Result<()> {
+    let mapping = node.guest.memory().mapping(Memory::BOOT_REGION)?;
+    Ok(mapping
+        .file_offset()
+        .context("no file")?
+        .file()
+        .set_len(0)?)
+}
+
+#[test]
+fn vmm_is_killed() -> Result<()> {
+    for transport in TRANSPORTS {
+        expect_containment(transport, |scene| {
+            Ok(scene.socket.shutdown(Shutdown::Both)?)
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn vmm_shrinks_its_memory_file() -> Result<()> {
+    for transport in TRANSPORTS {
+        let scene = expect_containment(transport, |scene| shrink_ram(&mut scene.culprit))?;
+        let log = scene.daemon.log();
+        assert_eq!(log.matches("its memory is gone").count(), 1, "{log}");
+    }
+    Ok(())
+}
+
+#[test]
+fn vmm_sends_noise() -> Result<()> {
+    for transport in TRANSPORTS {
+        expect_containment(transport, |scene| {
+            Ok(scene.socket.write_all(&[0xa5; 64])?)
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn vmm_stalls_in_mid_message() -> Result<()> {
+    let set_features = [2u32, 1, 8];
+    let region_read = [9u32 << 16, 32, 0, 0];
+    for (transport, header) in TRANSPORTS
+        .into_iter()
+        .zip([&set_features[..], &region_read])
+    {
+        for cut in [5, size_of_val(header)] {
+            let mut scene = Scene::new(transport)?;
+            scene.socket.write_all(&header.as_bytes()[..cut])?;
+            scene.expect_bystanders_work()?;
+            assert_eq!(scene.daemon.status(0)?.state, "running");
+            assert!(scene.daemon.process.stop(Signal::SIGTERM)?.success());
+        }
+    }
+    Ok(())
+}
+
+/// The parser is a dependency's, so it has no fuzz target. Each message is well framed.
+#[test]
+fn vmm_sends_senseless_vhost_user_requests() -> Result<()> {
+    const VERSION_1: u32 = 1;
+    const WORDS: [u64; 8] = [0, 1, 2, 1 << 12, 1 << 30, 1 << 32 | 1, !0xfff, u64::MAX];
+    let mut scene = Scene::new(Transport::VhostUser)?;
+    let mut random = fastrand::Rng::with_seed(1);
+    let file = tempfile::tempfile()?;
+    file.set_len(1 << 12)?;
+    for request in 0..48 {
+        for words in [0, 1, 1, 1, 2, 3, 5, 5] {
+            let body: Vec<u64> = (0..words).map(|_| WORDS[random.usize(..8)]).collect();
+            let header = [request, VERSION_1, 8 * words];
+            let fds = &[file.as_raw_fd()][..random.usize(..2)];
+            scene
+                .socket
+                .send_with_fds(&[header.as_bytes(), body.as_bytes()], fds)?;
+            scene.socket.shutdown(Shutdown::Write)?;
+            (scene.culprit, scene.socket) = boot_culprit(&scene.daemon, Transport::VhostUser)?;
+        }
+    }
+    scene.expect_all_work()
+}
