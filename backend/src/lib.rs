@@ -175,7 +175,7 @@ pub enum Progress {
     Stalled(Instant),
 }
 
-pub const MAX_DESCRIPTORS: usize = 2;
+pub const MAX_DESCRIPTORS: usize = 3;
 
 /// Carries out one guest's work. The device has checked every argument.
 pub trait Backend: Send {

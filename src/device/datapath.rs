@@ -45,6 +45,10 @@ impl Device {
             return Activity::Watching;
         };
         if state.objects.frozen {
+            // With no VMM there is no memory to spare, and a host's device may wait to be let go.
+            if state.link.is_none() {
+                state.take_events(self.readable.swap(0, Ordering::Relaxed), now);
+            }
             return Activity::Asleep(None);
         }
         let mut more_doorbells = false;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use pvrdma_ring::abi::{Gid, Mtu, QpSizes, QpType, VERSION_QP_HANDLE};
 
 use super::host::{self, Channel, Context, Cq, DeviceLimits, GidEntry, Pd, Qp, QpRequest};
+use super::removal::NodeWatch;
 use crate::Limits;
 
 /// Which port of which host device to use. What is left out must be beyond doubt.
@@ -62,6 +63,7 @@ pub(super) struct Adapter {
     pub limits: Limits,
     /// The most entries in one host CQ.
     pub cq_depth: u32,
+    pub watch: NodeWatch,
 }
 
 impl Adapter {
@@ -96,6 +98,7 @@ impl Adapter {
             mtu: status.mtu,
             limits: limits(&found, inline_bytes, status.message_bytes),
             cq_depth: found.cq_depth,
+            watch: NodeWatch::new(&context.node()).map_err(unusable)?,
             device,
         })
     }

@@ -1,12 +1,10 @@
 //! What the host reports by itself: CQs that fired, and async events.
 
-use std::time::Instant;
-
 use pvrdma_ring::abi::{EventType, PORT, QpState};
 
 use super::Verbs;
 use super::host::Event;
-use super::queues::{Phase, SRQ_TOKEN};
+use super::queues::SRQ_TOKEN;
 use crate::Objects;
 
 impl Verbs {
@@ -40,7 +38,7 @@ impl Verbs {
                     log::warn!(target: &objects.name, "{} port {port} is {state}", adapter.device);
                     objects.raise(kind, PORT.into());
                 }
-                Event::DeviceFatal => self.lose_device(objects),
+                Event::DeviceFatal => self.is_lost = true,
                 Event::Port { .. } | Event::Other => {}
             }
         }
@@ -77,22 +75,6 @@ impl Verbs {
             objects.raise(EventType::SRQ_ERROR, handle);
             for &user in &srq.users {
                 objects.fail_qp(user, Some(EventType::QP_FATAL));
-            }
-        }
-    }
-
-    fn lose_device(&mut self, objects: &mut Objects) {
-        let device = &self.common.addresses.adapter.device;
-        log::error!(target: &objects.name, "{device} is gone; restart the daemon once it is back");
-        self.is_lost = true;
-        objects.raise(EventType::DEVICE_FATAL, 0);
-        let now = Instant::now();
-        for (handle, qp) in self.qps.iter_mut() {
-            if objects.qps[handle].state() != QpState::RESET {
-                qp.start_flushing(now);
-                qp.phase = Phase::Flushing(now);
-                objects.fail_qp(handle, None);
-                objects.mailbox.post(handle);
             }
         }
     }

@@ -14,6 +14,7 @@ use super::addresses::Addresses;
 use super::host::{Channel, Context};
 use super::memory::Memory;
 use super::neighbours::Neighbours;
+use super::removal::{NodeWatch, Removable};
 use crate::link::Directory;
 use crate::{Attachment, Backend, Fabric};
 
@@ -29,6 +30,7 @@ struct Opened {
     context: Arc<Context>,
     channel: Arc<Channel>,
     memory: Memory,
+    watch: NodeWatch,
     granted: Option<Gid>,
 }
 
@@ -38,6 +40,7 @@ impl Opened {
         Ok(Self {
             channel: Channel::new(&context)?,
             memory: Memory::new(&context)?,
+            watch: adapter.watch.try_clone()?,
             context,
             granted,
         })
@@ -114,6 +117,7 @@ impl Fabric for VerbsFabric {
             neighbours: self.neighbours.clone(),
             device: attachment.device,
         };
-        Box::new(Verbs::new(opened.channel, opened.memory, addresses))
+        let verbs = Verbs::new(opened.channel, opened.memory, addresses);
+        Box::new(Removable::new(verbs, opened.watch))
     }
 }

@@ -14,6 +14,7 @@ mod memory;
 mod neighbours;
 mod queues;
 mod receives;
+mod removal;
 mod sends;
 mod slots;
 mod turns;
@@ -61,7 +62,7 @@ struct Verbs {
     srqs: ByHandle<HostSrq>,
     /// By QP number.
     handles: HashMap<u32, u32>,
-    /// The host's device has failed or was removed.
+    /// The host's device has failed or was removed, and this is about to be given up.
     is_lost: bool,
 }
 
@@ -105,7 +106,7 @@ impl Backend for Verbs {
         } = &self.common.addresses;
         let is_active = context.port(adapter.port).is_ok_and(|port| port.is_active);
         PortStatus {
-            state: match is_active && !self.is_lost {
+            state: match is_active {
                 true => PortState::ACTIVE,
                 false => PortState::DOWN,
             },

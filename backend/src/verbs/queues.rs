@@ -179,9 +179,12 @@ impl Verbs {
 
     pub(super) fn destroy_qp(&mut self, objects: &mut Objects, handle: u32) {
         self.drain_shared_receives(objects, handle);
-        let Some(host) = self.qps.remove(handle) else {
-            return;
-        };
+        self.withdraw_qp(objects, handle);
+    }
+
+    /// Takes a host QP out of use. It ends when the result is dropped, or else is left in RESET.
+    pub(super) fn withdraw_qp(&mut self, objects: &Objects, handle: u32) -> Option<HostQp> {
+        let host = self.qps.remove(handle)?;
         let (number, addresses) = (host.qp.number, &self.common.addresses);
         addresses.member.remove_qp(number);
         drop(addresses.neighbours.write().remove(&number));
@@ -199,6 +202,7 @@ impl Verbs {
                 objects.mailbox.post(other);
             }
         }
+        Some(*host)
     }
 
     /// Providers drop the completions of a QP that is reset or destroyed, and the SRQ would lose

@@ -14,6 +14,7 @@ mod commands;
 mod datagrams;
 mod errors;
 pub mod fabric;
+pub mod host_device;
 mod kernel;
 mod machine;
 pub mod native_programs;

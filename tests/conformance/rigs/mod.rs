@@ -1,5 +1,6 @@
 //! Where the two endpoints come from. A new rig is a file here, and a line in [`all`].
 
+mod host_limits;
 mod local;
 mod spawned;
 mod stock;
@@ -60,8 +61,18 @@ pub fn all() -> Vec<Arc<dyn Rig>> {
 
 /// The tests on a named RDMA device that are no case between two endpoints.
 pub fn other_trials() -> Vec<Trial> {
-    let selftest =
-        |device: String| Trial::test("verbs::selftest", move || verbs::selftest(&device));
-    let device = ib_device().filter(|_| Host::from_environment().is_none());
-    device.map(selftest).into_iter().collect()
+    let Some(device) = ib_device().filter(|_| Host::from_environment().is_none()) else {
+        return Vec::new();
+    };
+    let limits = host_limits::CHECKS.iter().map(|&(name, check)| {
+        let device = device.clone();
+        Trial::test(format!("verbs::host_limits::{name}"), move || {
+            Ok(check(&device)?)
+        })
+    });
+    let mut trials: Vec<_> = limits.collect();
+    trials.push(Trial::test("verbs::selftest", move || {
+        verbs::selftest(&device)
+    }));
+    trials
 }

@@ -7,18 +7,39 @@ use libtest_mimic::Failed;
 
 use super::Rig;
 use super::spawned::{Spawned, VHOST_USER};
-use crate::cases::{Case, Need};
+use crate::cases::{self, Case, Need, host_device};
 use crate::endpoint::Endpoint;
 use crate::host::{self, daemon_args};
 use crate::native::NativeEndpoint;
 use crate::support;
 
-pub fn on_one_host(device: &str) -> Spawned {
-    Spawned {
+pub struct OneHost(Spawned);
+
+pub fn on_one_host(device: &str) -> OneHost {
+    OneHost(Spawned {
         name: "verbs".into(),
         daemon_args: daemon_args(device),
         transports: [VHOST_USER; 2],
         objection,
+    })
+}
+
+impl Rig for OneHost {
+    fn name(&self) -> String {
+        self.0.name()
+    }
+
+    fn cases(&self) -> Vec<Case> {
+        let own = cases::of_topic("host_device", host_device::CASES);
+        cases::all().chain(own).collect()
+    }
+
+    fn objection(&self, case: &Case) -> Option<String> {
+        self.0.objection(case)
+    }
+
+    fn endpoints(&self, case: &Case) -> Result<[Box<dyn Endpoint>; 2]> {
+        self.0.endpoints(case)
     }
 }
 
@@ -34,6 +55,10 @@ pub fn selftest(device: &str) -> Result<(), Failed> {
 
 /// Why the verbs backend cannot run `case`.
 pub fn objection(case: &Case) -> Option<&'static str> {
+    objection_of_the_host(case).or_else(|| listed(case, OF_THE_BACKEND))
+}
+
+fn objection_of_the_host(case: &Case) -> Option<&'static str> {
     let unmet = case.needs.iter().find_map(|need| match need {
         Need::LocalOrdering => Some("only the local backend promises this order"),
         Need::FastRegistration => Some("the verbs backend has no fast registration"),
@@ -45,6 +70,15 @@ pub fn objection(case: &Case) -> Option<&'static str> {
 
 /// Cases in which rxe is unlike an adapter, and how. `docs/two-hosts.md` has the smaller ways.
 type Deviations = &'static [(&'static str, &'static str)];
+
+/// Those of the backend itself, on any device. `docs/verbs-backend.md` has them too.
+#[rustfmt::skip]
+const OF_THE_BACKEND: Deviations = &[
+    ("solicited_only_ignores_other_messages", "the host does not say which were solicited"),
+    ("misaligned_atomic", "the daemon refuses it, so the responder notices nothing"),
+    ("dma_mr_uses_physical_addresses", "the DMA MR serves QP1 only"),
+    ("dma_mr_ends_where_ram_ends", "the DMA MR serves QP1 only"),
+];
 
 /// Those that guests see too.
 #[rustfmt::skip]
@@ -68,9 +102,13 @@ const ON_THE_BARE_DEVICE: Deviations = &[
 ];
 
 fn on_rxe(case: &Case, deviations: Deviations) -> Option<&'static str> {
+    listed(case, deviations).filter(|_| host::has_rxe())
+}
+
+fn listed(case: &Case, deviations: Deviations) -> Option<&'static str> {
     let (_, name) = case.name.split_once("::")?;
     let found = deviations.iter().find(|&&(listed, _)| listed == name);
-    found.filter(|_| host::has_rxe()).map(|&(_, how)| how)
+    found.map(|&(_, how)| how)
 }
 
 /// No daemon: a check of the suite itself.
@@ -96,6 +134,6 @@ pub fn bare_objection(case: &Case) -> Option<&'static str> {
     let needs_device = case.needs.contains(&Need::Device);
     let objection_to_bare = needs_device.then_some("it needs guests of our device");
     objection_to_bare
-        .or_else(|| objection(case))
+        .or_else(|| objection_of_the_host(case))
         .or_else(|| on_rxe(case, ON_THE_BARE_DEVICE))
 }

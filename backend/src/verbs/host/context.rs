@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::io;
 use std::mem::{MaybeUninit, zeroed};
 use std::os::fd::BorrowedFd;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
@@ -112,6 +113,13 @@ impl Context {
         let context = Self(Raw::new(unsafe { sys::ibv_open_device(device) })?);
         fcntl(context.event_fd(), FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
         Ok(Arc::new(context))
+    }
+
+    /// The device node behind it.
+    pub fn node(&self) -> PathBuf {
+        // SAFETY: the context holds its device, whose name ends in a zero.
+        let name = unsafe { CStr::from_ptr((*(*self.0.get()).device).dev_name.as_ptr()) };
+        Path::new("/dev/infiniband").join(&*name.to_string_lossy())
     }
 
     pub fn limits(&self) -> io::Result<DeviceLimits> {

@@ -259,6 +259,28 @@ mod tests {
     }
 
     #[test]
+    #[ignore = "needs three free 2 MiB pages: see vm.nr_hugepages"]
+    fn hugetlbfs_is_stitched_in_huge_pages() {
+        const HUGE: u64 = 2 << 20;
+        let flags = MFdFlags::MFD_HUGETLB | MFdFlags::MFD_HUGE_2MB;
+        let file = File::from(memfd_create("ram", flags).unwrap());
+        file.set_len(3 * HUGE).unwrap();
+        let region = (
+            GuestAddress(0),
+            3 * HUGE as usize,
+            Some(FileOffset::new(file, 0)),
+        );
+        let ram = GuestRam::new(GuestMemoryMmap::from_ranges_with_files([region]).unwrap());
+        let pages = [3 * HUGE - PAGE_SIZE, HUGE];
+        ram.write(pages[0], &1_u8).unwrap();
+        ram.write(pages[1], &2_u8).unwrap();
+        let stitched = Stitched::new(&ram, &pages, 0, 2 * PAGE_SIZE).unwrap();
+        assert_eq!([0, PAGE_SIZE].map(|at| byte(&stitched, at)), [1, 2]);
+        let refused = Stitched::new(&ram, &[0, HUGE], 0, 2 * PAGE_SIZE);
+        assert!(refused.is_err_and(|error| error.to_string().contains("huge pages")));
+    }
+
+    #[test]
     fn what_is_not_listed_ram_is_refused() {
         let ram = ram();
         assert!(Stitched::new(&ram, &[0, PAGES * PAGE_SIZE], 0, 1).is_err());
