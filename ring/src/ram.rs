@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
-use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion};
+use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Error, Result};
@@ -90,6 +90,20 @@ impl GuestRam {
     /// The mappings, with the files behind them. Windows are not among them.
     pub fn memory(&self) -> &GuestMemoryMmap {
         &self.memory
+    }
+
+    /// The mapping that holds `address`, be it a window's, and the offset into it.
+    pub fn mapping_of(&self, address: u64) -> Result<(&MmapRegion, u64)> {
+        self.span(address, 1)?;
+        if let Some(region) = self.memory.find_region(GuestAddress(address)) {
+            return Ok((region, address - region.start_addr().0));
+        }
+        let found = self.windows.iter().find_map(|window| {
+            let offset = address.checked_sub(window.address)?;
+            let within = (&*window.mapping, window.bytes.start as u64 + offset);
+            (offset < window.bytes.len() as u64).then_some(within)
+        });
+        found.ok_or(Error::Unmapped(address))
     }
 
     /// Up to `len` bytes at `address`: fewer where its region ends.

@@ -51,9 +51,10 @@ impl Verbs {
         match (kind, self.qps.get_mut(handle)) {
             // The guest gets its own, after the QP's last completion.
             (EventType::LAST_WQE_REACHED, Some(qp)) => {
-                qp.may_hold_shared_receive = false;
-                objects.fail_qp(handle, None);
-                objects.mailbox.post(handle);
+                if std::mem::take(&mut qp.may_hold_shared_receive) {
+                    objects.fail_qp(handle, qp.was_stopped.then_some(EventType::QP_FATAL));
+                    objects.mailbox.post(handle);
+                }
             }
             _ if objects.qps[handle].state() == QpState::RESET => {}
             (EventType::COMMUNICATION_ESTABLISHED, _) => objects.raise(kind, handle),

@@ -8,7 +8,7 @@ use std::{io, ptr};
 use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
 use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::PAGE_SIZE;
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryRegion, GuestRegionMmap};
+use vm_memory::MmapRegion;
 
 use crate::{Error, Result};
 
@@ -17,7 +17,7 @@ const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
 /// Pages that are adjacent in one region of guest RAM.
 struct Run<'a> {
-    region: &'a GuestRegionMmap,
+    region: &'a MmapRegion,
     offset: u64,
     len: u64,
 }
@@ -34,9 +34,7 @@ fn runs<'a>(ram: &'a GuestRam, pages: &[u64]) -> Result<Vec<Run<'a>>> {
     let mut runs: Vec<Run<'_>> = Vec::new();
     for &page in pages {
         ram.span(page, PAGE_SIZE)?;
-        let region = ram.memory().find_region(GuestAddress(page));
-        let region = region.ok_or(pvrdma_ring::Error::Unmapped(page))?;
-        let offset = page - region.start_addr().0;
+        let (region, offset) = ram.mapping_of(page)?;
         match runs.last_mut() {
             Some(run) if ptr::eq(run.region, region) && run.offset + run.len == offset => {
                 run.len += PAGE_SIZE;
@@ -189,7 +187,8 @@ impl Drop for Stitched<'_> {
 #[cfg(test)]
 mod tests {
     use nix::sys::memfd::{MFdFlags, memfd_create};
-    use vm_memory::{FileOffset, GuestMemoryMmap};
+    use pvrdma_ring::Window;
+    use vm_memory::{FileOffset, GuestAddress, GuestMemoryBackend, GuestMemoryMmap};
 
     use super::*;
 
@@ -242,6 +241,25 @@ mod tests {
         let stitched = Stitched::new(&ram, &[18, 19].map(address), 1, PAGE_SIZE).unwrap();
         assert!(stitched.reserved.is_none());
         assert_eq!([0, PAGE_SIZE - 1].map(|at| byte(&stitched, at)), [18, 19]);
+    }
+
+    #[test]
+    fn a_window_serves_like_any_other_ram() {
+        let (ram, page) = (ram(), PAGE_SIZE as usize);
+        let mapping = ram
+            .memory()
+            .find_region(GuestAddress(HIGH))
+            .unwrap()
+            .get_mmap();
+        let window = Window {
+            address: 0,
+            mapping,
+            bytes: 2 * page..5 * page,
+        };
+        let ram = GuestRam::default().with_windows([window]);
+        let stitched = Stitched::new(&ram, &[2 * PAGE_SIZE, 0], 0, 2 * PAGE_SIZE).unwrap();
+        assert_eq!([0, PAGE_SIZE].map(|at| byte(&stitched, at)), [20, 18]);
+        assert!(Stitched::new(&ram, &[3 * PAGE_SIZE], 0, 1).is_err());
     }
 
     #[test]
