@@ -17,9 +17,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Args, Parser, ValueEnum, value_parser};
+use clap::{Args, Parser, value_parser};
 
-use crate::lab::{Interrupted, Job, Lab, Rxe, Transport};
+use crate::lab::{Backend, Interrupted, Job, Lab, Rxe, Transport};
 
 /// Builds and runs the lab, the tests and the benchmarks of pvrdmad
 #[derive(Parser)]
@@ -29,6 +29,8 @@ enum Command {
     Setup,
     /// Boot guests, and run a script in all of them or a shell in the first
     Lab(LabArguments),
+    #[command(hide = true)]
+    InnerLab { description: PathBuf },
     /// Boot two guests and show ping-pong, bandwidth and a watchdog warning
     Demo(DaemonArgument),
     /// Run the tests, those in real guests included
@@ -79,7 +81,7 @@ struct LabArguments {
     #[arg(long, default_value = "local")]
     backend: Backend,
     /// Give the guests Soft-RoCE instead of our device, for comparison
-    #[arg(long)]
+    #[arg(long, conflicts_with = "backend")]
     rxe: bool,
     #[command(flatten)]
     daemon: DaemonArgument,
@@ -94,15 +96,11 @@ struct LabArguments {
     timeout: Option<u64>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Backend {
-    Local,
-}
-
 fn run_lab(arguments: LabArguments) -> Result<()> {
     let lab = Lab {
         guests: arguments.guests,
         transports: arguments.transport,
+        backend: arguments.backend,
         rxe: if arguments.rxe {
             Rxe::Instead
         } else {
@@ -125,9 +123,7 @@ fn run_lab(arguments: LabArguments) -> Result<()> {
             Job::ScriptInFirst(script)
         }
     };
-    match arguments.backend {
-        Backend::Local => lab.run(&job, &mut lab::print),
-    }
+    lab.run(&job, &mut lab::print)
 }
 
 fn run_demo(mut lab: Lab) -> Result<()> {
@@ -139,6 +135,7 @@ fn run_demo(mut lab: Lab) -> Result<()> {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Lab(arguments) => run_lab(arguments),
+        Command::InnerLab { description } => lab::nested::run_inside(&description),
         Command::Setup => host::install(&[host::RUST_BUILD, host::LAB, host::LINT].concat()),
         Command::Demo(daemon) => run_demo(daemon.lab()),
         Command::Test { selection, daemon } => test::run(&selection, &daemon.lab()),

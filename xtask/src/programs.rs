@@ -18,6 +18,10 @@ const MOUNT_POINT: &str = "/opt/programs";
 pub struct Programs(TempDir);
 
 impl Programs {
+    pub fn new() -> Result<Self> {
+        Ok(Self(TempDir::new()?))
+    }
+
     /// `pvrdmad` and `conformance`.
     pub fn for_tests(lab: &Lab) -> Result<Self> {
         Self::build(lab, &["test", "--no-run", "--test", "conformance"])
@@ -41,7 +45,7 @@ impl Programs {
         }
 
         host::install(host::RUST_BUILD)?;
-        let programs = Self(TempDir::new()?);
+        let programs = Self::new()?;
         let sh = workspace::shell()?;
         let format = "--message-format=json-render-diagnostics";
         for line in cmd!(sh, "cargo {arguments...} {format}").read()?.lines() {
@@ -56,7 +60,7 @@ impl Programs {
         Ok(programs)
     }
 
-    fn add(&self, program: &Path, name: &str) -> Result<()> {
+    pub fn add(&self, program: &Path, name: &str) -> Result<()> {
         let copied = fs::copy(program, self.path(name));
         copied.with_context(|| format!("cannot copy {program:?}"))?;
         Ok(())
@@ -64,6 +68,10 @@ impl Programs {
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
+    }
+
+    pub fn in_guest(name: &str) -> PathBuf {
+        Path::new(MOUNT_POINT).join(name)
     }
 
     /// A lab whose guests have rxe and these programs. The daemon is `$PVRDMAD`.

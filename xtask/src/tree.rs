@@ -19,7 +19,9 @@ pub struct Tree {
 impl Tree {
     /// The tree that `xtask/tree` describes.
     pub fn base() -> Result<Self> {
-        host::install(host::LAB)?;
+        if !crate::lab::nested::is_inside() {
+            host::install(host::LAB)?;
+        }
         let recipe = workspace::path("xtask/tree");
         let what = "the Debian 13 tree, once, in a few minutes";
         let root =

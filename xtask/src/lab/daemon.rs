@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::guest::Guest;
 use super::process::{Event, Process, tethered};
-use super::{Lab, Source, Transport};
+use super::{Backend, Lab, Source, Transport};
 
 pub struct Daemon {
     pub process: Process,
@@ -40,6 +40,7 @@ impl Daemon {
             command.args(["--device", &device]);
             sockets.push(socket);
         }
+        command.args((lab.backend == Backend::Verbs).then_some("--backend=verbs"));
         command.args(&lab.daemon_arguments);
         Ok(Self {
             process: Process::spawn(command, Source::Daemon, events)?,

@@ -12,6 +12,7 @@ mod daemon;
 mod guest;
 mod interrupt;
 mod kit;
+pub mod nested;
 mod network;
 mod process;
 mod qemu;
@@ -25,13 +26,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
 
 pub use interrupt::Interrupted;
 
 /// Guest K has the address 192.0.2.K.
 pub const MAX_GUESTS: u8 = 254;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum Transport {
     /// Our driver and provider
     VhostUser,
@@ -48,8 +50,15 @@ impl Transport {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum Backend {
+    Local,
+    /// On the host's RDMA device, or else inside a guest with rxe
+    Verbs,
+}
+
 /// Whether the guests have Soft-RoCE. Its device is `rxe0`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Rxe {
     Off,
     /// In place of our device; no daemon runs.
@@ -59,6 +68,7 @@ pub enum Rxe {
 }
 
 /// What the guests do once they are up.
+#[derive(Serialize, Deserialize)]
 pub enum Job {
     /// All run this script, whose folder they see at `/share`.
     Script(PathBuf),
@@ -81,11 +91,12 @@ impl Job {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Lab {
     pub guests: u8,
     /// Dealt to the guests in turn.
     pub transports: Vec<Transport>,
+    pub backend: Backend,
     pub rxe: Rxe,
     /// The daemon to run; without one, the checkout's is built.
     pub daemon: Option<PathBuf>,
@@ -108,6 +119,7 @@ impl Default for Lab {
         Self {
             guests: 2,
             transports: vec![Transport::VhostUser],
+            backend: Backend::Local,
             rxe: Rxe::Off,
             daemon: None,
             daemon_arguments: Vec::new(),
@@ -126,6 +138,9 @@ impl Lab {
     ///
     /// Succeeds only if every guest's job does. Nothing is running when it returns.
     pub fn run(&self, job: &Job, output: &mut Output) -> Result<()> {
+        if self.backend == Backend::Verbs && !nested::host_has_rdma() {
+            return nested::run(self, job, output);
+        }
         session::run(self, job, output)
     }
 
@@ -139,12 +154,14 @@ impl Lab {
 pub type Output<'a> = dyn FnMut(Source, &str) + 'a;
 
 /// Where a line of output comes from. Guests are numbered from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Source {
     Job(u8),
     Kernel(u8),
     Qemu(u8),
     Daemon,
+    /// The guest that plays the host of a nested lab.
+    Host,
 }
 
 impl fmt::Display for Source {
@@ -154,6 +171,7 @@ impl fmt::Display for Source {
             Self::Kernel(guest) => write!(f, "guest{guest}: kernel:"),
             Self::Qemu(guest) => write!(f, "guest{guest}: qemu:"),
             Self::Daemon => write!(f, "pvrdmad:"),
+            Self::Host => write!(f, "host:"),
         }
     }
 }

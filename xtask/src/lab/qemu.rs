@@ -45,6 +45,8 @@ impl Machine<'_> {
         let Lab { memory, cpus, .. } = self.lab;
         let memory = escape(memory.as_ref());
         let (accelerator, cpu) = match has_kvm() {
+            // An emulated host is slow at all that a richer CPU makes the guest try.
+            true if super::nested::is_inside() => ("kvm", "qemu64"),
             true => ("kvm", "host"),
             false => ("tcg", "max,la57=off"),
         };

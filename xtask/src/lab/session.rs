@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -29,21 +29,46 @@ const BOOT_TIME_PER_GUEST: Duration = Duration::from_secs(120);
 
 const NO_DAEMON: &str = "no daemon is running";
 
+/// All that a lab needs to have built.
+pub struct Ingredients {
+    tree: Tree,
+    initramfs: PathBuf,
+    layers: Vec<Vec<PathBuf>>,
+    pub daemon: Option<PathBuf>,
+}
+
+impl Ingredients {
+    pub fn build(lab: &Lab) -> Result<Self> {
+        let base = Tree::base()?;
+        let tree = base.with(&lab.packages)?;
+        let initramfs = parts::initramfs(&base)?;
+        let layers = lab
+            .guest_transports()
+            .map(|transport| kit::layers(&base, transport));
+        let layers = layers.collect::<Result<Vec<_>>>()?;
+        let daemon = match (&lab.daemon, lab.rxe) {
+            (_, Rxe::Instead) => None,
+            (Some(program), _) => Some(program.clone()),
+            (None, _) => Some(workspace::release_daemon()?),
+        };
+        Ok(Self {
+            tree,
+            initramfs,
+            layers,
+            daemon,
+        })
+    }
+}
+
 pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
     // Built first: until the run folder exists, Ctrl-C leaves nothing to clean up.
     let script = job.script()?;
-    let base = Tree::base()?;
-    let tree = base.with(&lab.packages)?;
-    let initramfs = parts::initramfs(&base)?;
-    let layers = lab
-        .guest_transports()
-        .map(|transport| kit::layers(&base, transport));
-    let layers = layers.collect::<Result<Vec<_>>>()?;
-    let daemon = match (&lab.daemon, lab.rxe) {
-        (_, Rxe::Instead) => None,
-        (Some(program), _) => Some(program.clone()),
-        (None, _) => Some(workspace::release_daemon()?),
-    };
+    let Ingredients {
+        tree,
+        initramfs,
+        layers,
+        daemon,
+    } = Ingredients::build(lab)?;
 
     let interrupt = InterruptWatch::start()?;
     let folder = tempfile::Builder::new().prefix("pvrdmad-lab-").tempdir()?;

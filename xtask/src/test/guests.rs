@@ -9,7 +9,7 @@ use xshell::cmd;
 
 use super::{Selection, Tally};
 use crate::lab::Transport::{self, VfioUser, VhostUser};
-use crate::lab::{self, Interrupted, Job, Lab, Rxe, Source};
+use crate::lab::{self, Backend, Interrupted, Job, Lab, Rxe, Source};
 use crate::workspace;
 
 pub const PREFIX: &str = "guest/";
@@ -21,6 +21,7 @@ const SKIPPED: &str = "77";
 struct Plan {
     name: &'static str,
     transports: &'static [Transport],
+    backend: Backend,
     rxe: Rxe,
     suites: &'static [&'static str],
     slow: bool,
@@ -36,6 +37,7 @@ const fn quick(
     Plan {
         name,
         transports,
+        backend: Backend::Local,
         rxe: Rxe::Off,
         suites,
         slow: false,
@@ -87,6 +89,11 @@ const PLANS: &[Plan] = &[
         rxe: Rxe::Beside,
         check_seconds: 1200,
         ..quick("mixed", &[VhostUser, VfioUser], &["rdma-core"])
+    },
+    Plan {
+        slow: true,
+        backend: Backend::Verbs,
+        ..quick("verbs", &[VhostUser], &["verbs"])
     },
 ];
 
@@ -146,6 +153,7 @@ impl Plan {
         let lab_seconds = if self.slow { 2400 } else { 900 };
         let mut lab = Lab {
             transports: self.transports.into(),
+            backend: self.backend,
             rxe: self.rxe,
             environment: vec![
                 ("CHECKS".into(), checks.join(" ")),
@@ -154,7 +162,7 @@ impl Plan {
             timeout: Some(Duration::from_secs(lab_seconds)),
             ..base.clone()
         };
-        if self.slow {
+        if self.slow && self.backend == Backend::Local {
             lab.packages = SLOW_PACKAGES.iter().map(|&name| name.into()).collect();
             lab.memory = "2G".into();
         }

@@ -1,0 +1,99 @@
+//! A lab inside a lab guest, for the verbs backend on a host that has no RDMA device.
+//!
+//! The outer guest has rxe, sees all that the lab needs at the paths that it has here, and runs
+//! this program again.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result, bail};
+
+use super::{Job, Lab, Output, Source, session};
+use crate::programs::Programs;
+use crate::{cache, workspace};
+
+/// Set in the outer guest.
+const INSIDE: &str = "LAB_NESTED";
+/// For the outer guest's own kernel, the daemon, the QEMUs and the files that they read.
+const OVERHEAD_MIB: u64 = 1536;
+const OUTER_BOOT_TIME: Duration = Duration::from_secs(120);
+
+pub fn is_inside() -> bool {
+    env::var_os(INSIDE).is_some()
+}
+
+pub fn host_has_rdma() -> bool {
+    fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
+pub fn run(inner: &Lab, job: &Job, output: &mut Output) -> Result<()> {
+    let script = job.script()?;
+    let script = script.context("without an RDMA device, --backend verbs needs --run")?;
+    // The outer guest cannot build anything.
+    let daemon = session::Ingredients::build(inner)?.daemon;
+    let programs = Programs::new()?;
+    programs.add(&env::current_exe()?, "xtask")?;
+    programs.add(&daemon.context("--rxe runs no backend")?, "pvrdmad")?;
+
+    let job = match job {
+        Job::ScriptInFirst(_) => Job::ScriptInFirst(script.clone()),
+        _ => Job::Script(script.clone()),
+    };
+    let mut sent = inner.clone();
+    sent.daemon = Some(Programs::in_guest("pvrdmad"));
+    fs::write(programs.path("lab.json"), serde_json::to_vec(&(sent, job))?)?;
+
+    let mut outer = programs.on_rxe(&Lab::default(), 1);
+    let cache = cache::root()?;
+    let folders = [workspace::path(""), cache.clone()].into_iter();
+    let folders = folders.chain(script.parent().map(PathBuf::from));
+    for folder in folders.chain(inner.shares.iter().map(|(folder, _)| folder.clone())) {
+        outer.shares.push((folder.clone(), text(&folder)?));
+    }
+    let caches = text(cache.parent().context("the cache is the root")?)?;
+    outer.environment.push(("XDG_CACHE_HOME".into(), caches));
+    outer.environment.push((INSIDE.into(), "1".into()));
+    let guests_mib = u64::from(inner.guests) * mebibytes(&inner.memory)?;
+    outer.memory = format!("{}M", guests_mib + OVERHEAD_MIB);
+    outer.cpus = thread::available_parallelism()?.get().min(4) as u8;
+    outer.timeout = inner.timeout.map(|timeout| timeout + OUTER_BOOT_TIME);
+
+    eprintln!("xtask: this host has no RDMA device, so a guest with rxe plays the host");
+    let job = Job::Script(workspace::path("tests/guest/nested.sh"));
+    let mut complaint = None;
+    let ended = outer.run(
+        &job,
+        &mut |_, line| match serde_json::from_str::<(_, String)>(line) {
+            Ok((Some(source), line)) => output(source, &line),
+            Ok((None, line)) => complaint = Some(line),
+            Err(_) => output(Source::Host, line),
+        },
+    );
+    match complaint {
+        Some(complaint) => bail!(complaint),
+        None => ended,
+    }
+}
+
+/// Runs the lab that `file` describes. Each line of output is JSON; an error's has no source.
+pub fn run_inside(file: &Path) -> Result<()> {
+    let (lab, job): (Lab, Job) = serde_json::from_slice(&fs::read(file)?)?;
+    let say =
+        |source: Option<Source>, line: &str| println!("{}", serde_json::json!([source, line]));
+    if let Err(error) = lab.run(&job, &mut |source, line| say(Some(source), line)) {
+        say(None, &format!("{error:#}"));
+    }
+    Ok(())
+}
+
+fn text(path: &Path) -> Result<String> {
+    let text = path.to_str().map(String::from);
+    text.with_context(|| format!("{path:?} is not UTF-8"))
+}
+
+fn mebibytes(size: &str) -> Result<u64> {
+    let scaled = |suffix, scale| Some(size.strip_suffix(suffix)?.parse::<u64>().ok()? * scale);
+    let mebibytes = scaled(['M', 'm'], 1).or_else(|| scaled(['G', 'g'], 1024));
+    mebibytes.with_context(|| format!("write the memory size {size:?} like 512M or 2G"))
+}
