@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use pvrdma_driver::abi::{EventType, GRH_SIZE, GSI_QKEY, GSI_QPN, PORT, QpType, Status};
-use pvrdma_driver::{Connection, Qp, QpConfig, RecvWr, SendWr, TIMEOUT};
+use pvrdma_driver::{Connection, Qp, QpConfig, RecvWr, SendWr, TIMEOUT, wait_for};
 
 use super::datagrams::expect_datagram;
 use crate::end::{Area, End, QKEY, expect_delivery, expect_health, impatient, pair_with, usual};
@@ -75,7 +75,7 @@ fn connection_managers_set_up_a_connection(a: &mut End, b: &mut End) -> Result<(
 
 fn networks_are_apart(a: &mut End, b: &mut End) -> Result<()> {
     let (daemon, _) = a.daemon();
-    pvrdma_driver::wait_for("the link", || {
+    wait_for("the link", || {
         Ok(daemon.log().contains("linked to").then_some(()))
     })?;
     let (ua, ub, (from, _), into) = (a.ud()?, b.ud()?, a.source(8)?, b.area(100)?);
@@ -197,12 +197,17 @@ fn port_goes_down_under_load(a: &mut End, b: &mut End) -> Result<()> {
 }
 
 fn device_is_removed_under_load(a: &mut End, b: &mut End) -> Result<()> {
-    // The removal waits for whoever has the device open, so it cannot be waited for here.
     let script = "rdma link delete \"$0\" && rdma link add \"$0\" type rxe netdev \"$1\"";
     let device = host::ib_device().expect("there is a device");
-    let mut removal = Command::new("sh");
-    removal.args(["-c", script, &device, NIC]);
-    write_until_failure(a, b, || Ok(removal.spawn().map(drop)?))?;
+    let mut replacement = None;
+    write_until_failure(a, b, || {
+        let mut shell = Command::new("sh");
+        replacement = Some(shell.args(["-c", script, &device, NIC]).spawn()?);
+        Ok(())
+    })?;
     await_event(a, EventType::DEVICE_FATAL);
+    // The removal waits for whoever has the device open, so its end shows that the daemon let go.
+    let mut replacement = replacement.expect("the writes were disturbed");
+    assert!(wait_for("the removal", || Ok(replacement.try_wait()?))?.success());
     Ok(())
 }
