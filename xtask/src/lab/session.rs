@@ -16,7 +16,7 @@ use super::guest::Guest;
 use super::interrupt::InterruptWatch;
 use super::process::{Event, Process, forward_lines};
 use super::qemu::Machine;
-use super::{Job, Lab, Output, Rxe, Source, kit, network, qmp};
+use super::{Job, Lab, Output, Rxe, Source, kit, nested, network, qmp};
 use crate::tree::Tree;
 use crate::{parts, workspace};
 
@@ -215,7 +215,8 @@ impl<'a, 'o> Session<'a, 'o> {
             ensure!(elapsed < timeout, "timed out after {} s", timeout.as_secs());
         }
         if let Some(index) = self.states.iter().position(|state| state.boots == 0) {
-            let allowed = BOOT_TIME_PER_GUEST * u32::try_from(self.guests.len())?;
+            let slowdown = if nested::is_inside() { 5 } else { 1 };
+            let allowed = BOOT_TIME_PER_GUEST * slowdown * u32::try_from(self.guests.len())?;
             ensure!(elapsed < allowed, "guest{} did not come up", index + 1);
         }
         Ok(())
