@@ -22,6 +22,12 @@
 #define pvrdmad_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #endif
 
+#ifdef __x86_64__
+#define pvrdmad_claim_line(byte) __asm__ volatile("prefetchw %0" : : "m"(*(byte)))
+#else
+#define pvrdmad_claim_line(byte) __builtin_prefetch(byte, 1)
+#endif
+
 #define pvrdmad_rarely(condition) __builtin_expect(!!(condition), 0)
 
 /* In a CQE's qp field: its QP was destroyed or reset. */
@@ -128,8 +134,16 @@ static inline void *pvrdmad_wq_reserve(struct pvrdmad_wq *wq)
 static inline void pvrdmad_wq_publish(struct pvrdmad_wq *wq,
 				      struct pvrdmad_wqe *wqe)
 {
+	const char *ahead;
+
 	wq->tail++;
 	pvrdmad_store(&wqe->stamp, wq->tail);
+
+	/* The fence after a post waits for its slot, so slots are claimed a few posts early. */
+	ahead = pvrdmad_wq_slot(wq, wq->tail + 4);
+	pvrdmad_claim_line(ahead);
+	if (wq->stride > 64)
+		pvrdmad_claim_line(ahead + 64);
 }
 
 /* The SGEs of verbs, in the kernel and outside, are laid out as the device's. */

@@ -36,11 +36,10 @@ impl PageList {
         for table_index in 0..count.div_ceil(ADDRESSES_PER_PAGE) {
             let table = page(ram, directory.read(table_index as usize * 8)?)?;
             let listed = ADDRESSES_PER_PAGE.min(count - table_index * ADDRESSES_PER_PAGE);
-            for index in 0..listed as usize {
-                let address = table.read(index * 8)?;
-                page(ram, address)?;
-                self.0.push(address);
-            }
+            let start = self.0.len();
+            self.0
+                .extend(table.part(0, listed as usize * 8)?.double_words()?);
+            check_pages(ram, &self.0[start..])?;
         }
         Ok(())
     }
@@ -66,6 +65,22 @@ impl PageList {
         }
         ram.span_up_to(start, adjacent.min(len))
     }
+}
+
+fn check_pages(ram: &GuestRam, addresses: &[u64]) -> Result<()> {
+    // Most tables lie within one region, which their extremes show at a fraction of the cost.
+    let (low, high, bits) = addresses
+        .iter()
+        .fold((u64::MAX, 0, 0), |(low, high, bits), &page| {
+            (page.min(low), page.max(high), bits | page)
+        });
+    let extent = high.saturating_sub(low).saturating_add(PAGE_SIZE);
+    if bits.is_multiple_of(PAGE_SIZE) && ram.span(low, extent).is_ok() {
+        return Ok(());
+    }
+    addresses
+        .iter()
+        .try_for_each(|&address| page(ram, address).map(drop))
 }
 
 #[inline]

@@ -263,6 +263,14 @@ impl<'a> Span<'a> {
         Ok(value)
     }
 
+    /// Copies out each of its whole `u64`s, once.
+    #[inline]
+    pub fn double_words(self) -> Result<impl Iterator<Item = u64> + 'a> {
+        let first = self.aligned::<u64>(0)?;
+        // SAFETY: each is in bounds, aligned, and valid for `'a`.
+        Ok((0..self.len / 8).map(move |index| unsafe { first.add(index).read_volatile() }))
+    }
+
     /// Copies out payload, on which the device makes no decision.
     #[inline]
     pub fn read_payload(&self, offset: usize, into: &mut [u8]) -> Result<()> {
@@ -360,17 +368,20 @@ impl<'a> Span<'a> {
 #[cfg(all(target_arch = "x86_64", not(miri)))]
 #[target_feature(enable = "avx")]
 unsafe fn copy_by_vectors(source: *const u8, target: *mut u8, len: usize) {
-    type Block = [std::arch::x86_64::__m256i; 4];
-    const STEP: usize = size_of::<Block>();
-    // SAFETY: no block starts after `len - STEP`. The last may repeat bytes of the one before.
-    let copy_block = |at: usize| unsafe {
-        let block = source.add(at).cast::<Block>().read_unaligned();
-        target.add(at).cast::<Block>().write_unaligned(block);
+    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_storeu_si256};
+    const STEP: usize = 128;
+    let copy_block = |start: usize| {
+        for at in [0, 32, 64, 96].map(|offset| start + offset) {
+            // SAFETY: no block starts after `len - STEP`.
+            unsafe {
+                let vector = _mm256_loadu_si256(source.add(at).cast());
+                _mm256_storeu_si256(target.add(at).cast(), vector);
+            }
+            // Keeps the stores in ascending order, and the loop from becoming a call of memcpy.
+            std::sync::atomic::compiler_fence(Ordering::SeqCst);
+        }
     };
-    for at in (0..len - STEP).step_by(STEP) {
-        copy_block(at);
-        // Keeps the compiler from turning the loop back into a call of memcpy.
-        std::sync::atomic::compiler_fence(Ordering::SeqCst);
-    }
+    (0..len - STEP).step_by(STEP).for_each(copy_block);
+    // The last block may repeat bytes of the one before.
     copy_block(len - STEP);
 }

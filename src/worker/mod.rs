@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use crate::device::{Activity, Device};
 
 /// Bytes copied per turn: enough to hide the cost of a turn, and less when others are waiting.
-const BUDGET_ALONE: u64 = 512 << 10;
+const BUDGET_ALONE: u64 = 1 << 20;
 const BUDGET_SHARED: u64 = 32 << 10;
 /// How often a spinning worker looks for kicks from queues that it is not watching.
 const KICK_CHECK_INTERVAL: Duration = Duration::from_micros(40);

@@ -197,7 +197,7 @@ impl Exchange<'_, '_> {
         Step::Again
     }
 
-    #[inline]
+    #[inline(always)]
     fn rdma(&mut self, access: Access) -> Checked<Step> {
         self.check_qp_allows(access)?;
         let operands: RdmaOperands = self.requester.work.header.operands.get();

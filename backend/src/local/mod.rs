@@ -79,7 +79,7 @@ impl Local {
             QpType::RC => connected::send(requester, objects, routes, receive, turn),
             _ => datagram::send(requester, objects, routes, receive, turn),
         };
-        objects.publish_batch();
+        objects.publish_batch(qp);
         progress
     }
 }

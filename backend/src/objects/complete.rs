@@ -6,17 +6,25 @@ use pvrdma_ring::abi::{Cqe, CqeOpcode, EventType, PORT, RecvHeader, SendHeader, 
 use super::Objects;
 use crate::work::completion_opcode;
 
+/// The sends that one QP has finished in the current turn.
+#[derive(Default)]
+pub(super) struct Batch {
+    sends: u32,
+    /// The id, opcode, status and length of those that get a CQE.
+    cqes: Vec<(u64, CqeOpcode, Status, u32)>,
+}
+
 impl Objects {
     /// Retires the oldest send that was taken, which `header` is a copy of.
     #[inline]
     pub fn complete_send(&mut self, handle: u32, header: &SendHeader, status: Status, bytes: u32) {
         self.complete_send_in_batch(handle, header, status, bytes);
-        self.publish_batch();
+        self.publish_batch(handle);
     }
 
-    /// Like [`Self::complete_send`], but the CQE waits for [`Self::publish_batch`].
+    /// Like [`Self::complete_send`], but the guest sees nothing before [`Self::publish_batch`].
     ///
-    /// The guest polls the line that the next CQE goes to, so each one published by itself
+    /// The guest reads the lines that the head and the next CQE go to, so each store to them
     /// stalls the copy that follows it.
     #[inline(always)]
     pub(crate) fn complete_send_in_batch(
@@ -26,29 +34,34 @@ impl Objects {
         status: Status,
         bytes: u32,
     ) {
-        let qp = &mut self.qps[handle];
-        if let Err(error) = qp.send.retire(&self.ram, 1) {
-            return self.break_qp(handle, error);
-        }
-        if status != Status::SUCCESS || qp.signals(header.send_flags) {
-            self.batch.push(Cqe {
-                wr_id: header.wr_id,
-                qp_handle: handle,
-                opcode: completion_opcode(header.opcode),
-                status,
-                byte_len: bytes,
-                ..Cqe::default()
-            });
+        self.batch.sends += 1;
+        if status != Status::SUCCESS || self.qps[handle].signals(header.send_flags) {
+            let opcode = completion_opcode(header.opcode);
+            self.batch.cqes.push((header.wr_id, opcode, status, bytes));
         }
     }
 
     #[inline]
-    pub(crate) fn publish_batch(&mut self) {
-        for index in 0..self.batch.len() {
-            let cqe = self.batch[index];
-            self.complete(cqe.qp_handle, self.qps[cqe.qp_handle].send_cq, cqe, false);
+    pub(crate) fn publish_batch(&mut self, handle: u32) {
+        let (qp, sends) = (&mut self.qps[handle], std::mem::take(&mut self.batch.sends));
+        let cq = qp.send_cq;
+        if sends > 0
+            && let Err(error) = qp.send.retire(&self.ram, sends)
+        {
+            self.break_qp(handle, error);
         }
-        self.batch.clear();
+        for index in 0..self.batch.cqes.len() {
+            let (wr_id, opcode, status, byte_len) = self.batch.cqes[index];
+            let cqe = Cqe {
+                wr_id,
+                opcode,
+                status,
+                byte_len,
+                ..Cqe::default()
+            };
+            self.complete(handle, cq, cqe, false);
+        }
+        self.batch.cqes.clear();
     }
 
     /// Retires a receive that was taken. The QP and port fields of `cqe` are filled in here.

@@ -12,7 +12,7 @@ mod receive;
 use std::sync::Arc;
 
 use pvrdma_ring::GuestRam;
-use pvrdma_ring::abi::{Cqe, Event, EventType, GSI_QPN, Gid, GidType};
+use pvrdma_ring::abi::{Event, EventType, GSI_QPN, Gid, GidType};
 use serde::{Deserialize, Serialize};
 
 pub use cq::Cq;
@@ -81,8 +81,7 @@ pub struct Objects {
     pub mailbox: Arc<Mailbox>,
     /// CQs with entries for which [`Self::notify`] has yet to run.
     fresh_cqs: Vec<u32>,
-    /// Send completions of the current turn.
-    batch: Vec<Cqe>,
+    batch: complete::Batch,
 }
 
 impl Objects {
@@ -104,7 +103,7 @@ impl Objects {
             interrupts: None,
             mailbox,
             fresh_cqs: Vec::new(),
-            batch: Vec::new(),
+            batch: complete::Batch::default(),
         }
     }
 
