@@ -20,7 +20,7 @@ const VIRTUAL_BASE: u64 = 0x7000_0000_0000;
 /// Address 0 stays unmapped, and so does a gap of this size before each region.
 const REGION_GAP: u64 = 1 << 30;
 /// Longer runs are zeroed by punching a hole, which keeps the RAM sparse.
-const LONGEST_RUN_TO_OVERWRITE: u64 = 256 * PAGE_SIZE;
+const LONGEST_RUN_TO_OVERWRITE: u64 = 2048 * PAGE_SIZE;
 
 /// Where the pages of a buffer lie in RAM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -63,6 +63,18 @@ impl<T: Entry> Consumer<T> {
         }
     }
 
+    /// A hint: whether the entry that is `ahead` places past the next is there already.
+    #[inline]
+    pub fn is_published(&self, ram: &GuestRam, ahead: u32) -> bool {
+        match self.ring.layout() {
+            Layout::Fast => matches!(
+                self.stamped(ram, self.taken.wrapping_add(ahead)),
+                Ok(Some(_))
+            ),
+            Layout::Stock => self.known_tail.wrapping_sub(self.taken) > ahead,
+        }
+    }
+
     /// Starts fetching the first `bytes` of the entry that is `ahead` places past the next.
     ///
     /// A slot that the producer has not touched is still in this core's cache, so it costs little.

@@ -98,7 +98,7 @@ fn attempt(
             let attributes = &ends.local.qps[requester.qp].attributes;
             let paused = cause == Stall::PeerPaused;
             let until = requester.retries.unanswered(turn.now, attributes, paused);
-            Ok(Step::Stalled(cause, until.ok_or(Status::RETRIES_EXCEEDED)?))
+            Ok(requester.stall(cause, until.ok_or(Status::RETRIES_EXCEEDED)?))
         }
     }
 }
@@ -115,7 +115,7 @@ struct Exchange<'a, 'e> {
 }
 
 impl Exchange<'_, '_> {
-    #[inline]
+    #[inline(always)]
     fn run(mut self) -> Checked<Step> {
         self.greet_responder();
         let step = match self.requester.work.header.opcode {
@@ -221,6 +221,7 @@ impl Exchange<'_, '_> {
         }
     }
 
+    #[inline(never)]
     fn atomic(&mut self) -> Checked<Step> {
         if self.requester.work.bytes() != 8 {
             return Err(Status::LOCAL_LENGTH);
@@ -335,9 +336,8 @@ impl Exchange<'_, '_> {
             .requester
             .retries
             .receiver_not_ready(self.turn.now, limit, timer);
-        Ok(Step::Stalled(
-            Stall::NoReceive,
-            until.ok_or(Status::RNR_RETRIES_EXCEEDED)?,
-        ))
+        Ok(self
+            .requester
+            .stall(Stall::NoReceive, until.ok_or(Status::RNR_RETRIES_EXCEEDED)?))
     }
 }

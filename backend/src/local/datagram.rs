@@ -67,7 +67,7 @@ fn attempt(
     };
     Ok(match delivery.transpose()? {
         None => Step::Again,
-        Some(Delivery::Wait(until)) => Step::Stalled(Stall::NoReceive, until),
+        Some(Delivery::Wait(until)) => requester.stall(Stall::NoReceive, until),
         Some(Delivery::Delivered) => {
             turn.spend(requester.work.bytes());
             Step::Complete

@@ -9,6 +9,7 @@ mod copy;
 mod datagram;
 mod ends;
 mod header;
+mod pace;
 mod requester;
 mod responder;
 mod retry;
@@ -62,6 +63,15 @@ impl Local {
         if let Some(requester) = self.requesters.get_mut(qp as usize) {
             *requester = None;
         }
+    }
+
+    #[inline]
+    fn is_resting(&mut self, qp: u32, turn: &Turn) -> bool {
+        let requester = self
+            .requesters
+            .get_mut(qp as usize)
+            .and_then(Option::as_mut);
+        requester.is_some_and(|requester| requester.pace.is_resting(turn.now))
     }
 
     fn is_mid_message(&self, qp: u32) -> bool {
@@ -132,10 +142,11 @@ impl Backend for Local {
     fn advance(&mut self, objects: &mut Objects, handle: u32, turn: &mut Turn) -> Progress {
         let qp = &mut objects.qps[handle];
         match qp.state() {
+            QpState::RTS if self.is_resting(handle, turn) => Progress::Busy,
             QpState::RTS => match qp.send.peek(&objects.ram) {
                 Ok(None) => Progress::Idle,
                 _ => {
-                    qp.send.prefetch(&objects.ram, 0, requester::HOT_BYTES);
+                    qp.send.prefetch(&objects.ram, 0, pace::HOT_BYTES);
                     self.send(objects, handle, turn)
                 }
             },

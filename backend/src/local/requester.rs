@@ -7,22 +7,19 @@ use std::time::Instant;
 use pvrdma_ring::abi::{Access, QpState, QpType, SendHeader, Status};
 
 use super::copy::{Buffer, Cursor};
+use super::pace::Pace;
 use super::retry::Retries;
 use crate::objects::Stall;
 use crate::work::{Checked, SendWork, carries_payload};
 use crate::{Objects, Progress, Turn};
-
-/// The part of a send slot that a small message uses, inline data included.
-pub(super) const HOT_BYTES: usize = 192;
-/// Enough requests to cover the time that a cache line takes to cross between cores.
-const LOOK_AHEAD: u32 = 4;
 
 /// What one attempt at a request came to.
 pub(super) enum Step {
     Complete,
     /// Part of it is done, or a lock was busy.
     Again,
-    Stalled(Stall, Instant),
+    /// See [`Requester::stall`].
+    Stalled,
 }
 
 #[derive(Default)]
@@ -30,12 +27,12 @@ pub(super) struct Requester {
     pub qp: u32,
     pub work: SendWork,
     loaded: bool,
-    /// Requests since the queue was last found empty.
-    streak: u32,
+    pub pace: Pace,
     /// Bytes moved so far, and the incarnation of the QP at the other end of them.
     pub done: u64,
     pub responder: u64,
     pub retries: Retries,
+    stalled: Option<(Stall, Instant)>,
 }
 
 impl Requester {
@@ -58,17 +55,13 @@ impl Requester {
         if self.loaded {
             return None;
         }
+        if self.pace.rests(&qp.send, &objects.ram, turn.now) {
+            return Some(Progress::Busy);
+        }
         let checked = match qp.send.peek(&objects.ram) {
-            Ok(Some(slot)) => {
-                // Only behind a backlog: else it would take the slots that the guest is about to fill.
-                if self.streak >= LOOK_AHEAD {
-                    qp.send.prefetch(&objects.ram, LOOK_AHEAD, HOT_BYTES);
-                }
-                self.streak = self.streak.saturating_add(1);
-                self.work.load(slot, qp)
-            }
+            Ok(Some(slot)) => self.work.load(slot, qp),
             Ok(None) => {
-                self.streak = 0;
+                self.pace.note_empty();
                 return Some(Progress::Idle);
             }
             Err(error) => {
@@ -80,6 +73,12 @@ impl Requester {
         checked
             .err()
             .and_then(|status| self.settle(objects, Err(status), turn))
+    }
+
+    /// The details stay here, so that the step of a request that succeeds fits in a register.
+    pub fn stall(&mut self, cause: Stall, until: Instant) -> Step {
+        self.stalled = Some((cause, until));
+        Step::Stalled
     }
 
     /// Acts on an attempt. Returns how the turn ends, unless the next request can follow.
@@ -95,7 +94,8 @@ impl Requester {
         let status = match step {
             Ok(Step::Complete) => Status::SUCCESS,
             Ok(Step::Again) => return Some(Progress::Busy),
-            Ok(Step::Stalled(cause, until)) => {
+            Ok(Step::Stalled) => {
+                let (cause, until) = self.stalled.take()?;
                 qp.stall = Some(cause);
                 return Some(Progress::Stalled(until));
             }
@@ -106,6 +106,7 @@ impl Requester {
         qp.send.take();
         if status == Status::SUCCESS {
             let bytes = self.work.bytes();
+            self.pace.note_message(bytes);
             objects.counters.messages_sent += 1;
             objects.counters.bytes_sent += bytes;
             objects.complete_send_in_batch(self.qp, &self.work.header, status, bytes as u32);
