@@ -56,7 +56,8 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
             socket_folders: files.iter().map(SocketFile::folder).collect(),
             verbs: config.backend != BackendConfig::Local,
         };
-        sandbox::enter(&needs).context("cannot enter the sandbox; --sandbox off does without")?;
+        sandbox::enter_with(&needs, || fabric.reopen())
+            .context("cannot enter the sandbox; --sandbox off does without")?;
     }
 
     let workers = (0..config.workers.get().min(config.devices.len()))

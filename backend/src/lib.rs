@@ -237,4 +237,9 @@ pub struct Attachment {
 /// What all devices of a daemon are plugged into.
 pub trait Fabric: Send + Sync {
     fn attach(&self, attachment: Attachment) -> Box<dyn Backend>;
+
+    /// The process has new credentials, and no device is attached yet.
+    fn reopen(&self) -> std::io::Result<()> {
+        Ok(())
+    }
 }

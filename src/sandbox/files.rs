@@ -13,6 +13,8 @@ const VERSION: ABI = ABI::V6;
 pub(super) fn restrict(needs: &Needs) -> Result<(), RulesetError> {
     // libibverbs reads GIDs there if the kernel has no ioctl for them.
     let readable = needs.verbs.then_some("/sys");
+    // Opened once more before seccomp ends all opening for writes.
+    let devices = needs.verbs.then_some("/dev/infiniband");
     let status = Ruleset::default()
         .handle_access(AccessFs::from_all(VERSION))?
         .scope(Scope::from_all(VERSION))?
@@ -24,6 +26,10 @@ pub(super) fn restrict(needs: &Needs) -> Result<(), RulesetError> {
         .add_rules(path_beneath_rules(
             readable,
             AccessFs::ReadFile | AccessFs::ReadDir,
+        ))?
+        .add_rules(path_beneath_rules(
+            devices,
+            AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev,
         ))?
         .restrict_self()?;
     if status.ruleset == RulesetStatus::NotEnforced {

@@ -101,6 +101,15 @@ impl VerbsFabric {
 }
 
 impl Fabric for VerbsFabric {
+    /// The kernel takes a write to the device, such as rxe's doorbell, only from a process that
+    /// still has the very credentials with which it opened it.
+    fn reopen(&self) -> io::Result<()> {
+        for opened in self.opened.lock().values_mut() {
+            *opened = Opened::new(&self.adapter, opened.granted)?;
+        }
+        Ok(())
+    }
+
     fn attach(&self, attachment: Attachment) -> Box<dyn Backend> {
         let opened = self.opened.lock().remove(&attachment.name);
         let opened = opened.expect("a device that the fabric was opened for");
