@@ -47,6 +47,9 @@ pub struct End {
     pub cq: Cq,
     /// Linux's software device lies beneath, which in a few details is unlike an adapter.
     pub on_rxe: bool,
+    /// A QP in ERR and its CQ, where receives must be settled. See [`Self::settle`].
+    echo: Option<(Qp, Cq)>,
+    datagram_qps: Vec<Qp>,
 }
 
 impl Deref for End {
@@ -74,6 +77,8 @@ impl End {
             pd,
             cq,
             on_rxe: false,
+            echo: None,
+            datagram_qps: Vec::new(),
         })
     }
 
@@ -113,6 +118,7 @@ impl End {
     pub fn datagram_qp(&mut self, config: QpConfig, qkey: u32) -> Result<Qp> {
         let qp = self.qp(|_| config)?;
         self.apply(qp, &datagram_transitions(config.kind, qkey))?;
+        self.datagram_qps.push(qp);
         Ok(qp)
     }
 
@@ -163,7 +169,30 @@ impl End {
 
     /// Posts a receive for the whole of `area`.
     pub fn receive(&mut self, qp: Qp, area: Area, id: u64) -> Result<()> {
-        self.post_recvs(qp, &[RecvWr::new(area.sge(0, area.len)).id(id)])
+        self.post_recvs(qp, &[RecvWr::new(area.sge(0, area.len)).id(id)])?;
+        if self.datagram_qps.contains(&qp) {
+            self.settle();
+        }
+        Ok(())
+    }
+
+    /// For an end whose datagrams come from another host, which can outrun a posted receive on
+    /// its way through the daemon.
+    pub fn settle_receives(&mut self) -> Result<()> {
+        let cq = self.create_cq(1)?;
+        let qp = self.qp(|_| QpConfig::rc(cq))?;
+        self.set_state(qp, QpState::ERR)?;
+        self.echo = Some((qp, cq));
+        Ok(())
+    }
+
+    /// Returns when the daemon has twice been round its queues, and so has seen all earlier posts.
+    pub fn settle(&mut self) {
+        for (qp, cq) in [self.echo; 2].into_iter().flatten() {
+            self.post(qp, SendWr::send(Payload::EMPTY))
+                .expect("the post works");
+            self.expect_on(cq, 0, Status::FLUSHED);
+        }
     }
 }
 
