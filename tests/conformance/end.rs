@@ -10,8 +10,8 @@ use pvrdma_driver::abi::{
 };
 use pvrdma_driver::link::relax;
 use pvrdma_driver::{
-    Connection, Context, Cq, FULL_ACCESS, Guest, Mr, Node, Pd, Qp, QpConfig, RecvWr, SendWr,
-    TIMEOUT, Transition, datagram_transitions, pattern, transition_to,
+    Connection, Context, Cq, FULL_ACCESS, Guest, Mr, Node, Payload, Pd, Qp, QpConfig, RecvWr,
+    SendWr, TIMEOUT, Transition, datagram_transitions, pattern, transition_to,
 };
 
 use crate::endpoint::{Endpoint, GuestEndpoint};

@@ -48,6 +48,8 @@ impl Rig for Linked {
     }
 
     fn prepare(&self, case: &Case, a: &mut End, b: &mut End) -> Result<()> {
+        a.settle_receives()?;
+        b.settle_receives()?;
         if case.needs.contains(&Need::SeparateNetworks) {
             return Ok(());
         }
@@ -56,9 +58,11 @@ impl Rig for Linked {
     }
 }
 
-/// The cases that ask no more of an end than a remote one offers.
+/// The cases that ask no more of an end than a remote one offers. A region's size is left to
+/// the rigs of one host.
 fn everyday_cases() -> impl Iterator<Item = Case> {
-    cases::all().filter(|case| !case.needs.contains(&Need::Device))
+    let is_left_out = |need: &Need| matches!(need, Need::Device | Need::HugeMr);
+    cases::all().filter(move |case| !case.needs.iter().any(is_left_out))
 }
 
 /// Sends datagrams until the daemons know enough of each other for one to arrive.
@@ -114,5 +118,9 @@ impl Rig for NativePeer {
             Box::new(NativeEndpoint::open(&self.0.device)?),
             Box::new(guest),
         ])
+    }
+
+    fn prepare(&self, _: &Case, _: &mut End, guest: &mut End) -> Result<()> {
+        guest.settle_receives()
     }
 }
