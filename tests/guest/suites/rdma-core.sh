@@ -23,6 +23,7 @@ compare_with_rxe() {
     run_suite "$ours" >/tmp/ours
     sed -n '/^=====/,$p' "/tmp/$ours.log"
     run_suite rxe0 >/tmp/rxe
+    grep '' /tmp/ours /tmp/rxe
     awk -v transport="$TRANSPORT" -f /share/rdma-core/compare.awk \
         /share/rdma-core/expected /tmp/rxe /tmp/ours
 }
