@@ -154,10 +154,14 @@ static void free_device(struct verbs_device *device)
 	free(device);
 }
 
+/* libibverbs searches this for every other vendor's device, and crashes if there is none. */
+static const struct verbs_match_ent no_ids[] = { { .kind = VERBS_MATCH_SENTINEL } };
+
 static const struct verbs_device_ops provider = {
 	.name = PVRDMAD_DRIVER_NAME,
 	.match_min_abi_version = PVRDMAD_UVERBS_ABI,
 	.match_max_abi_version = PVRDMAD_UVERBS_ABI,
+	.match_table = no_ids,
 	.match_device = match_device,
 	.alloc_device = alloc_device,
 	.uninit_device = free_device,

@@ -24,6 +24,13 @@ unload_while_in_use() {
     lab-driver load
 }
 
+# libibverbs offers every device in the guest to our provider.
+beside_rxe() {
+    rdma link add other type rxe netdev lan0
+    prints 'hca_id:.other' ibv_devinfo
+    rdma link delete other
+}
+
 kill_daemon() {
     lab-barrier
     on_server lab-call kill-daemon
@@ -33,6 +40,7 @@ check few-wakeups few_wakeups
 for program in cq-events inline qp-reset shared-cq bad-posts doorbell-burst; do
     check $program on_client verbs-$program
 done
+check beside-rxe on_client beside_rxe
 check unload-while-in-use on_client unload_while_in_use
 # Last, since nothing works after it.
 check daemon-killed notices_loss kill_daemon
