@@ -63,6 +63,7 @@ pub(super) struct Adapter {
     pub limits: Limits,
     /// The most entries in one host CQ.
     pub cq_depth: u32,
+    pub fails_in_silence: bool,
     pub watch: NodeWatch,
 }
 
@@ -98,6 +99,7 @@ impl Adapter {
             mtu: status.mtu,
             limits: limits(&found, inline_bytes, status.message_bytes),
             cq_depth: found.cq_depth,
+            fails_in_silence: found.fails_in_silence,
             watch: NodeWatch::new(&context.node()).map_err(unusable)?,
             device,
         })

@@ -78,6 +78,8 @@ pub(super) struct HostQp {
     pub may_hold_shared_receive: bool,
     /// The host QP was moved to ERR while the guest could not be told.
     pub was_stopped: bool,
+    /// It has had no receive to flush at some time since it was last seen to be well.
+    pub may_have_failed: bool,
 }
 
 impl HostQp {
@@ -172,6 +174,7 @@ impl Verbs {
             phase: Phase::Live,
             may_hold_shared_receive: false,
             was_stopped: false,
+            may_have_failed: false,
         };
         self.qps.insert(handle, host);
         Ok(())

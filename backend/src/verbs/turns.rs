@@ -47,6 +47,16 @@ impl HostQp {
         }
     }
 
+    /// Keeps a receive from waiting for ever on a QP that failed before it came.
+    fn check_health(&mut self, objects: &mut Objects, handle: u32) {
+        if !self.receiver.is_empty()
+            && std::mem::take(&mut self.may_have_failed)
+            && self.qp.state().is_ok_and(|state| state == QpState::ERR)
+        {
+            objects.fail_qp(handle, None);
+        }
+    }
+
     /// What the host holds is flushed by the host, and only then the rest by us, to keep order.
     fn flush(&mut self, objects: &mut Objects, handle: u32, turn: &mut Turn) -> Progress {
         self.start_flushing(turn.now);
@@ -89,12 +99,16 @@ impl Verbs {
             }
             objects.await_receives(handle);
         }
+        host.may_have_failed |= host.receiver.is_empty();
         if receives {
             let receiver = srq.map_or(&mut host.receiver, |srq| &mut srq.receiver);
             receiver.forward(common, objects, (handle, &host.qp), turn);
         }
         let mut progress = (host.sender).forward(common, objects, (handle, &host.qp), turn);
         host.poll(common, objects, handle, turn);
+        if turn.last_look && common.addresses.adapter.fails_in_silence {
+            host.check_health(objects, handle);
+        }
         if let Some(srq) = host.srq {
             self.poll_srq(objects, srq, turn);
         }

@@ -16,6 +16,7 @@ use super::{Raw, check, note_destroyed};
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GID_TYPE_ROCE_V2: u32 = 2;
 
+const VENDOR_OF_RXE: u32 = 0xff_ffff;
 /// Huawei's. Its provider has no way to turn off what [`keep_payload_out_of_cqes`] describes.
 const VENDOR_WITH_PAYLOAD_IN_CQES: u32 = 0x19e5;
 
@@ -75,6 +76,8 @@ pub struct DeviceLimits {
     pub outstanding_reads: u32,
     pub atomics: bool,
     pub puts_payload_in_cqes: bool,
+    /// A responder can fail with no event, and then does not flush a receive that comes later.
+    pub fails_in_silence: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -145,6 +148,7 @@ impl Context {
                 .min(count(found.max_sge_rd)),
             outstanding_reads: count(found.max_qp_rd_atom.min(found.max_qp_init_rd_atom)),
             atomics: found.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
+            fails_in_silence: found.vendor_id == VENDOR_OF_RXE,
             puts_payload_in_cqes: found.vendor_id == VENDOR_WITH_PAYLOAD_IN_CQES,
         })
     }

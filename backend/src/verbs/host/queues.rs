@@ -288,6 +288,21 @@ impl Qp {
         })
     }
 
+    pub fn state(&self) -> io::Result<QpState> {
+        let mask = QpAttrMask::STATE.bits() as i32;
+        // SAFETY: both structures hold only integers and raw pointers, and the call fills them in.
+        unsafe {
+            let (mut found, mut initial) = (zeroed(), zeroed());
+            check(sys::ibv_query_qp(
+                self.raw.get(),
+                &raw mut found,
+                mask,
+                &raw mut initial,
+            ))?;
+            Ok(QpState(found.qp_state))
+        }
+    }
+
     pub fn move_to(&self, qp_state: QpState) -> io::Result<()> {
         let attributes = QpAttributes {
             qp_state,
