@@ -65,10 +65,10 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
         .collect::<Result<Vec<_>, _>>()
         .context("cannot start a worker")?;
     let seat = |(device, worker): (&DeviceConfig, &Worker)| {
-        worker.seat(|wake| {
-            Device::new(device.identity(), &*fabric, config.tuning, wake)
-                .with_policy(device.policy.clone())
-        })
+        let seat =
+            worker.seat(|wake| Device::new(device.identity(), &*fabric, config.tuning, wake));
+        seat.device.set_policy(device.policy.clone());
+        seat
     };
     let seats: Vec<_> = config
         .devices

@@ -30,7 +30,7 @@ pub struct Loopback {
 }
 
 impl Loopback {
-    fn new() -> io::Result<Self> {
+    pub fn new() -> io::Result<Self> {
         let folder = tempfile::tempdir()?;
         // The umask has taken the right to enter it.
         std::fs::set_permissions(&folder, Permissions::from_mode(0o700))?;

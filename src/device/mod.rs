@@ -168,9 +168,9 @@ impl Device {
         }
     }
 
-    pub fn with_policy(self, policy: Policy) -> Self {
+    /// It applies to what the guest binds, creates and connects from now on.
+    pub fn set_policy(&self, policy: Policy) {
         self.state.lock().policy = policy;
-        self
     }
 
     pub fn name(&self) -> &str {

@@ -1,0 +1,79 @@
+//! Choices made from a fuzzer's bytes. Once those run out, they are zeros.
+
+use zerocopy::{FromBytes, IntoBytes};
+
+const EDGES: [u32; 12] = [
+    0,
+    1,
+    2,
+    3,
+    17,
+    255,
+    512,
+    4095,
+    4096,
+    1 << 24,
+    1 << 31,
+    u32::MAX,
+];
+
+pub struct Input<'a>(pub &'a [u8]);
+
+impl<'a> Input<'a> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn bytes(&mut self, most: usize) -> &'a [u8] {
+        let (taken, rest) = self.0.split_at(most.min(self.0.len()));
+        self.0 = rest;
+        taken
+    }
+
+    pub fn any<T: FromBytes + IntoBytes>(&mut self) -> T {
+        let (mut value, bytes) = (T::new_zeroed(), self.bytes(size_of::<T>()));
+        value.as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
+        value
+    }
+
+    pub fn below(&mut self, bound: usize) -> usize {
+        match bound {
+            ..=256 => usize::from(self.any::<u8>()) % bound,
+            _ => usize::from(self.any::<u16>()) % bound,
+        }
+    }
+
+    /// False on zeros.
+    pub fn one_in(&mut self, odds: usize) -> bool {
+        self.below(odds) == 1
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    /// Counts from the newest.
+    pub fn pick_if_any<T: Copy>(&mut self, choices: &[T]) -> Option<T> {
+        let index = self.below(choices.len().max(1));
+        choices.iter().rev().nth(index).copied()
+    }
+
+    /// A value near `old`, at an edge, or anywhere.
+    pub fn instead_of(&mut self, old: u32) -> u32 {
+        match self.below(4) {
+            0 => self.pick(&EDGES),
+            1 => old.wrapping_add_signed(self.any::<i8>().into()),
+            2 => old ^ 1 << self.below(32),
+            _ => self.any(),
+        }
+    }
+
+    /// Now and then changes some words of a valid value. Wholly random ones never get far.
+    pub fn spoil<T: FromBytes + IntoBytes + ?Sized>(&mut self, value: &mut T) {
+        let (words, _) = value.as_mut_bytes().as_chunks_mut::<4>();
+        while !words.is_empty() && self.one_in(5) {
+            let word = &mut words[self.below(words.len())];
+            *word = self.instead_of(u32::from_ne_bytes(*word)).to_ne_bytes();
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The bodies of the fuzz targets. Each `run` takes any bytes, and fails or panics only if the
+//! daemon has broken a promise. See `docs/security.md`.
+
+pub mod commands;
+pub mod control;
+mod input;
+pub mod peer_link;
+pub mod rings;
+pub mod sequences;
+mod stage;
+pub mod vfio_user;
+#[path = "../../tests/simulated/world.rs"]
+mod world;

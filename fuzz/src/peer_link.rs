@@ -1,0 +1,125 @@
+//! The link between daemons, over loopback TCP: bytes from a stranger, and messages from a peer
+//! that has the key.
+
+// The daemon's own sending end, which its crate keeps private.
+#[allow(dead_code)]
+#[path = "../../backend/src/link/channel.rs"]
+mod channel;
+#[allow(dead_code)]
+#[path = "../../backend/src/link/message.rs"]
+mod message;
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use pvrdma_backend::link::{Datagram, Directory, Key, Link, Route};
+use pvrdma_driver::{TIMEOUT, numbered_gid};
+use socket2::SockRef;
+
+use self::message::{Change, Message};
+use crate::input::Input;
+
+const KEY: [u8; 32] = [7; 32];
+const NETWORKS: [&str; 2] = ["shared", "other"];
+
+pub fn run(bytes: &[u8]) -> Result<()> {
+    let directory = Arc::<Directory>::default();
+    let (host, own) = (numbered_gid(9), numbered_gid(0));
+    let mut guest = directory.join("guest".into(), NETWORKS[0], host, || {});
+    guest.claim(own);
+    guest.add_qp(2);
+    let listen = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+    let (listener, silent_peer) = (listen()?, listen()?);
+    let address = listener.local_addr()?;
+    let link = Link::new(
+        &directory,
+        listener,
+        &[silent_peer.local_addr()?],
+        &Key::new(KEY),
+    );
+    std::thread::scope(|scope| {
+        let server = scope.spawn(|| link.run());
+        let outcome = play_peer(&mut Input(bytes), address);
+        link.stop();
+        server.join().expect("the link does not panic")?;
+        outcome
+    })?;
+
+    ensure!(
+        guest.owns(own) && guest.route(own, 2) == Route::Qp(host),
+        "a peer took a guest's place"
+    );
+    for gid in (0..4).map(numbered_gid) {
+        let _ = (
+            guest.route(gid, 1),
+            guest.source(gid, 1),
+            guest.is_host(gid),
+        );
+    }
+    while let Some(datagram) = guest.take_datagram() {
+        ensure!(datagram.destination == own && datagram.payload.len() <= Datagram::MAX_BYTES);
+        ensure!(datagram.source != own, "a peer spoke as our guest");
+    }
+    Ok(())
+}
+
+/// Returns once the daemon has hung up.
+fn play_peer(input: &mut Input<'_>, address: SocketAddr) -> Result<()> {
+    let mut stream = TcpStream::connect(address)?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    // Otherwise closed connections would use up the machine's ports.
+    SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
+    if !input.one_in(8) {
+        let mut sender = channel::Sender::open(stream.try_clone()?, &channel::Key::new(KEY))?;
+        while input.0.len() > 16 && sender.send_bytes(&frame(input)?).is_ok() {}
+    }
+    // This ends whatever frame the input has begun, which then fails authentication.
+    let _ = stream.write_all(&[input.0, &[0; 2 + u16::MAX as usize]].concat());
+    match stream.read_to_end(&mut Vec::new()) {
+        Err(error) if error.kind() != ErrorKind::ConnectionReset => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+fn frame(input: &mut Input<'_>) -> Result<Vec<u8>> {
+    let messages: Vec<_> = (0..input.below(32)).map(|_| message(input)).collect();
+    let mut bytes = postcard::to_stdvec(&messages)?;
+    input.spoil(&mut bytes[..]);
+    Ok(bytes)
+}
+
+fn message(input: &mut Input<'_>) -> Message {
+    let (guest, number) = (input.below(3) as u32, input.below(3) as u32);
+    let gid = numbered_gid(input.below(4));
+    let change = match input.below(16) {
+        0..=2 => {
+            let network = input
+                .pick(&NETWORKS)
+                .repeat(input.pick(&[1, 1, 1, 1, 1, 1, 1, 20]));
+            Change::Join { network, host: gid }
+        }
+        3..=5 => Change::Claim(gid),
+        6 => Change::Release(gid),
+        7 | 8 => Change::AddQp(number),
+        9 => Change::RemoveQp(number),
+        10 => Change::SetSource(number, gid),
+        11 => Change::Leave,
+        12 => {
+            return [Message::BeginTable, Message::EndTable, Message::Probe][number as usize]
+                .clone();
+        }
+        _ => {
+            let datagram = message::Datagram {
+                source: gid,
+                destination: numbered_gid(number as usize),
+                payload: vec![0; input.pick(&[0, 256, 257])],
+                ..Default::default()
+            };
+            return Message::Datagram(guest, datagram);
+        }
+    };
+    Message::Change(guest, change)
+}

@@ -1,0 +1,233 @@
+//! One guest, with a model of which bytes of its buffer the device may write.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use anyhow::Result;
+use pvrdma_driver::abi::{Access, QpType};
+use pvrdma_driver::{Context, Cq, FULL_ACCESS, FastMr, GuestRam, Mr, Node, Pd, Qp, QpConfig, Srq};
+use pvrdmad::device::Device;
+
+use crate::input::Input;
+use crate::stage::{PAGE, Stage, Watched};
+
+const PAGES: usize = 6;
+const WHOLE: Range<usize> = 0..PAGES * PAGE;
+/// Fast registrations take effect at an unknown time, so they have pages of their own.
+pub const FAST_ZONE: Range<usize> = 4 * PAGE..PAGES * PAGE;
+
+/// What a key is for.
+#[derive(Clone, Copy)]
+pub struct Grant {
+    pub mr: Mr,
+    start: usize,
+    pub len: usize,
+    access: Access,
+}
+
+pub struct Actor {
+    pub index: usize,
+    pub node: Node,
+    pub memory: Watched,
+    pub is_paused: bool,
+    is_unplugged: bool,
+    pds: Vec<Pd>,
+    pub cqs: Vec<Cq>,
+    pub srqs: Vec<Srq>,
+    pub qps: Vec<(Qp, QpType)>,
+    pub grants: Vec<Grant>,
+    pub fast: Option<FastMr>,
+    /// The handles in the keys of all receives, reads and atomics that it has posted.
+    pub offered: HashSet<u32>,
+    /// Its rings may hold any WQE.
+    pub has_scribbled: bool,
+}
+
+impl Actor {
+    pub fn boot(stage: &Stage, index: usize, input: &mut Input<'_>) -> Result<Self> {
+        let mut node = stage.world.boot()?;
+        let mut actor = Self {
+            index,
+            memory: Watched::new(&mut node.guest, PAGES, index as u64)?,
+            node,
+            is_paused: false,
+            is_unplugged: false,
+            pds: Vec::new(),
+            cqs: Vec::new(),
+            srqs: Vec::new(),
+            qps: Vec::new(),
+            grants: Vec::new(),
+            fast: None,
+            offered: HashSet::new(),
+            has_scribbled: false,
+        };
+        actor.furnish(input);
+        Ok(actor)
+    }
+
+    fn furnish(&mut self, input: &mut Input<'_>) -> Option<()> {
+        (self.pds, self.cqs) = (vec![self.node.pd], vec![self.node.cq]);
+        if input.one_in(2) {
+            self.pds = vec![self.node.guest.create_pd(Context::KERNEL).ok()?];
+            self.cqs = vec![self.node.guest.create_cq(Context::KERNEL, 16).ok()?];
+        }
+        self.register(self.pds[0], 104..3 * PAGE - 100, FULL_ACCESS)?;
+        (0..input.below(4)).try_for_each(|_| self.create(input))
+    }
+
+    pub fn check(&mut self) -> Result<()> {
+        let is_writable = |grant: &&Grant| {
+            let is_offered = self.has_scribbled || self.offered.contains(&grant.mr.handle);
+            let remote = Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
+            grant.access.intersects(remote)
+                || is_offered && grant.access.contains(Access::LOCAL_WRITE)
+        };
+        let granted = self.grants.iter().filter(is_writable);
+        let fast = self.fast.as_ref().map(|_| match self.has_scribbled {
+            true => WHOLE,
+            false => FAST_ZONE,
+        });
+        let mut ranges: Vec<_> = granted
+            .map(|g| g.start..g.start + g.len)
+            .chain(fast)
+            .collect();
+        if self.is_paused || self.is_unplugged {
+            ranges.clear();
+        }
+        let may_change = |offset| ranges.iter().any(|range| range.contains(&offset));
+        self.memory.check(&self.node.guest, may_change)
+    }
+
+    fn register(&mut self, pd: Pd, range: Range<usize>, access: Access) -> Option<()> {
+        let (start, len, buffer) = (range.start, range.len(), &self.memory.buffer);
+        let mr = self
+            .node
+            .guest
+            .register_range(pd, buffer, range, access)
+            .ok()?;
+        self.grants.push(Grant {
+            mr,
+            start,
+            len,
+            access,
+        });
+        Some(())
+    }
+
+    pub fn create(&mut self, input: &mut Input<'_>) -> Option<()> {
+        let (pd, guest) = (input.pick_if_any(&self.pds)?, &mut self.node.guest);
+        match input.below(8) {
+            0 => self.srqs.push(guest.create_srq(pd, 4, 2).ok()?),
+            1 => self
+                .cqs
+                .push(guest.create_cq(pd.context, input.pick(&[1, 4])).ok()?),
+            2 => self.pds.push(
+                guest
+                    .create_pd(input.pick(&[pd.context, Context::KERNEL]))
+                    .ok()?,
+            ),
+            3 => {
+                let (start, len, access) = (0, WHOLE.end, Access::LOCAL_WRITE);
+                let mut mr = guest.create_dma_mr(pd, access).ok()?;
+                mr.address = self.memory.buffer.physical(0);
+                self.grants.push(Grant {
+                    mr,
+                    start,
+                    len,
+                    access,
+                });
+            }
+            4 | 5 if self.fast.is_none() => self.fast = Some(guest.create_fast_mr(pd, 2).ok()?),
+            _ => {
+                let start = input.below(FAST_ZONE.start);
+                let end = start + 1 + input.below(FAST_ZONE.start - start);
+                self.register(pd, start..end, input.any::<Access>() & FULL_ACCESS)?;
+            }
+        }
+        Some(())
+    }
+
+    pub fn create_qp(&mut self, input: &mut Input<'_>, kind: QpType) -> Option<Qp> {
+        let mut config = QpConfig::new(kind, input.pick_if_any(&self.cqs)?)
+            .sges(2)
+            .inline(32);
+        config = config.depth(input.pick(&[8, 1]));
+        config.srq = input.pick_if_any(&self.srqs).filter(|_| input.one_in(2));
+        config.signal_all = input.one_in(2);
+        let qp = self
+            .node
+            .guest
+            .create_qp(input.pick_if_any(&self.pds)?, &config)
+            .ok()?;
+        self.qps.push((qp, kind));
+        Some(qp)
+    }
+
+    /// It keeps the handles, to use them after their end.
+    pub fn destroy(&mut self, input: &mut Input<'_>) -> Option<()> {
+        let guest = &mut self.node.guest;
+        match input.below(10) {
+            0..=2 => {
+                let handle = input.pick_if_any(&self.grants)?.mr;
+                guest.deregister(handle).ok()?;
+                let mut grants = self.grants.iter_mut();
+                grants.find(|grant| grant.mr == handle)?.access = Access::empty();
+                Ok(())
+            }
+            3 => guest.destroy_cq(input.pick_if_any(&self.cqs)?),
+            4 => guest.destroy_srq(input.pick_if_any(&self.srqs)?),
+            5 => guest.destroy_pd(input.pick_if_any(&self.pds)?),
+            6 => guest.destroy_context(self.node.context),
+            _ => guest.destroy_qp(input.pick_if_any(&self.qps)?.0),
+        }
+        .ok()
+    }
+
+    /// Changes a word of a ring: a counter, a wake word or a part of an entry.
+    pub fn scribble(&mut self, input: &mut Input<'_>) -> Option<()> {
+        let guest = &mut self.node.guest;
+        let pages = match input.below(4) {
+            0 => guest.cq_pages(input.pick_if_any(&self.cqs)?),
+            1 => guest.srq_pages(input.pick_if_any(&self.srqs)?),
+            _ => guest.qp_pages(input.pick_if_any(&self.qps)?.0),
+        }
+        .ok()?;
+        let (page, offset) = match input.one_in(2) {
+            false => (
+                pages.pages()[0],
+                input.pick(&[0, 4, 8, 12, 128, 132, 256, 384, 512, 516]),
+            ),
+            true => (input.pick(pages.pages()), 4 * input.below(64) as u64),
+        };
+        self.has_scribbled |= page != pages.pages()[0];
+        let new = input.instead_of(guest.ram().read(page + offset).ok()?);
+        guest.ram().write(page + offset, &new).ok()
+    }
+
+    pub fn pause(&mut self) -> Option<()> {
+        self.is_paused = true;
+        self.node.guest.pause().ok()
+    }
+
+    pub fn resume(&mut self) -> Option<()> {
+        self.is_paused = false;
+        self.node.guest.resume().ok()
+    }
+
+    /// Takes all RAM from the device, or gives it back.
+    pub fn unplug_or_plug(&mut self, device: &Device) {
+        self.is_unplugged = !self.is_unplugged;
+        device.set_memory(match self.is_unplugged {
+            true => GuestRam::default(),
+            false => self.node.guest.ram().clone(),
+        });
+    }
+
+    pub fn reset(&mut self, input: &mut Input<'_>) -> Option<()> {
+        self.node.guest.reset().ok()?;
+        (self.srqs, self.qps, self.grants, self.fast) = Default::default();
+        (self.offered, self.has_scribbled) = Default::default();
+        self.node.reopen().ok()?;
+        self.furnish(input)
+    }
+}

@@ -1,0 +1,130 @@
+//! Work requests that are valid, or nearly so.
+
+use pvrdma_driver::abi::{GSI_QKEY, Opcode, QpType, Sge};
+use pvrdma_driver::{FULL_ACCESS, Payload, RecvWr, Remote, SendWr};
+
+use super::actor::{Actor, FAST_ZONE};
+use crate::input::Input;
+use crate::stage::Stage;
+
+/// Some bytes of one of the actor's regions, often at its end or just past it.
+fn sge(input: &mut Input<'_>, actor: &Actor, len: usize) -> Option<Sge> {
+    let (mr, size) = match &actor.fast {
+        Some(fast) if input.one_in(3) => (fast.mr, FAST_ZONE.len()),
+        _ => input
+            .pick_if_any(&actor.grants)
+            .map(|grant| (grant.mr, grant.len))?,
+    };
+    let last = size.saturating_sub(len);
+    let within = input.below(last + 1) & !7;
+    let mut sge = mr.sge(
+        input.pick(&[within, within, within, 0, 0, last, last, last + 1]),
+        len,
+    );
+    if input.one_in(4) {
+        input.spoil(&mut sge);
+    }
+    Some(sge)
+}
+
+fn sges(input: &mut Input<'_>, actor: &Actor, lengths: &[usize]) -> Option<Vec<Sge>> {
+    let count = input.pick(&[1, 1, 1, 2, 0]);
+    (0..count)
+        .map(|_| {
+            let len = input.pick(lengths);
+            sge(input, actor, len)
+        })
+        .collect()
+}
+
+fn offer(actor: &mut Actor, sges: &[Sge]) {
+    actor.offered.extend(sges.iter().map(|sge| sge.lkey >> 8));
+}
+
+pub fn post_receive(input: &mut Input<'_>, actor: &mut Actor) -> Option<()> {
+    let sges = sges(input, actor, &[6000, 6000, 300, 0])?;
+    offer(actor, &sges);
+    let mut receive = RecvWr::new(&sges[..]);
+    if input.one_in(16) {
+        // Slots keep the SGEs of earlier receives, which were offered too.
+        receive.header.num_sge = input.instead_of(1);
+    }
+    let guest = &mut actor.node.guest;
+    match input.pick_if_any(&actor.srqs) {
+        Some(srq) if input.one_in(2) => guest.post_srq_recvs(srq, [receive]).ok(),
+        _ => guest
+            .post_recv(input.pick_if_any(&actor.qps)?.0, receive)
+            .ok(),
+    }
+}
+
+pub fn post_send(
+    input: &mut Input<'_>,
+    stage: &Stage,
+    actor: &mut Actor,
+    peer: &Actor,
+) -> Option<()> {
+    let (qp, kind) = input.pick_if_any(&actor.qps)?;
+    let sges = sges(input, actor, &[8, 8, 200, 5000, 0])?;
+    let len = sges.iter().map(|sge| sge.length as usize).sum();
+    let target = match input.below(16) {
+        1 => stage.mr.sge(0, len),
+        2 => sge(input, actor, len)?,
+        _ => sge(input, peer, len)?,
+    };
+    let remote = Remote {
+        address: target.addr,
+        rkey: target.lkey,
+    };
+    let payload = match input.one_in(8) {
+        true => Payload::Inline(input.bytes(20)),
+        false => Payload::List(&sges),
+    };
+    let mut request = match input.below(12) {
+        _ if kind != QpType::RC => {
+            let (gid, to) = match input.below(8) {
+                1 => (stage.bystander.gid, stage.qp),
+                2 => (actor.node.gid, qp),
+                _ => (peer.node.gid, input.pick_if_any(&peer.qps)?.0),
+            };
+            SendWr::send(payload).to(actor.node.pd.address_of(gid), to.number, GSI_QKEY)
+        }
+        0..=2 => SendWr::write(payload, remote),
+        3 | 4 => SendWr::read(payload, remote),
+        5 => SendWr::fetch_add(*sges.first()?, remote, 1),
+        6 => SendWr::compare_swap(*sges.first()?, remote, input.any(), 1),
+        7 if input.one_in(2) => SendWr::send(payload).invalidating(remote.rkey),
+        7 => SendWr::local_invalidate(sges.first()?.lkey),
+        8 if actor.fast.is_some() => {
+            let (fast, buffer) = (actor.fast.as_mut()?, &actor.memory.buffer);
+            SendWr::fast_register(
+                actor
+                    .node
+                    .guest
+                    .map_fast_mr(fast, buffer, FAST_ZONE, FULL_ACCESS)
+                    .ok()?,
+            )
+        }
+        _ => SendWr::send(payload),
+    };
+    request = match input.below(8) {
+        1 => request.with_immediate(1),
+        2 => request.solicited(),
+        3 => request.unsignalled(),
+        _ => request,
+    };
+    let before = request.header;
+    input.spoil(&mut request.header);
+    let opcode = request.header.opcode;
+    if request.header != before {
+        // It may now reach the SGEs of an earlier request, or another page directory.
+        actor.has_scribbled = true;
+    } else if matches!(
+        opcode,
+        Opcode::READ | Opcode::FETCH_ADD | Opcode::COMPARE_SWAP
+    ) {
+        offer(actor, &sges);
+        actor.has_scribbled |= matches!(payload, Payload::Inline(_));
+    }
+    actor.node.guest.post_send(qp, request).ok()
+}

@@ -1,0 +1,109 @@
+//! What the targets with devices have in common: a bystander, and memory that must not change.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use pvrdma_driver::abi::{PAGE_SIZE, Status};
+use pvrdma_driver::{
+    Buffer, Connection, Guest, Layout, Mr, Node, Placement, Qp, QpConfig, SendWr, pattern,
+};
+use pvrdmad::device::{Device, Tuning};
+
+use crate::input::Input;
+use crate::world::World;
+
+pub const PAGE: usize = PAGE_SIZE as usize;
+pub const MOMENT: Duration = Duration::from_micros(30);
+
+/// A buffer, and what it held when last looked at.
+pub struct Watched {
+    pub buffer: Buffer,
+    contents: Vec<u8>,
+}
+
+impl Watched {
+    pub fn new(guest: &mut Guest, pages: usize, seed: u64) -> Result<Self> {
+        let buffer = guest.alloc(pages * PAGE, Placement::Scattered)?;
+        let contents = pattern(seed, buffer.len());
+        guest.write(&buffer, 0, &contents)?;
+        Ok(Self { buffer, contents })
+    }
+
+    /// Fails if a byte has changed at an offset that `may_change` does not accept.
+    pub fn check(&mut self, guest: &Guest, may_change: impl Fn(usize) -> bool) -> Result<()> {
+        let now = guest.read(&self.buffer, 0, self.buffer.len())?;
+        let lines = now.chunks(64).zip(self.contents.chunks(64)).enumerate();
+        for (line, _) in lines.filter(|(_, (new, old))| new != old) {
+            for offset in 64 * line..64 * (line + 1) {
+                let is_same = now[offset] == self.contents[offset];
+                ensure!(is_same || may_change(offset), "byte {offset} has changed");
+            }
+        }
+        self.contents = now;
+        Ok(())
+    }
+}
+
+/// A world whose first guest keeps to itself, though the others know its QP and its key.
+pub struct Stage {
+    pub bystander: Node,
+    pub qp: Qp,
+    pub mr: Mr,
+    memory: Watched,
+    pub world: Arc<World>,
+}
+
+impl Stage {
+    pub fn new(input: &mut Input<'_>) -> Result<Self> {
+        let tuning = Tuning {
+            empty_poll_warn: input.pick(&[4, 0]),
+            linger: input.pick(&[MOMENT, Duration::ZERO]),
+        };
+        let world = World::new(input.pick(&[Layout::Fast, Layout::Stock]), tuning);
+        let mut bystander = world.boot()?;
+        let Node {
+            guest, pd, cq, gid, ..
+        } = &mut bystander;
+        let memory = Watched::new(guest, 1, 0)?;
+        let mr = guest.register(*pd, &memory.buffer, pvrdma_driver::FULL_ACCESS)?;
+        let qp = guest.create_qp(*pd, &QpConfig::rc(*cq).depth(1))?;
+        guest.connect_qp(qp, &Connection::to(*gid, qp.number))?;
+        Ok(Self {
+            bystander,
+            qp,
+            mr,
+            memory,
+            world,
+        })
+    }
+
+    /// Checks that the bystander is untouched and works, and that the others leave nothing.
+    pub fn finish(mut self, others: usize) -> Result<()> {
+        let Node { guest, cq, .. } = &mut self.bystander;
+        self.memory.check(guest, |_| false)?;
+        guest.post_send(self.qp, SendWr::write(self.mr.sge(0, 8), self.mr.remote(8)))?;
+        self.world.pass(MOMENT);
+        let status = guest.poll(*cq)?.map(|cqe| cqe.status);
+        ensure!(
+            status == Some(Status::SUCCESS),
+            "the bystander got {status:?}"
+        );
+        let bytes = guest.read(&self.memory.buffer, 0, 16)?;
+        ensure!(bytes[..8] == bytes[8..], "the bystander's write was lost");
+        for index in 0..=others {
+            self.world.device(index).disconnect();
+            expect_empty(&self.world.device(index))?;
+            self.world.warnings(index);
+        }
+        Ok(())
+    }
+}
+
+pub fn expect_empty(device: &Device) -> Result<()> {
+    let status = serde_json::to_value(device.status())?;
+    let counts = status["objects"].as_object();
+    let is_empty = counts.is_some_and(|counts| counts.values().all(|count| count == 0));
+    ensure!(is_empty, "objects outlive their guest: {status}");
+    Ok(())
+}

@@ -1,0 +1,214 @@
+//! The vfio-user server over a real socket: framing, descriptors, registers and doorbells.
+
+use std::fs::File;
+use std::io::Read;
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+
+use anyhow::Result;
+use pvrdma_backend::local::LocalFabric;
+use pvrdma_driver::abi::pci::{self, Register, SharedRegion};
+use pvrdma_driver::abi::vfio_user::{
+    DmaMap, DmaUnmap, Header, IRQ_MSIX, IrqAction, Permissions, REGION_CONFIG, RegionAccess,
+    Request, SetIrqs,
+};
+use pvrdma_driver::abi::{PAGE_SIZE, QpState};
+use pvrdma_driver::link::VfioUser;
+use pvrdma_driver::{Guest, Memory, Node, Payload, Placement, QpConfig, RecvWr, numbered_gid};
+use pvrdmad::config::DeviceConfig;
+use pvrdmad::device::{Device, Tuning};
+use pvrdmad::socket::{Endpoint, Loopback, Stopper};
+use pvrdmad::transport;
+use pvrdmad::worker::Worker;
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
+use zerocopy::IntoBytes;
+
+use crate::commands;
+use crate::input::Input;
+use crate::stage::{PAGE, Watched, expect_empty};
+
+/// Few enough to fit the socket's buffer, since the replies are read at the end.
+const MESSAGES: usize = 64;
+const RAM_SIZE: u64 = 4 << 20;
+
+pub fn run(bytes: &[u8]) -> Result<()> {
+    let config: DeviceConfig = "socket=unused,transport=vfio-user".parse()?;
+    let (worker, fabric) = (Worker::spawn("worker".into())?, LocalFabric::default());
+    let seat = worker.seat(|wake| Device::new(config.identity(), &fabric, Tuning::default(), wake));
+    let (ours, theirs) = UnixStream::pair()?;
+    let (endpoint, stopper) = (
+        Endpoint::Connected(theirs, Loopback::new()?),
+        Stopper::new()?,
+    );
+    std::thread::scope(|scope| {
+        let server = scope.spawn(|| transport::serve(&config, endpoint, &seat, &stopper));
+        let outcome = play_vmm(&mut Input(bytes), ours);
+        outcome.and(server.join().expect("the server does not panic"))
+    })?;
+    expect_empty(&seat.device)
+}
+
+fn play_vmm(input: &mut Input<'_>, mut socket: UnixStream) -> Result<()> {
+    if input.one_in(32) {
+        let _ = socket.send_with_fds(&[input.0], &[]);
+        return hang_up(&mut socket);
+    }
+    let mut memory = Memory::new(RAM_SIZE)?;
+    let link = VfioUser::new(socket.try_clone()?, &mut memory)?;
+    let slot = link.shared_region().cmd_slot_dma;
+    let mut shared: SharedRegion = link.shared_region();
+    let mut node = Node::new(Guest::new(memory, link)?, numbered_gid(0))?;
+    let guest = &mut node.guest;
+    // A QP whose receives are flushed, so that there are completions and interrupts.
+    let qp = guest.create_qp(node.pd, &QpConfig::rc(node.cq))?;
+    guest.apply(
+        qp,
+        &pvrdma_driver::Connection::to(node.gid, qp.number).transitions()[..1],
+    )?;
+    guest.post_recv(qp, RecvWr::new(Payload::EMPTY))?;
+    if input.one_in(2) {
+        guest.arm(node.cq, false)?;
+        guest.set_qp_state(qp, QpState::ERR)?;
+    }
+    let directory = commands::scratch_directory(guest)?;
+    input.spoil(&mut shared);
+    let other_shared = guest.alloc(PAGE, Placement::Adjacent)?.physical(0);
+    guest.ram().write(other_shared, &shared)?;
+    // Far from every address that is only a little spoilt.
+    guest.alloc(1 << 20, Placement::Adjacent)?;
+    guest.alloc(5 * PAGE, Placement::Adjacent)?;
+    let mut unlisted = Watched::new(guest, 1, 1)?;
+
+    let file = tempfile::tempfile()?;
+    file.set_len(4 * PAGE_SIZE)?;
+    for _ in 0..MESSAGES {
+        if input.is_empty() {
+            break;
+        }
+        let (request, body) = match input.below(4) {
+            0 => {
+                guest
+                    .ram()
+                    .write(slot, &commands::request(input, directory)[..])?;
+                write(pci::BAR_REGISTERS, Register::REQUEST.0, 0)
+            }
+            _ => message(input, other_shared),
+        };
+        if send(input, &socket, request, body, &file).is_none() {
+            break;
+        }
+    }
+    hang_up(&mut socket)?;
+    unlisted.check(guest, |_| false)
+}
+
+/// Returns once the server has dealt with everything.
+fn hang_up(socket: &mut UnixStream) -> Result<()> {
+    socket.shutdown(Shutdown::Write)?;
+    match socket.read_to_end(&mut Vec::new()) {
+        Err(error) if error.kind() != std::io::ErrorKind::ConnectionReset => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+fn write(region: u32, offset: u64, value: u32) -> (Request, Vec<u8>) {
+    let access = RegionAccess {
+        offset,
+        region,
+        count: 4,
+    };
+    (
+        Request::REGION_WRITE,
+        [access.as_bytes(), value.as_bytes()].concat(),
+    )
+}
+
+fn message(input: &mut Input<'_>, shared_region: u64) -> (Request, Vec<u8>) {
+    let (word, small) = (4 * input.below(32) as u64, input.below(4) as u32);
+    let address = input.pick(&[0, PAGE_SIZE, 2 * PAGE_SIZE, Memory::BOOT_REGION.0]);
+    let size = input.pick(&[PAGE_SIZE, 2 * PAGE_SIZE, RAM_SIZE]);
+    match input.below(12) {
+        0 => write(pci::BAR_REGISTERS, word % 32, small),
+        1 => write(
+            pci::BAR_REGISTERS,
+            Register::DSR_LOW.0,
+            shared_region as u32,
+        ),
+        2 => write(pci::BAR_REGISTERS, Register::DSR_HIGH.0, 0),
+        3 | 4 => write(
+            pci::BAR_DOORBELLS,
+            PAGE_SIZE + word % 12,
+            small | 1 << (29 + input.below(3)),
+        ),
+        5 => write(REGION_CONFIG, word, input.instead_of(6)),
+        6 => {
+            let access = RegionAccess {
+                offset: word,
+                region: input.below(10) as u32,
+                count: 4,
+            };
+            (Request::REGION_READ, access.as_bytes().into())
+        }
+        7 => {
+            let map = DmaMap {
+                permissions: Permissions::all(),
+                address,
+                size,
+                ..Default::default()
+            };
+            (Request::DMA_MAP, map.as_bytes().into())
+        }
+        8 => (
+            Request::DMA_UNMAP,
+            DmaUnmap {
+                address,
+                size,
+                ..Default::default()
+            }
+            .as_bytes()
+            .into(),
+        ),
+        9 => {
+            let action =
+                IrqAction::TRIGGER | input.pick(&[IrqAction::EVENTFDS, IrqAction::NO_DATA]);
+            let irqs = SetIrqs {
+                action,
+                index: IRQ_MSIX,
+                count: small,
+                ..Default::default()
+            };
+            (Request::SET_IRQS, irqs.as_bytes().into())
+        }
+        _ => (
+            Request(input.below(16) as u16),
+            [32, 0, small, 0, 0, 0, 0, 0].as_bytes().into(),
+        ),
+    }
+}
+
+fn send(
+    input: &mut Input<'_>,
+    socket: &UnixStream,
+    request: Request,
+    mut body: Vec<u8>,
+    file: &File,
+) -> Option<usize> {
+    input.spoil(&mut body[..]);
+    let size = (size_of::<Header>() + body.len()) as u32;
+    let mut header = Header {
+        request,
+        size,
+        ..Default::default()
+    };
+    if input.one_in(8) {
+        input.spoil(&mut header);
+    }
+    let count = match input.one_in(64) {
+        true => 9,
+        false => input.pick(&[1, 1, 0, 3]),
+    };
+    socket
+        .send_with_fds(&[header.as_bytes(), &body], &vec![file.as_raw_fd(); count])
+        .ok()
+}
