@@ -52,9 +52,10 @@ impl<'a> Input<'a> {
         choices[self.below(choices.len())]
     }
 
-    /// Counts from the newest.
+    /// Mostly the last, so that one step tends to build on another.
     pub fn pick_if_any<T: Copy>(&mut self, choices: &[T]) -> Option<T> {
-        let index = self.below(choices.len().max(1));
+        let index = self.below(4 * choices.len().max(1));
+        let index = index.saturating_sub(3 * choices.len());
         choices.iter().rev().nth(index).copied()
     }
 
@@ -65,6 +66,13 @@ impl<'a> Input<'a> {
             1 => old.wrapping_add_signed(self.any::<i8>().into()),
             2 => old ^ 1 << self.below(32),
             _ => self.any(),
+        }
+    }
+
+    /// For what takes several valid steps to have any effect.
+    pub fn rarely_spoil<T: FromBytes + IntoBytes>(&mut self, value: &mut T) {
+        if self.one_in(6) {
+            self.spoil(value);
         }
     }
 

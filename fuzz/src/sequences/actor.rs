@@ -30,7 +30,7 @@ pub struct Actor {
     pub node: Node,
     pub memory: Watched,
     pub is_paused: bool,
-    is_unplugged: bool,
+    pub is_unplugged: bool,
     pds: Vec<Pd>,
     pub cqs: Vec<Cq>,
     pub srqs: Vec<Srq>,
@@ -70,6 +70,9 @@ impl Actor {
         if input.one_in(2) {
             self.pds = vec![self.node.guest.create_pd(Context::KERNEL).ok()?];
             self.cqs = vec![self.node.guest.create_cq(Context::KERNEL, 16).ok()?];
+            if input.one_in(2) {
+                self.fast = self.node.guest.create_fast_mr(self.pds[0], 2).ok();
+            }
         }
         self.register(self.pds[0], 104..3 * PAGE - 100, FULL_ACCESS)?;
         (0..input.below(4)).try_for_each(|_| self.create(input))
@@ -105,23 +108,27 @@ impl Actor {
             .guest
             .register_range(pd, buffer, range, access)
             .ok()?;
-        self.grants.push(Grant {
-            mr,
-            start,
-            len,
-            access,
-        });
+        self.grants.insert(
+            0,
+            Grant {
+                mr,
+                start,
+                len,
+                access,
+            },
+        );
         Some(())
     }
 
     pub fn create(&mut self, input: &mut Input<'_>) -> Option<()> {
         let (pd, guest) = (input.pick_if_any(&self.pds)?, &mut self.node.guest);
         match input.below(8) {
-            0 => self.srqs.push(guest.create_srq(pd, 4, 2).ok()?),
+            0 | 4 => self.srqs.push(guest.create_srq(pd, 4, 2).ok()?),
             1 => self
                 .cqs
                 .push(guest.create_cq(pd.context, input.pick(&[1, 4])).ok()?),
-            2 => self.pds.push(
+            2 => self.pds.insert(
+                0,
                 guest
                     .create_pd(input.pick(&[pd.context, Context::KERNEL]))
                     .ok()?,
@@ -130,14 +137,16 @@ impl Actor {
                 let (start, len, access) = (0, WHOLE.end, Access::LOCAL_WRITE);
                 let mut mr = guest.create_dma_mr(pd, access).ok()?;
                 mr.address = self.memory.buffer.physical(0);
-                self.grants.push(Grant {
-                    mr,
-                    start,
-                    len,
-                    access,
-                });
+                self.grants.insert(
+                    0,
+                    Grant {
+                        mr,
+                        start,
+                        len,
+                        access,
+                    },
+                );
             }
-            4 | 5 if self.fast.is_none() => self.fast = Some(guest.create_fast_mr(pd, 2).ok()?),
             _ => {
                 let start = input.below(FAST_ZONE.start);
                 let end = start + 1 + input.below(FAST_ZONE.start - start);

@@ -44,7 +44,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
 fn step(input: &mut Input<'_>, stage: &Stage, actor: &mut Actor, peer: &mut Actor) -> Option<()> {
     let (world, guest) = (&stage.world, &mut actor.node.guest);
     let device = world.device(actor.index);
-    match input.below(40) {
+    match input.below(52) {
         // A transport runs no command while the device is frozen.
         _ if actor.is_paused && input.one_in(2) => actor.resume()?,
         0..=3 => world.pass(MOMENT),
@@ -52,11 +52,15 @@ fn step(input: &mut Input<'_>, stage: &Stage, actor: &mut Actor, peer: &mut Acto
         // Small budgets leave messages half done.
         5..=7 => drop(device.run(world.now(), input.pick(&[1, 1500, 5000]))),
         _ if actor.is_paused => {}
-        8..=17 => work::post_send(input, stage, actor, peer)?,
-        18..=22 => work::post_receive(input, actor)?,
+        8..=17 | 44..=51 => work::post_send(input, stage, actor, peer)?,
+        18..=22 | 40..=43 => work::post_receive(input, actor)?,
         23 | 24 => {
             let cq = input.pick_if_any(&actor.cqs)?;
-            (0..input.pick(&[1, 8])).try_for_each(|_| guest.poll(cq).ok().map(drop))?;
+            // Long enough for the watchdog, or not.
+            for _ in 0..input.pick(&[1, 3]) {
+                (0..8).try_for_each(|_| guest.poll(cq).ok().map(drop))?;
+                world.pass(input.pick(&[MOMENT, Duration::from_millis(1100)]));
+            }
         }
         25 => guest
             .arm(input.pick_if_any(&actor.cqs)?, input.one_in(2))
@@ -100,7 +104,8 @@ fn step(input: &mut Input<'_>, stage: &Stage, actor: &mut Actor, peer: &mut Acto
         }
         38 if input.one_in(4) => actor.reset(input)?,
         38 => actor.pause()?,
-        _ => actor.unplug_or_plug(&device),
+        _ if actor.is_unplugged || input.one_in(4) => actor.unplug_or_plug(&device),
+        _ => {}
     }
     Some(())
 }
@@ -131,8 +136,8 @@ fn connect(
             .transitions(),
             _ => datagram_transitions(kind, GSI_QKEY),
         };
-        input.spoil(&mut transitions[1].attributes);
-        let steps = input.pick(&[3, 3, 3, 3, 3, 2, 1]);
+        input.rarely_spoil(&mut transitions[1].attributes);
+        let steps = input.pick(&[3, 3, 3, 3, 3, 3, 3, 3, 2, 1]);
         actor.node.guest.apply(qp, &transitions[..steps]).ok()
     };
     match input.below(8) {

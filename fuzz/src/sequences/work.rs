@@ -10,20 +10,18 @@ use crate::stage::Stage;
 /// Some bytes of one of the actor's regions, often at its end or just past it.
 fn sge(input: &mut Input<'_>, actor: &Actor, len: usize) -> Option<Sge> {
     let (mr, size) = match &actor.fast {
-        Some(fast) if input.one_in(3) => (fast.mr, FAST_ZONE.len()),
+        Some(fast) if input.one_in(8) => (fast.mr, FAST_ZONE.len()),
         _ => input
             .pick_if_any(&actor.grants)
             .map(|grant| (grant.mr, grant.len))?,
     };
     let last = size.saturating_sub(len);
-    let within = input.below(last + 1) & !7;
-    let mut sge = mr.sge(
-        input.pick(&[within, within, within, 0, 0, last, last, last + 1]),
-        len,
+    let (within, end) = (
+        input.below(last + 1) & !7,
+        last + usize::from(input.one_in(4)),
     );
-    if input.one_in(4) {
-        input.spoil(&mut sge);
-    }
+    let mut sge = mr.sge(input.pick(&[within, within, 0, end]), len);
+    input.rarely_spoil(&mut sge);
     Some(sge)
 }
 
@@ -51,7 +49,7 @@ pub fn post_receive(input: &mut Input<'_>, actor: &mut Actor) -> Option<()> {
     }
     let guest = &mut actor.node.guest;
     match input.pick_if_any(&actor.srqs) {
-        Some(srq) if input.one_in(2) => guest.post_srq_recvs(srq, [receive]).ok(),
+        Some(srq) if input.one_in(3) => guest.post_srq_recvs(srq, [receive]).ok(),
         _ => guest
             .post_recv(input.pick_if_any(&actor.qps)?.0, receive)
             .ok(),
@@ -80,7 +78,7 @@ pub fn post_send(
         true => Payload::Inline(input.bytes(20)),
         false => Payload::List(&sges),
     };
-    let mut request = match input.below(12) {
+    let mut request = match input.below(14) {
         _ if kind != QpType::RC => {
             let (gid, to) = match input.below(8) {
                 1 => (stage.bystander.gid, stage.qp),
@@ -93,9 +91,9 @@ pub fn post_send(
         3 | 4 => SendWr::read(payload, remote),
         5 => SendWr::fetch_add(*sges.first()?, remote, 1),
         6 => SendWr::compare_swap(*sges.first()?, remote, input.any(), 1),
-        7 if input.one_in(2) => SendWr::send(payload).invalidating(remote.rkey),
-        7 => SendWr::local_invalidate(sges.first()?.lkey),
-        8 if actor.fast.is_some() => {
+        7 if input.one_in(2) => SendWr::send(payload).invalidating(peer.fast.as_ref()?.mr.rkey),
+        7 => SendWr::local_invalidate(actor.fast.as_ref()?.mr.rkey),
+        8 | 9 if actor.fast.is_some() => {
             let (fast, buffer) = (actor.fast.as_mut()?, &actor.memory.buffer);
             SendWr::fast_register(
                 actor
@@ -114,7 +112,7 @@ pub fn post_send(
         _ => request,
     };
     let before = request.header;
-    input.spoil(&mut request.header);
+    input.rarely_spoil(&mut request.header);
     let opcode = request.header.opcode;
     if request.header != before {
         // It may now reach the SGEs of an earlier request, or another page directory.
