@@ -98,6 +98,12 @@ impl<T> Table<T> {
             .filter_map(|(handle, slot)| Some((handle, slot.value.as_deref()?)))
     }
 
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.slots
+            .iter_mut()
+            .filter_map(|slot| slot.value.as_deref_mut())
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }

@@ -28,8 +28,8 @@ pub(super) fn take_receive(
 ) -> Checked<bool> {
     let mut taken = objects.take_receive(qp, receive);
     if let (Ok(None), Some((mailbox, sender))) = (&taken, waiter) {
+        objects.add_waiter(qp, &mailbox, sender);
         let (queue, ram) = objects.recv_queue(qp);
-        queue.add_waiter(&mailbox, sender);
         taken = queue
             .ask_for_doorbell(ram)
             .and_then(|()| objects.take_receive(qp, receive));

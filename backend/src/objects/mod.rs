@@ -81,6 +81,7 @@ pub struct Objects {
     pub mailbox: Arc<Mailbox>,
     /// CQs with entries for which [`Self::notify`] has yet to run.
     fresh_cqs: Vec<u32>,
+    waiters_since_sweep: u32,
     batch: complete::Batch,
 }
 
@@ -103,6 +104,7 @@ impl Objects {
             interrupts: None,
             mailbox,
             fresh_cqs: Vec::new(),
+            waiters_since_sweep: 0,
             batch: complete::Batch::default(),
         }
     }

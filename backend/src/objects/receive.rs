@@ -12,6 +12,9 @@ use super::{Objects, Receives};
 use crate::Mailbox;
 use crate::work::{Checked, RecvWork};
 
+/// A waiter stays listed after it has given up, so every so many, all are woken and forgotten.
+const WAITERS_PER_SWEEP: u32 = 1 << 18;
+
 pub struct RecvQueue {
     pub ring: Consumer<RecvHeader>,
     pub max_sge: u32,
@@ -48,17 +51,20 @@ impl RecvQueue {
         Ok(())
     }
 
-    /// Has `qp` of the device that owns `mailbox` woken by the next doorbell.
-    pub fn add_waiter(&mut self, mailbox: &Arc<Mailbox>, qp: u32) {
-        self.waiters
-            .entry((Arc::as_ptr(mailbox).addr(), qp))
-            .or_insert_with(|| mailbox.clone());
+    /// False if it waits already.
+    fn add_waiter(&mut self, mailbox: &Arc<Mailbox>, qp: u32) -> bool {
+        let key = (Arc::as_ptr(mailbox).addr(), qp);
+        self.waiters.insert(key, mailbox.clone()).is_none()
     }
 
     pub fn doorbell_rang(&mut self, ram: &GuestRam) {
         if let Ok(word) = self.wake_word(ram) {
             self.wake.withdraw(word);
         }
+        self.wake_waiters();
+    }
+
+    fn wake_waiters(&mut self) {
         for ((_, qp), mailbox) in self.waiters.drain() {
             mailbox.post(qp);
         }
@@ -88,12 +94,39 @@ impl Objects {
 
     /// Has a QP get a turn when the guest next posts a receive for it. The caller must look again.
     pub fn await_receives(&mut self, qp: u32) {
-        if let Receives::Shared(srq) = self.qps[qp].receives {
-            self.srqs[srq].queue.add_waiter(&self.mailbox, qp);
+        if let Receives::Shared(srq) = self.qps[qp].receives
+            && self.srqs[srq].queue.add_waiter(&self.mailbox, qp)
+        {
+            self.count_waiter();
         }
         let (queue, ram) = self.recv_queue(qp);
         if let Err(error) = queue.ask_for_doorbell(ram) {
             self.break_qp(qp, error);
+        }
+    }
+
+    /// Has `sender`, of the device that owns `mailbox`, woken by the next doorbell for `qp`.
+    pub fn add_waiter(&mut self, qp: u32, mailbox: &Arc<Mailbox>, sender: u32) {
+        if self.recv_queue(qp).0.add_waiter(mailbox, sender) {
+            self.count_waiter();
+        }
+    }
+
+    fn count_waiter(&mut self) {
+        self.waiters_since_sweep = (self.waiters_since_sweep + 1) % WAITERS_PER_SWEEP;
+        if self.waiters_since_sweep != 0 {
+            return;
+        }
+        let own = self
+            .qps
+            .values_mut()
+            .filter_map(|qp| match &mut qp.receives {
+                Receives::Own(queue) => Some(queue),
+                Receives::Shared(_) => None,
+            });
+        for queue in own.chain(self.srqs.values_mut().map(|srq| &mut srq.queue)) {
+            queue.wake_waiters();
+            queue.waiters.shrink_to_fit();
         }
     }
 
@@ -133,5 +166,34 @@ impl Objects {
             self.raise(EventType::SRQ_LIMIT_REACHED, handle);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Limits;
+
+    #[test]
+    fn waiters_that_no_doorbell_wakes_do_not_pile_up() {
+        let mailbox = Arc::new(Mailbox::new(|| {}));
+        let mut objects = Objects::new("a".into(), &Limits::DEVICE, mailbox.clone());
+        let ring = Ring::new(Layout::Fast, 0, &[0], 1, 16).unwrap();
+        let srq = Srq {
+            context: 0,
+            pd: 1,
+            queue: RecvQueue::new(ring, 0),
+            limit: 0,
+            dependents: 0,
+        };
+        let srq = objects.srqs.insert(srq).unwrap();
+        for sender in 0..WAITERS_PER_SWEEP {
+            assert!(objects.srqs[srq].queue.add_waiter(&mailbox, sender));
+            objects.count_waiter();
+        }
+        assert_eq!(objects.srqs[srq].queue.waiters.capacity(), 0);
+        let mut woken = 0;
+        mailbox.drain(|_| woken += 1);
+        assert_eq!(woken, WAITERS_PER_SWEEP);
     }
 }

@@ -15,6 +15,7 @@ cases! {
     first_claimant_keeps_a_gid [Device, OwnDaemon],
     second_claimant_inherits_a_gid [Device, OwnDaemon],
     networks_are_apart [Device, SeparateNetworks],
+    reach_keeps_a_guest_from_its_neighbour [Device, OwnDaemon, NarrowReach],
     networks_can_use_the_same_gid [Device, SeparateNetworks],
 }
 
@@ -130,6 +131,10 @@ fn networks_are_apart(a: &mut End, b: &mut End) -> Result<()> {
             Ok(())
         }
     }
+}
+
+fn reach_keeps_a_guest_from_its_neighbour(a: &mut End, b: &mut End) -> Result<()> {
+    networks_are_apart(a, b)
 }
 
 fn networks_can_use_the_same_gid(a: &mut End, b: &mut End) -> Result<()> {

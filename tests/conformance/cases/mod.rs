@@ -55,6 +55,8 @@ pub enum Need {
     Freeze,
     /// The rig must put the two ends in different networks.
     SeparateNetworks,
+    /// The first end's `reach=` must hold only its own address.
+    NarrowReach,
     /// The second end's host loses packets.
     Loss,
 }

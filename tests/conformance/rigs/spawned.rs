@@ -48,10 +48,13 @@ impl Rig for Spawned {
     fn endpoints(&self, case: &Case) -> Result<[Box<dyn Endpoint>; 2]> {
         let apart = case.needs.contains(&Need::SeparateNetworks);
         let networks = ["red", if apart { "blue" } else { "red" }];
-        let [first, second] = [0, 1].map(|device| {
+        let [mut first, second] = [0, 1].map(|device| {
             let (transport, network) = (self.transports[device].name, networks[device]);
             format!("transport={transport},network={network}")
         });
+        if case.needs.contains(&Need::NarrowReach) {
+            first += &format!(",reach={}", numbered_gid(0));
+        }
         let args: Vec<_> = self.daemon_args.iter().map(String::as_str).collect();
         let daemon = Arc::new(Daemon::with_devices(&[&first, &second], &args)?);
         let endpoint = |device: usize| -> Result<Box<dyn Endpoint>> {
