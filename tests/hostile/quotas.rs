@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 use crate::support::{Daemon, binary, send_between};
 use crate::{Scene, TRANSPORTS, expect_refusal};
 
-/// The most that `docs/security.md` says one guest can cost, with room for the daemon itself.
+/// What `docs/security.md` says one guest can cost, with room for stacks and the allocator.
 const MEMORY_CAP_KIB: u32 = 256 << 10;
 const CPU_CAP_SECONDS: u32 = 120;
 
