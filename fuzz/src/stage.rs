@@ -34,10 +34,12 @@ impl Watched {
     pub fn check(&mut self, guest: &Guest, may_change: impl Fn(usize) -> bool) -> Result<()> {
         let now = guest.read(&self.buffer, 0, self.buffer.len())?;
         let lines = now.chunks(64).zip(self.contents.chunks(64)).enumerate();
-        for (line, _) in lines.filter(|(_, (new, old))| new != old) {
-            for offset in 64 * line..64 * (line + 1) {
-                let is_same = now[offset] == self.contents[offset];
-                ensure!(is_same || may_change(offset), "byte {offset} has changed");
+        for (line, (new, old)) in lines.filter(|(_, (new, old))| new != old) {
+            for (offset, (new, old)) in (64 * line..).zip(new.iter().zip(old)) {
+                ensure!(
+                    new == old || may_change(offset),
+                    "byte {offset} has changed"
+                );
             }
         }
         self.contents = now;
