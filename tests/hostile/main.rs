@@ -8,6 +8,7 @@ mod rewriting;
 mod sandbox;
 #[path = "../support/mod.rs"]
 mod support;
+mod virtqueues;
 mod vmm_faults;
 
 use std::fmt::Debug;

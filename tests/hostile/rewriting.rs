@@ -43,9 +43,12 @@ fn nothing_outside_the_granted_range_changes() -> Result<()> {
         let open = victim
             .guest
             .register_range(victim.pd, &buffer, granted.clone(), FULL_ACCESS)?;
-        let closed = victim
-            .guest
-            .register(victim.pd, &buffer, Access::REMOTE_READ)?;
+        // Another key for the same addresses, but other bytes.
+        let (first, access) = (&buffer.pages()[..1], Access::REMOTE_READ);
+        let closed =
+            victim
+                .guest
+                .register_pages(victim.pd, first, open.address, PAGE_SIZE, access)?;
         let (source, from) = culprit.registered(2 * PAGE, Placement::Adjacent)?;
         let bytes = pattern(1, 2 * PAGE);
         culprit.guest.write(&source, 0, &bytes)?;

@@ -23,6 +23,7 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 use vm_memory::GuestMemoryBackend;
 use vmm_sys_util::epoll::{ControlOperation, Epoll, EpollEvent, EventSet};
+use vmm_sys_util::eventfd::EventFd;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::virtqueue::{self, Virtqueue};
@@ -93,6 +94,13 @@ impl VhostUser {
     /// For tests that play a VMM that misbehaves.
     pub fn frontend(&mut self) -> &mut Frontend {
         &mut self.frontend
+    }
+
+    /// For tests that corrupt a virtqueue: where its descriptors are, and its kick. The available
+    /// and used rings have the next two pages.
+    pub fn virtqueue(&self, index: usize) -> Result<(u64, EventFd)> {
+        let queue = &self.queues[index];
+        Ok((queue.base, queue.kick.try_clone()?))
     }
 
     /// Puts any bytes on the command queue, and returns what the device wrote in answer.

@@ -30,7 +30,7 @@ struct Descriptor {
 
 pub struct Virtqueue {
     pages: Buffer,
-    base: u64,
+    pub base: u64,
     buffer_size: u64,
     available_flags: u32,
     offered: u16,
