@@ -37,6 +37,16 @@ const PLANS: &[Plan] = &[
     },
 ];
 
+/// The cases that keep an emulated rxe busy for long, which are left to `--slow`.
+const LONG_CASES: &[&str] = &[
+    "::queues_16384_deep",
+    "::sixteen_thousand_deep",
+    "::long_messages",
+    "::region_of_one_gibibyte",
+    "::atomics_from_both_ends_lose_no_update",
+    "::no_wake_up_is_lost_between_poll_and_arm",
+];
+
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
     let plans = PLANS.iter().filter(|plan| plan.may_match(selection));
     let plans: Vec<_> = plans.collect();
@@ -46,8 +56,10 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
     let programs = Programs::for_tests(base)?;
     for plan in plans {
         let cases = plan.cases(&programs.path("conformance"))?.into_iter();
-        let (cases, others): (Vec<_>, _) =
-            cases.partition(|case| selection.includes(&plan.full_name(case)));
+        let is_quick = |case: &str| !LONG_CASES.iter().any(|long| case.ends_with(long));
+        let (cases, others): (Vec<_>, _) = cases.partition(|case| {
+            (selection.slow || is_quick(case)) && selection.includes(&plan.full_name(case))
+        });
         if !cases.is_empty() {
             println!("\nrunning {} cases in {}", cases.len(), plan.name);
             fs::write(programs.path("skipped"), others.join("\n"))?;
