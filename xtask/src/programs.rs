@@ -22,9 +22,13 @@ impl Programs {
         Ok(Self(TempDir::new()?))
     }
 
-    /// `pvrdmad` and `conformance`.
+    /// `conformance`, and the same optimised `pvrdmad` that the other labs run.
     pub fn for_tests(lab: &Lab) -> Result<Self> {
-        Self::build(lab, &["test", "--no-run", "--test", "conformance"])
+        let programs = Self::build(lab, &["test", "--no-run", "--test", "conformance"])?;
+        if lab.daemon.is_none() {
+            programs.add(&workspace::release_daemon()?, "pvrdmad")?;
+        }
+        Ok(programs)
     }
 
     /// `pvrdmad` and `verbs`, optimised.
