@@ -181,7 +181,8 @@ impl End {
     pub fn settle_receives(&mut self) -> Result<()> {
         let cq = self.create_cq(1)?;
         let qp = self.qp(|_| QpConfig::rc(cq))?;
-        self.set_state(qp, QpState::ERR)?;
+        let [init, ..] = self.route(self.address(), qp).transitions();
+        self.apply(qp, &[init, transition_to(QpState::ERR)])?;
         self.echo = Some((qp, cq));
         Ok(())
     }

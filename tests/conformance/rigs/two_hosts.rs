@@ -42,9 +42,12 @@ impl Rig for Linked {
             lossy: case.needs.contains(&Need::Loss),
             ..role(if apart { "blue" } else { "red" })
         };
-        let far = RemoteEndpoint::open(self.0.peer, far_role)?;
-        let (near, _) = self.0.guest(&role("red"))?;
-        Ok([Box::new(near), Box::new(far)])
+        std::thread::scope(|scope| {
+            let far = scope.spawn(|| RemoteEndpoint::open(self.0.peer, far_role));
+            let (near, _) = self.0.guest(&role("red"))?;
+            let far = far.join().expect("the thread does not panic")?;
+            Ok([Box::new(near) as Box<dyn Endpoint>, Box::new(far)])
+        })
     }
 
     fn prepare(&self, case: &Case, a: &mut End, b: &mut End) -> Result<()> {
