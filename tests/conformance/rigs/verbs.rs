@@ -97,7 +97,7 @@ const ON_THE_BARE_DEVICE: Deviations = &[
     ("drained_queue_holds_sends_but_receives", "rxe does not resume sending after SQD"),
     ("solicited_only_wakes_on_an_error", "rxe does not count an error as solicited"),
     ("privileged_qkey_stands_for_the_senders_own", "rxe sends such a Q_Key as it is"),
-    ("failed_send_stops_only_the_send_queue", "rxe has no SQE state"),
+    ("failed_send_stops_only_the_send_queue", "rxe can report the failed send as flushed"),
     ("longer_than_the_mtu", "rxe drops the datagram and reports success"),
 ];
 
