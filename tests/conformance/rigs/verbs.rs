@@ -75,6 +75,7 @@ type Deviations = &'static [(&'static str, &'static str)];
 #[rustfmt::skip]
 const OF_THE_BACKEND: Deviations = &[
     ("solicited_only_ignores_other_messages", "the host does not say which were solicited"),
+    ("region_of_one_gibibyte", "its scattered pages are more than the usual vm.max_map_count"),
     ("misaligned_atomic", "the daemon refuses it, so the responder notices nothing"),
     ("dma_mr_uses_physical_addresses", "the DMA MR serves QP1 only"),
     ("dma_mr_ends_where_ram_ends", "the DMA MR serves QP1 only"),
