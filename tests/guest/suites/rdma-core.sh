@@ -21,7 +21,7 @@ compare_with_rxe() {
     unpack_suite
     ours=$(lab-driver device)
     run_suite "$ours" >/tmp/ours
-    sed -n '/^=====/,$p' "/tmp/$ours.log"
+    sed -n '/^=====/,/^Ran /p' "/tmp/$ours.log"
     run_suite rxe0 >/tmp/rxe
     grep '' /tmp/ours /tmp/rxe
     awk -v transport="$TRANSPORT" -f /share/rdma-core/compare.awk \
