@@ -22,6 +22,7 @@ impl Programs {
         Ok(Self(TempDir::new()?))
     }
 
+<<<<<<< Updated upstream
     /// `conformance`, and the same optimised `pvrdmad` that the other labs run.
     pub fn for_tests(lab: &Lab) -> Result<Self> {
         let programs = Self::build(lab, &["test", "--no-run", "--test", "conformance"])?;
@@ -29,6 +30,11 @@ impl Programs {
             programs.add(&workspace::release_daemon()?, "pvrdmad")?;
         }
         Ok(programs)
+=======
+    /// `pvrdmad` and a test target.
+    pub fn for_tests(lab: &Lab, suite: &str) -> Result<Self> {
+        Self::build(lab, &["test", "--no-run", "--test", suite])
+>>>>>>> Stashed changes
     }
 
     /// `pvrdmad` and `verbs`, optimised.

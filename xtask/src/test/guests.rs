@@ -86,6 +86,11 @@ const PLANS: &[Plan] = &[
     },
     Plan {
         slow: true,
+        check_seconds: 900,
+        ..quick("vhost-user", &[VhostUser], &["scale"])
+    },
+    Plan {
+        slow: true,
         rxe: Rxe::Beside,
         check_seconds: 1200,
         ..quick("mixed", &[VhostUser, VfioUser], &["rdma-core"])

@@ -1,4 +1,4 @@
-//! The conformance suite on the verbs backend. Lab guests with rxe play the hosts.
+//! The Rust guests' suites on the verbs backend. Lab guests with rxe play the hosts.
 
 use std::fs;
 use std::path::Path;
@@ -16,6 +16,9 @@ use crate::workspace;
 /// One boot.
 struct Plan {
     name: &'static str,
+    /// One of cargo's test targets.
+    suite: &'static str,
+    slow: bool,
     hosts: u8,
     /// What makes the suite offer this plan's rigs, and no others.
     environment: &'static [(&'static str, &'static str)],
@@ -24,16 +27,27 @@ struct Plan {
 const PLANS: &[Plan] = &[
     Plan {
         name: "one-host",
+        suite: "conformance",
+        slow: false,
         hosts: 1,
         environment: &[("CONFORMANCE_IB_DEVICE", "rxe0")],
     },
     Plan {
         name: "two-hosts",
+        suite: "conformance",
+        slow: false,
         hosts: 2,
         environment: &[
             ("CONFORMANCE_IB_DEVICE", "rxe0"),
             ("CONFORMANCE_HOSTS", "192.0.2.1,192.0.2.2"),
         ],
+    },
+    Plan {
+        name: "host-scale",
+        suite: "scale",
+        slow: true,
+        hosts: 1,
+        environment: &[("CONFORMANCE_IB_DEVICE", "rxe0")],
     },
 ];
 
@@ -48,6 +62,7 @@ const LONG_CASES: &[&str] = &[
 ];
 
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
+<<<<<<< Updated upstream
     let plans = PLANS.iter().filter(|plan| plan.may_match(selection));
     let plans: Vec<_> = plans.collect();
     if plans.is_empty() {
@@ -60,6 +75,13 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
         let (cases, others): (Vec<_>, _) = cases.partition(|case| {
             (selection.slow || is_quick(case)) && selection.includes(&plan.full_name(case))
         });
+=======
+    for plan in PLANS.iter().filter(|plan| plan.may_match(selection)) {
+        let programs = Programs::for_tests(base, plan.suite)?;
+        let cases = plan.cases(&programs.path(plan.suite))?.into_iter();
+        let (cases, others): (Vec<_>, _) =
+            cases.partition(|case| selection.includes(&plan.full_name(case)));
+>>>>>>> Stashed changes
         if !cases.is_empty() {
             println!("\nrunning {} cases in {}", cases.len(), plan.name);
             fs::write(programs.path("skipped"), others.join("\n"))?;
@@ -78,7 +100,8 @@ impl Plan {
     fn may_match(&self, selection: &Selection) -> bool {
         let start = self.full_name("");
         let fits = |filter: &String| filter.starts_with(&start) || start.starts_with(filter);
-        !selection.is_guests_only() || selection.filters.iter().any(fits)
+        (selection.slow || !self.slow)
+            && (!selection.is_guests_only() || selection.filters.iter().any(fits))
     }
 
     fn cases(&self, suite: &Path) -> Result<Vec<String>> {
@@ -93,6 +116,7 @@ impl Plan {
         let environment = self.environment.iter();
         let environment = environment.map(|&(name, value)| (name.into(), value.into()));
         lab.environment.extend(environment);
+        lab.environment.push(("SUITE".into(), self.suite.into()));
         lab.timeout = Some(Duration::from_secs(1800));
         let job = Job::Script(workspace::path("tests/guest/conformance.sh"));
         let ended = lab.run(&job, &mut |source, line| {

@@ -1,0 +1,78 @@
+# shellcheck shell=sh
+# Thousands of connections, parallel users of one completion channel each, and endless rebinding.
+
+MIGRATIONS='1 2 3 4'
+RAM_BYTES=8388608
+
+connections() {
+    serve cm prints 'return status 0' ucmatose -c 3000 -C 2
+    connect prints 'return status 0' ucmatose -c 3000 -C 2 -s "$SERVER"
+}
+
+# Usage: pattern NUMBER. Bytes that differ in every page of every VM.
+pattern() { busybox seq "${1}0000000" "${1}9999999" | busybox head -c $RAM_BYTES; }
+
+# Usage: small_vm NUMBER OPTION... A stopped VM whose RAM is a file, with its monitor on stdin.
+small_vm() {
+    ram=/tmp/ram$1
+    shift
+    qemu-system-x86_64 -nodefaults -display none -S -monitor stdio \
+        -machine none,memory-backend=ram \
+        -object "memory-backend-file,id=ram,size=$RAM_BYTES,mem-path=$ram,share=on" "$@"
+}
+
+# Usage: ask_until_migrated NUMBER. Feeds a monitor whose output goes to /tmp/monitorNUMBER.
+ask_until_migrated() {
+    until busybox grep -Eqi 'status:\s+(completed|failed)' "/tmp/monitor$1"; do
+        echo 'info migrate'
+        busybox sleep 2
+    done
+    echo quit
+}
+
+listeners_are() { [ "$(rdma resource show cm_id | busybox grep -c 'state LISTEN')" = "$1" ]; }
+
+# QEMU's own RDMA migration waits on separate send and receive CQs through one channel.
+migrations() {
+    for vm in $MIGRATIONS; do
+        : >"/tmp/monitor$vm"
+        if is_client; then
+            ask_until_migrated "$vm" |
+                small_vm "$vm" -incoming "rdma:192.0.2.2:500$vm" >"/tmp/monitor$vm" 2>&1 &
+        else
+            pattern "$vm" >"/tmp/ram$vm"
+        fi
+    done
+    on_client await listeners_are 4
+    lab-barrier
+    for vm in $MIGRATIONS; do
+        if is_server; then
+            { echo "migrate -d rdma:192.0.2.2:500$vm" && ask_until_migrated "$vm"; } |
+                small_vm "$vm" >"/tmp/monitor$vm" 2>&1 &
+        fi
+    done
+    wait
+    for vm in $MIGRATIONS; do
+        prints '[Ss]tatus:\s+completed' busybox tail -n 40 "/tmp/monitor$vm"
+        pattern "$vm" | busybox cmp - "/tmp/ram$vm"
+    done
+    lab-barrier
+}
+
+rebinding() {
+    device=$(busybox readlink -f "/sys/class/infiniband/$(lab-driver device)/device")
+    driver=$(busybox readlink -f "$device/driver")
+    for _ in $(busybox seq 50); do
+        start_traffic
+        on_client echo "${device##*/}" >"$driver/unbind"
+        stop_traffic
+        on_client echo "${device##*/}" >"$driver/bind"
+        await has_gid "192.0.2.$GUEST"
+        lab-barrier
+    done
+    rping_to "$SERVER"
+}
+
+check connections moves 1200000 connections
+check migrations moves $((4 * RAM_BYTES)) migrations
+check rebinding rebinding
