@@ -22,19 +22,13 @@ impl Programs {
         Ok(Self(TempDir::new()?))
     }
 
-<<<<<<< Updated upstream
-    /// `conformance`, and the same optimised `pvrdmad` that the other labs run.
-    pub fn for_tests(lab: &Lab) -> Result<Self> {
-        let programs = Self::build(lab, &["test", "--no-run", "--test", "conformance"])?;
+    /// A test target, and the same optimised `pvrdmad` that the other labs run.
+    pub fn for_tests(lab: &Lab, suite: &str) -> Result<Self> {
+        let programs = Self::build(lab, &["test", "--no-run", "--test", suite])?;
         if lab.daemon.is_none() {
             programs.add(&workspace::release_daemon()?, "pvrdmad")?;
         }
         Ok(programs)
-=======
-    /// `pvrdmad` and a test target.
-    pub fn for_tests(lab: &Lab, suite: &str) -> Result<Self> {
-        Self::build(lab, &["test", "--no-run", "--test", suite])
->>>>>>> Stashed changes
     }
 
     /// `pvrdmad` and `verbs`, optimised.

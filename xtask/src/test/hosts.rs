@@ -62,26 +62,13 @@ const LONG_CASES: &[&str] = &[
 ];
 
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
-<<<<<<< Updated upstream
-    let plans = PLANS.iter().filter(|plan| plan.may_match(selection));
-    let plans: Vec<_> = plans.collect();
-    if plans.is_empty() {
-        return Ok(());
-    }
-    let programs = Programs::for_tests(base)?;
-    for plan in plans {
-        let cases = plan.cases(&programs.path("conformance"))?.into_iter();
+    for plan in PLANS.iter().filter(|plan| plan.may_match(selection)) {
+        let programs = Programs::for_tests(base, plan.suite)?;
+        let cases = plan.cases(&programs.path(plan.suite))?.into_iter();
         let is_quick = |case: &str| !LONG_CASES.iter().any(|long| case.ends_with(long));
         let (cases, others): (Vec<_>, _) = cases.partition(|case| {
             (selection.slow || is_quick(case)) && selection.includes(&plan.full_name(case))
         });
-=======
-    for plan in PLANS.iter().filter(|plan| plan.may_match(selection)) {
-        let programs = Programs::for_tests(base, plan.suite)?;
-        let cases = plan.cases(&programs.path(plan.suite))?.into_iter();
-        let (cases, others): (Vec<_>, _) =
-            cases.partition(|case| selection.includes(&plan.full_name(case)));
->>>>>>> Stashed changes
         if !cases.is_empty() {
             println!("\nrunning {} cases in {}", cases.len(), plan.name);
             fs::write(programs.path("skipped"), others.join("\n"))?;
