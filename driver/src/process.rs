@@ -21,7 +21,7 @@ impl DaemonProcess {
         for socket in sockets {
             wait_for("the daemon's sockets", || match daemon.0.try_wait()? {
                 Some(status) => Err(io::Error::other(format!("the daemon ended: {status}")).into()),
-                None => Ok((socket.exists() && !is_only_bound(socket)?).then_some(())),
+                None => Ok((socket.exists() && listens(socket)?).then_some(())),
             })?;
         }
         Ok(daemon)
@@ -51,9 +51,9 @@ impl Drop for DaemonProcess {
 }
 
 /// A socket's file appears a moment before it takes connections. Trying one would pass for a VMM.
-fn is_only_bound(socket: &Path) -> io::Result<bool> {
-    /// The flags, type and state of a stream socket that neither listens nor is connected.
-    const IDLE: &str = " 00000000 0001 01 ";
+fn listens(socket: &Path) -> io::Result<bool> {
+    /// The flags, type and state of a stream socket that listens.
+    const LISTENING: &str = " 00010000 0001 01 ";
     let table = std::fs::read("/proc/net/unix")?;
     // The table has the path as the daemon gave it, which may be relative to the socket's folder.
     let spellings = [socket.as_os_str(), socket.file_name().unwrap_or_default()];
@@ -61,7 +61,7 @@ fn is_only_bound(socket: &Path) -> io::Result<bool> {
     let table = String::from_utf8_lossy(&table);
     Ok(table
         .lines()
-        .any(|line| line.contains(IDLE) && endings.iter().any(|end| line.ends_with(end))))
+        .any(|line| line.contains(LISTENING) && endings.iter().any(|end| line.ends_with(end))))
 }
 
 /// Repeats `attempt` until it yields a value. `what` names that value in a timeout.
