@@ -14,7 +14,7 @@ pub struct Selection {
     /// Run only the tests whose name contains one of these; those in guests start with "guest/"
     #[arg(value_name = "FILTER")]
     filters: Vec<String>,
-    /// Add the long tests: rdma-core's own suite, NVMe over Fabrics, UCX, libfabric, Open MPI
+    /// Add the long tests: rdma-core's own suite, NVMe over Fabrics, HPC stacks, scale, nested guests
     #[arg(long)]
     slow: bool,
     /// Show what guests print, even for checks that pass
