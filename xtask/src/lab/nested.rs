@@ -5,7 +5,7 @@
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 
@@ -56,7 +56,8 @@ pub fn run(inner: &Lab, job: &Job, output: &mut Output) -> Result<()> {
     outer.environment.push((INSIDE.into(), "1".into()));
     let guests_mib = u64::from(inner.guests) * mebibytes(&inner.memory)?;
     outer.memory = format!("{}M", guests_mib + OVERHEAD_MIB);
-    outer.cpus = thread::available_parallelism()?.get().min(4) as u8;
+    // With two, nested KVM under emulation has crashed the outer kernel and reset inner guests.
+    outer.cpus = 1;
     outer.timeout = inner.timeout.map(|timeout| timeout + OUTER_BOOT_TIME);
 
     eprintln!("xtask: this host has no RDMA device, so a guest with rxe plays the host");
