@@ -8,9 +8,9 @@ STAGE := $(abspath $(OUT))/module-objects
 .PHONY: all clean
 all:
 	mkdir -p $(STAGE)
-	cp -p Kbuild *.c *.h ../include/*.h $(STAGE)
+	cp --preserve=timestamps Kbuild *.c *.h ../include/*.h $(STAGE)
 	$(MAKE) -C $(KDIR) M=$(STAGE) modules
-	cp -p $(STAGE)/virtio_pvrdma.ko $(OUT)
+	cp --preserve=timestamps $(STAGE)/virtio_pvrdma.ko $(OUT)
 
 clean:
 	rm -rf $(STAGE) $(OUT)/virtio_pvrdma.ko
