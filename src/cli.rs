@@ -30,8 +30,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Check and time the device between two built-in guests, with no VM
-    Selftest(BackendArgs),
+    #[command(flatten)]
+    Setup(crate::setup::Command),
     /// Show the devices of a running daemon
     Status {
         /// The daemon's control socket

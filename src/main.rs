@@ -2,7 +2,7 @@
 
 mod cli;
 mod report;
-mod selftest;
+mod setup;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -32,7 +32,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
                 report::status_table(&status)
             }
         }
-        Some(Command::Selftest(backend)) => return selftest::run(&backend.to_arguments()),
+        Some(Command::Setup(command)) => return setup::run(command),
         None if cli.serve.print_capabilities => serde_json::json!({ "type": "rdma" }).to_string(),
         None => {
             logging::start(cli.serve.log_level)?;
