@@ -2,11 +2,16 @@
 # Thousands of connections, parallel users of one completion channel each, and endless rebinding.
 
 MIGRATIONS='1 2 3 4'
-RAM_BYTES=8388608
+if [ -z "${NESTED-}" ]; then
+    CONNECTIONS=3000 RAM_BYTES=8388608 REBINDS=50
+else
+    # Both guests, the daemon and rxe share one emulated processor.
+    CONNECTIONS=300 RAM_BYTES=2097152 REBINDS=3
+fi
 
 connections() {
-    serve cm prints 'return status 0' ucmatose -c 3000 -C 2
-    connect prints 'return status 0' ucmatose -c 3000 -C 2 -s "$SERVER"
+    serve cm prints 'return status 0' ucmatose -c $CONNECTIONS -C 2
+    connect prints 'return status 0' ucmatose -c $CONNECTIONS -C 2 -s "$SERVER"
 }
 
 # Usage: pattern NUMBER. Bytes that differ in every page of every VM.
@@ -62,7 +67,7 @@ migrations() {
 rebinding() {
     device=$(busybox readlink -f "/sys/class/infiniband/$(lab-driver device)/device")
     driver=$(busybox readlink -f "$device/driver")
-    for _ in $(busybox seq 50); do
+    for _ in $(busybox seq $REBINDS); do
         start_traffic
         on_client echo "${device##*/}" >"$driver/unbind"
         stop_traffic
@@ -73,6 +78,6 @@ rebinding() {
     rping_to "$SERVER"
 }
 
-check connections moves 1200000 connections
+check connections moves $((400 * CONNECTIONS)) connections
 check migrations moves $((4 * RAM_BYTES)) migrations
 check rebinding rebinding

@@ -100,6 +100,12 @@ const PLANS: &[Plan] = &[
         backend: Backend::Verbs,
         ..quick("verbs", &[VhostUser], &["verbs"])
     },
+    Plan {
+        slow: true,
+        backend: Backend::Verbs,
+        check_seconds: 900,
+        ..quick("verbs", &[VhostUser], &["scale"])
+    },
 ];
 
 const SLOW_PACKAGES: &[&str] = &[
@@ -167,6 +173,9 @@ impl Plan {
             timeout: Some(Duration::from_secs(lab_seconds)),
             ..base.clone()
         };
+        if self.backend == Backend::Verbs && !lab::nested::host_has_rdma() {
+            lab.environment.push(("NESTED".into(), "1".into()));
+        }
         if self.slow && self.backend == Backend::Local {
             lab.packages = SLOW_PACKAGES.iter().map(|&name| name.into()).collect();
             lab.memory = "2G".into();
