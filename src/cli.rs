@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap_complete::Shell;
 use log::LevelFilter;
 use nix::unistd::Gid;
 use pvrdma_backend::verbs::AdapterChoice;
@@ -34,13 +35,30 @@ pub enum Command {
     Setup(crate::setup::Command),
     /// Show the devices of a running daemon
     Status {
-        /// The daemon's control socket
-        #[arg(long, value_name = "PATH")]
-        control: PathBuf,
+        #[command(flatten)]
+        daemon: ControlArgs,
         /// Print JSON, with every counter
         #[arg(long)]
         json: bool,
     },
+    /// Print a shell's completions for this program
+    Completions { shell: Shell },
+    /// Print the manual page
+    #[command(hide = true)]
+    Manual,
+}
+
+#[derive(Args)]
+pub struct ControlArgs {
+    /// The daemon's control socket
+    #[arg(
+        long,
+        value_name = "PATH",
+        env = "PVRDMAD_CONTROL",
+        hide_env_values = true
+    )]
+    #[arg(default_value = "/run/pvrdmad/control.sock")]
+    pub control: PathBuf,
 }
 
 #[derive(Args)]

@@ -15,6 +15,7 @@ use pvrdma_backend::verbs::{Tenant, VerbsFabric};
 use crate::config::{BackendConfig, Config, DeviceConfig, SocketSource};
 use crate::control::{self, ServedDevice, Status};
 use crate::device::Device;
+use crate::readiness::Herald;
 use crate::sandbox::{self, Needs};
 use crate::socket::{self, Endpoint, SocketFile, Stopper};
 use crate::transport;
@@ -50,7 +51,8 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
         SocketSource::Inherited(_) => inherited.take().context("--fd serves one device"),
     };
     let endpoints: Vec<_> = config.devices.iter().map(open).collect::<Result<_, _>>()?;
-    // Before any thread starts, since each has its own confinement.
+    let herald = Herald::new().context("cannot start a thread")?;
+    // Before any thread that serves starts, since each has its own confinement.
     if config.sandbox {
         let needs = Needs {
             socket_folders: files.iter().map(SocketFile::folder).collect(),
@@ -77,6 +79,8 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
         .map(seat)
         .collect();
     seats.iter().try_for_each(|seat| seat.listen_to_backend())?;
+
+    herald.announce();
 
     let mut jobs: Vec<(&str, Job<'_>)> = Vec::new();
     if let Some(link) = link.map(Arc::new) {

@@ -8,6 +8,7 @@ pub mod daemon;
 pub mod device;
 pub mod logging;
 pub mod peers;
+mod readiness;
 pub mod sandbox;
 pub mod socket;
 pub mod transport;

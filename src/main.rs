@@ -1,6 +1,7 @@
 //! The `pvrdmad` program.
 
 mod cli;
+mod reference;
 mod report;
 mod setup;
 
@@ -24,14 +25,16 @@ fn main() -> ExitCode {
 
 fn run(cli: Cli) -> anyhow::Result<()> {
     let output = match cli.command {
-        Some(Command::Status { control, json }) => {
-            let status = control::request_status(&control)?;
+        Some(Command::Status { daemon, json }) => {
+            let status = control::request_status(&daemon.control)?;
             if json {
                 serde_json::to_string_pretty(&status)?
             } else {
                 report::status_table(&status)
             }
         }
+        Some(Command::Completions { shell }) => reference::completions(shell)?,
+        Some(Command::Manual) => reference::manual()?,
         Some(Command::Setup(command)) => return setup::run(command),
         None if cli.serve.print_capabilities => serde_json::json!({ "type": "rdma" }).to_string(),
         None => {

@@ -4,8 +4,8 @@ mod support;
 
 use std::fs;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::{UnixListener, UnixStream};
-use std::process::Command;
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -312,5 +312,47 @@ fn selftest_passes_and_prints_its_figures() -> Result<()> {
         report.contains("latency") && report.contains("bandwidth"),
         "{report}"
     );
+    Ok(())
+}
+
+#[test]
+fn systemd_hears_of_readiness_once_the_sockets_listen_and_never_after_a_failure() -> Result<()> {
+    let folder = TempDir::new()?;
+    let systemd = UnixDatagram::bind(folder.path().join("notify"))?;
+    let start = |socket: &str| {
+        let mut command = Command::new(binary());
+        command.env("NOTIFY_SOCKET", folder.path().join("notify"));
+        command.arg("--socket-path").arg(folder.path().join(socket));
+        DaemonProcess::start(command.stderr(Stdio::null()), &[])
+    };
+    let mut message = [0; 64];
+    assert!(!start("missing/socket")?.wait()?.success());
+    systemd.set_nonblocking(true)?;
+    assert!(systemd.recv(&mut message).is_err());
+
+    let _daemon = start("socket")?;
+    systemd.set_nonblocking(false)?;
+    systemd.set_read_timeout(Some(TIMEOUT))?;
+    let length = systemd.recv(&mut message)?;
+    assert_eq!(message[..length].trim_ascii(), b"READY=1");
+    exercise(Guest::connect(folder.path().join("socket"), RAM_SIZE)?)
+}
+
+#[test]
+fn the_manual_and_the_completions_cover_the_subcommands() -> Result<()> {
+    let print = |args: &[&str]| -> Result<String> {
+        let output = Command::new(binary()).args(args).output()?;
+        assert!(output.status.success(), "{args:?}");
+        Ok(String::from_utf8(output.stdout)?)
+    };
+    let manual = print(&["manual"])?;
+    assert_eq!(manual.matches("\n.TH ").count(), 1);
+    for part in [r"\-\-socket\-path", ".SS status", r"\-\-json"] {
+        assert!(manual.contains(part), "{part}");
+    }
+    for shell in ["bash", "zsh", "fish"] {
+        let script = print(&["completions", shell])?;
+        assert!(script.contains("socket-path") && script.contains("json"));
+    }
     Ok(())
 }
