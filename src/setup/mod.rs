@@ -1,5 +1,6 @@
-//! The subcommands that help to set a host up, and need no running daemon.
+//! The subcommands that help to set a host up.
 
+mod attach;
 mod selftest;
 
 use clap::Subcommand;
@@ -10,10 +11,14 @@ use crate::cli::BackendArgs;
 pub enum Command {
     /// Check and time the device between two built-in guests, with no VM
     Selftest(BackendArgs),
+    /// Print the arguments or XML that give a VMM's guest a device
+    #[command(subcommand)]
+    AttachArgs(attach::Vmm),
 }
 
 pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Selftest(backend) => selftest::run(&backend.to_arguments()),
+        Command::AttachArgs(vmm) => attach::run(vmm),
     }
 }
