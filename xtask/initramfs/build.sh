@@ -12,7 +12,7 @@ modprobe --set-version "$1" --show-depends --all \
     virtio_pci virtio_console virtio_net 9pnet_virtio 9p overlay ib_uverbs rdma_ucm |
     awk '$1 == "insmod" && !seen[$2]++ { print 100 + NR, $2 }' |
     while read -r number module; do
-        xz --decompress --stdout "$module" >"$root/modules/$number.ko"
+        xz --decompress --force --stdout "$module" >"$root/modules/$number.ko"
     done
 
 cd "$root"

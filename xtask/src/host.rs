@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use nix::unistd::Uid;
+use xshell::{Shell, cmd};
 
 /// What the bindings to libibverbs need to build.
 pub const RUST_BUILD: &[&str] = &["build-essential", "clang", "cmake", "libclang-dev"];
@@ -19,6 +20,12 @@ pub const LINT: &[&str] = &["shellcheck"];
 
 /// What lets mmdebstrap work without root.
 pub const UNPRIVILEGED_LAB: &[&str] = &["uidmap"];
+
+/// Installs all that building, linting and testing need.
+pub fn set_up() -> Result<()> {
+    install(&[RUST_BUILD, LAB, LINT].concat())?;
+    install_promtool()
+}
 
 /// Installs those of `packages` that are missing, and says so.
 pub fn install(packages: &[&str]) -> Result<()> {
@@ -47,6 +54,37 @@ pub fn install(packages: &[&str]) -> Result<()> {
     Ok(())
 }
 
+/// Installs `promtool`, which a test runs, unless it is on the `PATH`.
+///
+/// Older releases have it only in the package `prometheus`, which would also start a server, so
+/// the one program is taken out of that.
+pub fn install_promtool() -> Result<()> {
+    let sh = Shell::new()?;
+    if cmd!(sh, "promtool --version").quiet().output().is_ok() {
+        return Ok(());
+    }
+    apt_get().arg("update").status()?;
+    if cmd!(sh, "apt-cache show promtool")
+        .output()
+        .is_ok_and(|known| !known.stdout.is_empty())
+    {
+        return install(&["promtool"]);
+    }
+    eprintln!("xtask: installing /usr/local/bin/promtool, from the package prometheus");
+    let folder = sh.create_temp_dir()?;
+    sh.change_dir(folder.path());
+    cmd!(sh, "apt-get -qq download prometheus").quiet().run()?;
+    let package = sh.read_dir(".")?;
+    cmd!(sh, "dpkg-deb --extract {package...} .")
+        .quiet()
+        .run()?;
+    let as_root = as_root();
+    cmd!(sh, "{as_root} install usr/bin/promtool /usr/local/bin")
+        .quiet()
+        .run()?;
+    Ok(())
+}
+
 fn is_installed(package: &str) -> Result<bool> {
     let output = Command::new("dpkg-query")
         .args(["--show", "--showformat=${db:Status-Status}", package])
@@ -55,9 +93,17 @@ fn is_installed(package: &str) -> Result<bool> {
     Ok(output.stdout.starts_with(b"installed"))
 }
 
+/// The program that runs its arguments as root.
+fn as_root() -> &'static str {
+    if Uid::effective().is_root() {
+        "env"
+    } else {
+        "sudo"
+    }
+}
+
 fn apt_get() -> Command {
-    let root = Uid::effective().is_root();
-    let mut command = Command::new(if root { "env" } else { "sudo" });
+    let mut command = Command::new(as_root());
     command
         .args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"])
         .stdout(io::stderr());

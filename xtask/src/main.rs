@@ -3,6 +3,7 @@
 mod bench;
 mod cache;
 mod host;
+mod kernel;
 mod lab;
 mod lab_commands;
 mod parts;
@@ -51,7 +52,7 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Lab(arguments) => run_lab(arguments),
         Command::InnerLab { description } => lab::nested::run_inside(&description),
-        Command::Setup => host::install(&[host::RUST_BUILD, host::LAB, host::LINT].concat()),
+        Command::Setup => host::set_up(),
         Command::Demo(daemon) => run_demo(daemon.lab()),
         Command::Test { selection, daemon } => test::run(&selection, &daemon.lab()),
         Command::Bench { selection, daemon } => bench::run(&selection, &daemon.lab()),

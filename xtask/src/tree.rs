@@ -42,8 +42,8 @@ impl Tree {
     }
 
     /// This tree with more packages. The two share the files of `/usr`.
-    pub fn with(&self, packages: &[String]) -> Result<Self> {
-        let packages: BTreeSet<_> = packages.iter().map(String::as_str).collect();
+    pub fn with(&self, packages: &[impl AsRef<str>]) -> Result<Self> {
+        let packages: BTreeSet<_> = packages.iter().map(AsRef::as_ref).collect();
         let packages = Vec::from_iter(packages);
         if packages.is_empty() {
             let root = self.root.clone();
@@ -52,6 +52,20 @@ impl Tree {
         for package in &packages {
             ensure!(is_package_name(package), "{package:?} is no package name");
         }
+        self.install(&packages, None)
+    }
+
+    /// This tree with the `packages` of another Debian release, be they newer or older.
+    pub fn with_from(&self, release: &str, packages: &[&str]) -> Result<Self> {
+        let packages = packages.iter().map(|name| format!("{name}/{release}"));
+        let packages: Vec<_> = packages.collect();
+        self.install(
+            &Vec::from_iter(packages.iter().map(String::as_str)),
+            Some(release),
+        )
+    }
+
+    fn install(&self, packages: &[&str], release: Option<&str>) -> Result<Self> {
         let list = packages.join(" ");
         let entry = self.derive("tree-with").input(&list);
         let root = entry.get(&format!("a tree with {list}"), |build| {
@@ -62,6 +76,9 @@ impl Tree {
                 let mut copy = Command::new("cp");
                 copy.arg("--archive").args(link);
                 build.run(copy.arg(top.path()).arg(&build.out))?;
+            }
+            if let Some(release) = release {
+                add_release(&build.out, release)?;
             }
             let apt_get = || {
                 let mut command = enter("--bind", &build.out);
@@ -77,7 +94,8 @@ impl Tree {
                 command
             };
             build.run(apt_get().arg("update"))?;
-            build.run(apt_get().args(["install", "--yes"]).args(&packages))?;
+            let install = ["install", "--yes", "--allow-downgrades"];
+            build.run(apt_get().args(install).args(packages))?;
             build.run(apt_get().arg("clean"))
         })?;
         Ok(Self { root })
@@ -108,6 +126,20 @@ impl Tree {
         let link = link.to_string_lossy();
         Ok(link.trim_start_matches("boot/vmlinuz-").to_owned())
     }
+}
+
+/// Lets apt see `release`, on the mirror that the tree has.
+fn add_release(root: &Path, release: &str) -> Result<()> {
+    let path = root.join("etc/apt/sources.list");
+    let list = fs::read_to_string(&path)?;
+    let main = list.lines().find(|line| line.contains(" trixie main"));
+    let line = main
+        .context("the tree has no mirror")?
+        .replace(" trixie ", &format!(" {release} "));
+    if !list.contains(&line) {
+        fs::write(path, format!("{list}{line}\n"))?;
+    }
+    Ok(())
 }
 
 fn enter(bind: &str, root: &Path) -> Command {

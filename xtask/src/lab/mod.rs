@@ -28,6 +28,8 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use crate::kernel::Kernel;
+
 pub use interrupt::Interrupted;
 
 /// Guest K has the address 192.0.2.K.
@@ -101,6 +103,9 @@ pub struct Lab {
     /// The daemon to run; without one, the checkout's is built.
     pub daemon: Option<PathBuf>,
     pub daemon_arguments: Vec<String>,
+    pub kernel: Kernel,
+    /// Whether the guests boot without an RDMA driver, and have none of ours to load.
+    pub clean: bool,
     /// Debian packages, on top of the base tree's.
     pub packages: Vec<String>,
     /// Each guest's RAM, as QEMU spells it.
@@ -123,6 +128,8 @@ impl Default for Lab {
             rxe: Rxe::Off,
             daemon: None,
             daemon_arguments: Vec::new(),
+            kernel: Kernel::default(),
+            clean: false,
             packages: Vec::new(),
             memory: "1G".into(),
             cpus: 1,

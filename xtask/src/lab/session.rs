@@ -39,12 +39,12 @@ pub struct Ingredients {
 
 impl Ingredients {
     pub fn build(lab: &Lab) -> Result<Self> {
-        let base = Tree::base()?;
+        let base = lab.kernel.tree()?;
         let tree = base.with(&lab.packages)?;
         let initramfs = parts::initramfs(&base)?;
         let layers = lab
             .guest_transports()
-            .map(|transport| kit::layers(&base, transport));
+            .map(|transport| kit::layers(&base, transport.filter(|_| !lab.clean)));
         let layers = layers.collect::<Result<Vec<_>>>()?;
         let daemon = match (&lab.daemon, lab.rxe) {
             (_, Rxe::Instead) => None,

@@ -119,57 +119,78 @@ const SLOW_PACKAGES: &[&str] = &[
 
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
     for plan in PLANS.iter().filter(|plan| selection.slow || !plan.slow) {
-        let mut checks = plan.checks()?;
-        checks.retain(|check| selection.includes(&plan.full_name(check)));
-        if checks.is_empty() {
-            continue;
-        }
-        println!("\nrunning {} checks in {} guests", checks.len(), plan.name);
-        let lab = plan.lab(base, &checks);
-        let mut report = Report {
-            plan,
-            pending: checks.into(),
-            guests: lab.guests.into(),
-            verbose: selection.verbose,
-            current: Check::default(),
-            since: Instant::now(),
+        let lab = || Ok(plan.lab(base));
+        run_checks(
+            plan.name,
+            plan.suites,
+            plan.check_seconds,
+            lab,
+            selection,
             tally,
-        };
-        let job = Job::Script(workspace::path("tests/guest/run.sh"));
-        match lab.run(&job, &mut |source, line| report.read(source, line)) {
-            Err(error) if error.is::<Interrupted>() => return Err(error),
-            ended => report.finish(ended),
-        }
+        )?;
     }
     Ok(())
 }
 
+/// Runs the selected checks of `suites` in one boot. `lab` is called only if there are some.
+pub fn run_checks(
+    name: &str,
+    suites: &[&str],
+    check_seconds: u32,
+    lab: impl FnOnce() -> Result<Lab>,
+    selection: &Selection,
+    tally: &mut Tally,
+) -> Result<()> {
+    let mut checks = list_checks(suites)?;
+    checks.retain(|check| selection.includes(&full_name(name, check)));
+    if checks.is_empty() {
+        return Ok(());
+    }
+    println!("\nrunning {} checks in {name} guests", checks.len());
+    let mut lab = lab()?;
+    lab.environment.extend([
+        ("CHECKS".into(), checks.join(" ")),
+        ("CHECK_SECONDS".into(), check_seconds.to_string()),
+    ]);
+    let mut report = Report {
+        lab_name: name,
+        pending: checks.into(),
+        guests: lab.guests.into(),
+        verbose: selection.verbose,
+        current: Check::default(),
+        since: Instant::now(),
+        tally,
+    };
+    let job = Job::Script(workspace::path("tests/guest/run.sh"));
+    match lab.run(&job, &mut |source, line| report.read(source, line)) {
+        Err(error) if error.is::<Interrupted>() => return Err(error),
+        ended => report.finish(ended),
+    }
+    Ok(())
+}
+
+/// The checks of `suites`, as `suite/name`.
+fn list_checks(suites: &[&str]) -> Result<Vec<String>> {
+    let sh = workspace::shell()?;
+    let mut checks = Vec::new();
+    for suite in suites {
+        let names = cmd!(sh, "sh tests/guest/check.sh {suite}").read()?;
+        checks.extend(names.lines().map(|name| format!("{suite}/{name}")));
+    }
+    Ok(checks)
+}
+
+fn full_name(lab_name: &str, check: &str) -> String {
+    format!("{PREFIX}{lab_name}/{check}")
+}
+
 impl Plan {
-    /// Its checks, as `suite/name`.
-    fn checks(&self) -> Result<Vec<String>> {
-        let sh = workspace::shell()?;
-        let mut checks = Vec::new();
-        for suite in self.suites {
-            let names = cmd!(sh, "sh tests/guest/check.sh {suite}").read()?;
-            checks.extend(names.lines().map(|name| format!("{suite}/{name}")));
-        }
-        Ok(checks)
-    }
-
-    fn full_name(&self, check: &str) -> String {
-        format!("{PREFIX}{}/{check}", self.name)
-    }
-
-    fn lab(&self, base: &Lab, checks: &[String]) -> Lab {
+    fn lab(&self, base: &Lab) -> Lab {
         let lab_seconds = if self.slow { 2400 } else { 900 };
         let mut lab = Lab {
             transports: self.transports.into(),
             backend: self.backend,
             rxe: self.rxe,
-            environment: vec![
-                ("CHECKS".into(), checks.join(" ")),
-                ("CHECK_SECONDS".into(), self.check_seconds.to_string()),
-            ],
             timeout: Some(Duration::from_secs(lab_seconds)),
             ..base.clone()
         };
@@ -194,7 +215,7 @@ struct Check {
 
 /// Turns the guests' output into one verdict per check.
 struct Report<'a> {
-    plan: &'a Plan,
+    lab_name: &'a str,
     pending: VecDeque<String>,
     guests: usize,
     verbose: bool,
@@ -224,9 +245,7 @@ impl Report<'_> {
 
     fn conclude(&mut self) {
         let check = mem::take(&mut self.current);
-        let name = self
-            .plan
-            .full_name(&self.pending.pop_front().unwrap_or_default());
+        let name = full_name(self.lab_name, &self.pending.pop_front().unwrap_or_default());
         let seconds = mem::replace(&mut self.since, Instant::now())
             .elapsed()
             .as_secs();
@@ -247,10 +266,18 @@ impl Report<'_> {
         if let Err(error) = ended {
             let check = mem::take(&mut self.current);
             let name = self.pending.pop_front().unwrap_or("shutdown".into());
-            self.fail(self.plan.full_name(&name), &check, &format!("{error:#}"));
+            self.fail(
+                full_name(self.lab_name, &name),
+                &check,
+                &format!("{error:#}"),
+            );
         }
         while let Some(name) = self.pending.pop_front() {
-            self.fail(self.plan.full_name(&name), &Check::default(), "not run");
+            self.fail(
+                full_name(self.lab_name, &name),
+                &Check::default(),
+                "not run",
+            );
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod guests;
 mod hosts;
+mod kernels;
 mod native;
 
 use anyhow::{Result, ensure};
@@ -14,7 +15,7 @@ pub struct Selection {
     /// Run only the tests whose name contains one of these; those in guests start with "guest/"
     #[arg(value_name = "FILTER")]
     filters: Vec<String>,
-    /// Add the long tests: rdma-core's own suite, NVMe over Fabrics, HPC stacks, scale, nested guests
+    /// Add the long tests: rdma-core's own suite, NVMe over Fabrics, HPC stacks, scale, nested guests, other kernels, installing
     #[arg(long)]
     slow: bool,
     /// Show what guests print, even for checks that pass
@@ -48,6 +49,9 @@ pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
     }
     guests::run(selection, lab, &mut tally)?;
     hosts::run(selection, lab, &mut tally)?;
+    if selection.slow {
+        kernels::run(selection, lab, &mut tally)?;
+    }
 
     let (passed, failed, skipped) = (tally.passed, tally.failed.len(), tally.skipped);
     let filters = selection.filters.join(" or ");

@@ -10,6 +10,7 @@ use crate::{host, workspace};
 
 pub fn run(filters: &[String], tally: &mut Tally) -> Result<()> {
     host::install(host::RUST_BUILD)?;
+    host::install_promtool()?;
     let mut cargo = Command::new("cargo")
         .current_dir(workspace::path(""))
         .args(["test", "--workspace", "--no-fail-fast", "--"])

@@ -1,0 +1,35 @@
+//! Our module on other kernels than Debian 13's, which every other lab boots.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::{Selection, Tally, guests};
+use crate::kernel::Kernel;
+use crate::lab::Lab;
+
+const KERNELS: &[(&str, Kernel)] = &[
+    ("debian12-kernel", Kernel::Debian12),
+    ("backports-kernel", Kernel::Backports),
+];
+
+/// Between them they reach all that `guest/module/compat.h` covers.
+const SUITES: &[&str] = &["pingpong", "cm", "lifecycle", "provider"];
+
+pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
+    for &(name, kernel) in KERNELS {
+        let lab = || {
+            let version = kernel.tree()?.kernel_version()?;
+            let usual = Kernel::default().tree()?.kernel_version()?;
+            ensure!(version != usual, "{name} would boot Debian 13's own kernel");
+            println!("on Linux {version}");
+            Ok(Lab {
+                kernel,
+                timeout: Some(Duration::from_secs(900)),
+                ..base.clone()
+            })
+        };
+        guests::run_checks(name, SUITES, 180, lab, selection, tally)?;
+    }
+    Ok(())
+}
