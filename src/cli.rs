@@ -6,12 +6,15 @@ use std::os::fd::RawFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use anyhow::anyhow;
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 use log::LevelFilter;
 use nix::unistd::Gid;
 use pvrdma_backend::verbs::AdapterChoice;
-use pvrdmad::config::{BackendConfig, Config, DeviceConfig, SocketSource, parse_group};
+use pvrdmad::config::{
+    BackendConfig, Config, ConfigFile, DeviceConfig, Mistake, SocketSource, parse_group,
+};
 use pvrdmad::device::Tuning;
 use pvrdmad::peers::Peers;
 
@@ -41,6 +44,24 @@ pub enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Add a device to a running daemon, until it stops, and print the path of its socket
+    Add {
+        /// The device's name, which makes its socket NAME.sock in the daemon's --socket-folder; and
+        /// any keys of --device
+        #[arg(required = true, value_name = "NAME|KEY=VALUE")]
+        settings: Vec<String>,
+        #[command(flatten)]
+        daemon: ControlArgs,
+    },
+    /// Remove a device from a running daemon
+    Remove {
+        name: String,
+        /// Even if a VMM is attached, whose guest then loses the device
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        daemon: ControlArgs,
+    },
     /// Print a shell's completions for this program
     Completions { shell: Shell },
     /// Print the manual page
@@ -63,23 +84,27 @@ pub struct ControlArgs {
 
 #[derive(Args)]
 pub struct ServeArgs {
+    /// Read options from this TOML file, by their names here. Flags override it, or add to its lists
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
     /// Serve one guest over vhost-user, at this socket
     #[arg(long, value_name = "PATH", conflicts_with_all = ["fd", "device"])]
     socket_path: Option<PathBuf>,
     /// Serve one guest over vhost-user, on this inherited socket (listening or connected)
     #[arg(long, value_name = "N", conflicts_with = "device", value_parser = clap::value_parser!(RawFd).range(0..))]
     fd: Option<RawFd>,
-    /// Serve a guest; repeat for more. Optional keys: name, network, mac, transport, host-gid,
-    /// addresses, reach, max-contexts, max-pds, max-mrs, max-cqs, max-srqs, max-qps, max-registered
-    #[arg(long, value_name = "socket=PATH[,KEY=VALUE...]")]
+    #[arg(long, value_name = "socket=PATH[,KEY=VALUE...]", help = device_help())]
     device: Vec<DeviceConfig>,
     #[command(flatten)]
     backend: BackendArgs,
     #[command(flatten)]
     peers: Peers,
-    /// Answer `pvrdmad status` at this socket
+    /// Answer status, top, metrics, add and remove at this socket
     #[arg(long, value_name = "PATH")]
     control: Option<PathBuf>,
+    /// Let `pvrdmad add` make sockets in this folder
+    #[arg(long, value_name = "FOLDER", conflicts_with = "fd")]
+    socket_folder: Option<PathBuf>,
     /// Let this group open the devices' sockets too
     #[arg(long, value_name = "GROUP", value_parser = parse_group, conflicts_with = "fd")]
     socket_group: Option<Gid>,
@@ -96,11 +121,20 @@ pub struct ServeArgs {
     #[arg(long, value_name = "MICROSECONDS", default_value_t = Tuning::default().linger.as_micros() as u32)]
     spin_time: u32,
     /// off, error, warn, info, debug or trace [default: RUST_LOG, or info]
-    #[arg(long, value_name = "LEVEL")]
-    pub log_level: Option<LevelFilter>,
+    #[arg(long, value_name = "LEVEL", value_parser = parse_level)]
+    log_level: Option<LevelFilter>,
     /// Print the vhost-user backend's capabilities as JSON, and exit
     #[arg(long)]
     pub print_capabilities: bool,
+}
+
+fn device_help() -> String {
+    let keys = DeviceConfig::optional_keys().join(", ");
+    format!("Serve a guest; repeat for more. Optional keys: {keys}")
+}
+
+fn parse_level(text: &str) -> anyhow::Result<LevelFilter> {
+    (text.parse()).map_err(|_| anyhow!("use off, error, warn, info, debug or trace"))
 }
 
 #[derive(Args)]
@@ -130,7 +164,9 @@ enum BackendKind {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Switch {
+    #[value(alias = "true")]
     On,
+    #[value(alias = "false")]
     Off,
 }
 
@@ -147,37 +183,53 @@ impl BackendArgs {
         arguments.into_iter().flatten().map(Into::into).collect()
     }
 
-    fn into_config(self) -> anyhow::Result<BackendConfig> {
+    fn into_config(self) -> Result<BackendConfig, Mistake> {
+        let given = [
+            ("ib-device", self.ib_device.is_some()),
+            ("ib-port", self.ib_port.is_some()),
+            ("ib-gid-index", self.ib_gid_index.is_some()),
+        ];
         let choice = AdapterChoice {
             device: self.ib_device,
             port: self.ib_port,
             gid_index: self.ib_gid_index,
         };
-        Ok(match self.backend {
-            BackendKind::Local if choice == AdapterChoice::default() => BackendConfig::Local,
-            BackendKind::Local => {
-                anyhow::bail!("--ib-device, --ib-port and --ib-gid-index need --backend verbs")
+        match (self.backend, given.into_iter().find(|&(_, given)| given)) {
+            (BackendKind::Verbs, _) => Ok(BackendConfig::Verbs(choice)),
+            (BackendKind::Local, None) => Ok(BackendConfig::Local),
+            (BackendKind::Local, Some((key, _))) => {
+                Err(Mistake::new(key, format!("--{key} needs --backend verbs")))
             }
-            BackendKind::Verbs => BackendConfig::Verbs(choice),
-        })
+        }
     }
 }
 
 impl ServeArgs {
-    pub fn into_config(self) -> anyhow::Result<Config> {
+    /// What the flags and their file say together, and the level to log at.
+    pub fn resolve(self) -> anyhow::Result<(Config, Option<LevelFilter>)> {
+        let Some(path) = &self.config else {
+            let level = self.log_level;
+            return Ok((self.into_config(Vec::new())?, level));
+        };
+        let file = ConfigFile::read(path, Cli::command())?;
+        let both = Cli::parse_from(file.combine(std::env::args_os().collect())?).serve;
+        let level = both.log_level;
+        let config = both.into_config(file.devices.clone());
+        Ok((config.map_err(|mistake| file.locate(mistake))?, level))
+    }
+
+    fn into_config(self, mut devices: Vec<DeviceConfig>) -> Result<Config, Mistake> {
         let single = self
             .socket_path
             .map(SocketSource::Path)
             .or(self.fd.map(SocketSource::Inherited));
-        Ok(Config {
-            devices: single
-                .map(DeviceConfig::new)
-                .into_iter()
-                .chain(self.device)
-                .collect(),
+        devices.extend(single.map(DeviceConfig::new).into_iter().chain(self.device));
+        let config = Config {
+            devices,
             backend: self.backend.into_config()?,
             peers: self.peers,
             control: self.control,
+            socket_folder: self.socket_folder,
             socket_group: self.socket_group,
             sandbox: self.sandbox == Switch::On,
             workers: self.workers,
@@ -185,6 +237,7 @@ impl ServeArgs {
                 empty_poll_warn: self.empty_poll_warn,
                 linger: Duration::from_micros(self.spin_time.into()),
             },
-        })
+        };
+        config.check().map(|()| config)
     }
 }

@@ -33,14 +33,26 @@ fn run(cli: Cli) -> anyhow::Result<()> {
                 report::status_table(&status)
             }
         }
+        Some(Command::Add { settings, daemon }) => {
+            let socket = control::request_add(&daemon.control, &settings)?;
+            socket.display().to_string()
+        }
+        Some(Command::Remove {
+            name,
+            force,
+            daemon,
+        }) => {
+            return control::request_remove(&daemon.control, name, force);
+        }
         Some(Command::Completions { shell }) => reference::completions(shell)?,
         Some(Command::Manual) => reference::manual()?,
         Some(Command::Setup(command)) => return setup::run(command),
         None if cli.serve.print_capabilities => serde_json::json!({ "type": "rdma" }).to_string(),
         None => {
-            logging::start(cli.serve.log_level)?;
+            let (config, log_level) = cli.serve.resolve()?;
+            logging::start(log_level)?;
             exit_on_panic();
-            return daemon::run(&cli.serve.into_config()?);
+            return daemon::run(&config);
         }
     };
     Ok(writeln!(std::io::stdout(), "{output}")?)

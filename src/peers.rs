@@ -9,16 +9,18 @@ use clap::Args;
 use pvrdma_backend::link::{Key, Link};
 use pvrdma_backend::verbs::VerbsFabric;
 
+use crate::config::Mistake;
+
 #[derive(Args, Clone, Debug, Default)]
 pub struct Peers {
     /// Link to the daemon of another host, for --backend verbs; repeat for more
-    #[arg(long = "peer", value_name = "IP[:PORT]", value_parser = parse_address, requires = "key")]
+    #[arg(long = "peer", value_name = "IP[:PORT]", value_parser = parse_address)]
     addresses: Vec<SocketAddr>,
     /// The 32 secret bytes that linked daemons share
-    #[arg(long = "peer-key", value_name = "FILE", requires = "addresses")]
+    #[arg(long = "peer-key", value_name = "FILE")]
     key: Option<PathBuf>,
     /// The address by which peers know this daemon [default: that of its GID, port 7820]
-    #[arg(long = "peer-listen", value_name = "IP[:PORT]", value_parser = parse_address, requires = "addresses")]
+    #[arg(long = "peer-listen", value_name = "IP[:PORT]", value_parser = parse_address)]
     listen: Option<SocketAddr>,
 }
 
@@ -33,6 +35,17 @@ fn parse_address(text: &str) -> Result<SocketAddr> {
 impl Peers {
     pub fn is_empty(&self) -> bool {
         self.addresses.is_empty()
+    }
+
+    /// Not left to the parser of flags, which sees the file's settings one by one.
+    pub fn check(&self) -> Result<(), Mistake> {
+        let (key, needed) = match (self.is_empty(), &self.key, self.listen) {
+            (false, None, _) => ("peer", "peer-key"),
+            (true, Some(_), _) => ("peer-key", "peer"),
+            (true, _, Some(_)) => ("peer-listen", "peer"),
+            _ => return Ok(()),
+        };
+        Err(Mistake::new(key, format!("--{key} needs --{needed}")))
     }
 
     /// Reads the key and listens, if there are peers.

@@ -10,10 +10,11 @@ use super::Needs;
 /// An older kernel enforces the part that it knows.
 const VERSION: ABI = ABI::V6;
 
-pub(super) fn restrict(needs: &Needs) -> Result<(), RulesetError> {
+/// Returns whether the kernel enforces it.
+pub(super) fn restrict(needs: &Needs) -> Result<bool, RulesetError> {
     // libibverbs reads GIDs there if the kernel has no ioctl for them.
     let readable = needs.verbs.then_some("/sys");
-    // Opened once more before seccomp ends all opening for writes.
+    // Opened once more with the final credentials, and for each device that is added.
     let devices = needs.verbs.then_some("/dev/infiniband");
     let status = Ruleset::default()
         .handle_access(AccessFs::from_all(VERSION))?
@@ -32,8 +33,12 @@ pub(super) fn restrict(needs: &Needs) -> Result<(), RulesetError> {
             AccessFs::ReadFile | AccessFs::WriteFile | AccessFs::IoctlDev,
         ))?
         .restrict_self()?;
-    if status.ruleset == RulesetStatus::NotEnforced {
+    let is_enforced = status.ruleset != RulesetStatus::NotEnforced;
+    if !is_enforced {
         log::warn!("this kernel has no Landlock, so the sandbox does not limit paths");
+        if needs.verbs && needs.later_devices {
+            log::warn!("without Landlock, `pvrdmad add` on the verbs backend needs --sandbox off");
+        }
     }
-    Ok(())
+    Ok(is_enforced)
 }

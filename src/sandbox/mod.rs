@@ -14,6 +14,8 @@ pub struct Needs {
     /// Where it has sockets to remove at the end.
     pub socket_folders: Vec<PathBuf>,
     pub verbs: bool,
+    /// Devices may be added, for each of which the verbs backend opens the host's.
+    pub later_devices: bool,
 }
 
 /// Confines this thread and those that it starts from now on, for good.
@@ -26,11 +28,11 @@ pub fn enter_with(
     needs: &Needs,
     reopen: impl FnOnce() -> std::io::Result<()>,
 ) -> anyhow::Result<()> {
-    files::restrict(needs).context("cannot apply Landlock")?;
+    let has_landlock = files::restrict(needs).context("cannot apply Landlock")?;
     drop_capabilities(needs).context("cannot drop capabilities")?;
     reopen().context("cannot open the host's device without capabilities")?;
     // This also sets "no new privileges".
-    system_calls::restrict(needs).context("cannot apply seccomp")
+    system_calls::restrict(needs, has_landlock).context("cannot apply seccomp")
 }
 
 fn drop_capabilities(needs: &Needs) -> std::io::Result<()> {

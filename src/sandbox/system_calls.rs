@@ -114,7 +114,7 @@ fn masked(argument: u8, mask: impl TryInto<u32>, value: impl TryInto<u32>) -> De
 }
 
 /// Calls that are allowed with some arguments only. One that is listed again has alternatives.
-fn conditional(needs: &Needs) -> Vec<(c_long, Vec<Demand>)> {
+fn conditional(needs: &Needs, has_landlock: bool) -> Vec<(c_long, Vec<Demand>)> {
     let (process, this_thread) = (std::process::id(), 0);
     let no_code = || vec![masked(2, libc::PROT_EXEC, 0)];
     let thread = masked(0, libc::CLONE_THREAD, libc::CLONE_THREAD);
@@ -151,11 +151,15 @@ fn conditional(needs: &Needs) -> Vec<(c_long, Vec<Demand>)> {
             (libc::SYS_socket, netlink(libc::NETLINK_ROUTE)),
             (libc::SYS_socket, netlink(libc::NETLINK_RDMA)),
         ]);
+        // Only Landlock keeps this to the host's RDMA devices.
+        if needs.later_devices && has_landlock {
+            calls.push((libc::SYS_openat, vec![masked(2, changes, libc::O_RDWR)]));
+        }
     }
     calls
 }
 
-pub(super) fn restrict(needs: &Needs) -> anyhow::Result<()> {
+pub(super) fn restrict(needs: &Needs, has_landlock: bool) -> anyhow::Result<()> {
     let groups = [
         (ALWAYS, true),
         (TO_REMOVE_SOCKETS, !needs.socket_folders.is_empty()),
@@ -165,7 +169,7 @@ pub(super) fn restrict(needs: &Needs) -> anyhow::Result<()> {
     let mut rules: BTreeMap<_, _> = needed
         .flat_map(|(calls, _)| calls.iter().map(|&call| (call, Vec::new())))
         .collect();
-    for (call, demands) in conditional(needs) {
+    for (call, demands) in conditional(needs, has_landlock) {
         let conditions = demands.iter().map(|demand| {
             let test = match demand.mask {
                 u32::MAX => Eq,

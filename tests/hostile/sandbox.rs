@@ -66,6 +66,14 @@ fn possible(needs: impl FnOnce(&Path) -> Option<Needs>) -> Result<Vec<&'static s
         Ok([
             ("read a file", fs::read(&file).is_ok()),
             ("read /sys", fs::read_dir("/sys").is_ok()),
+            (
+                "change a file",
+                File::options().read(true).write(true).open(&file).is_ok(),
+            ),
+            (
+                "listen",
+                UnixListener::bind(sockets.path().join("c")).is_ok(),
+            ),
             ("write a file", File::create(&file).is_ok()),
             (
                 "make a folder",
@@ -87,18 +95,27 @@ fn possible(needs: impl FnOnce(&Path) -> Option<Needs>) -> Result<Vec<&'static s
 /// This needs a kernel with Landlock.
 #[test]
 fn an_occupant_can_only_remove_its_sockets() -> Result<()> {
-    let needs = |verbs| {
+    let needs = |verbs, later_devices| {
         move |folder: &Path| {
             Some(Needs {
                 socket_folders: vec![folder.into()],
                 verbs,
+                later_devices,
             })
         }
     };
-    assert_eq!(possible(|_| None)?.len(), 10);
+    assert_eq!(possible(|_| None)?.len(), 12);
     assert_eq!(possible(|_| Some(Needs::default()))?, [""; 0]);
-    assert_eq!(possible(needs(false))?, ["remove its socket"]);
-    assert_eq!(possible(needs(true))?, ["read /sys", "remove its socket"]);
+    for later_devices in [false, true] {
+        assert_eq!(
+            possible(needs(false, later_devices))?,
+            ["remove its socket"]
+        );
+        assert_eq!(
+            possible(needs(true, later_devices))?,
+            ["read /sys", "remove its socket"]
+        );
+    }
     Ok(())
 }
 

@@ -1,6 +1,8 @@
 //! The real daemon in a temporary folder, for tests and benchmarks.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+pub mod changes;
+
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -91,8 +93,23 @@ impl Daemon {
     }
 
     /// Like [`Self::with_devices`], by a `command` that ends in the daemon's name.
-    pub fn launch(mut command: Command, devices: &[&str], args: &[&str]) -> Result<Self> {
-        let folder = TempDir::new()?;
+    pub fn launch(command: Command, devices: &[&str], args: &[&str]) -> Result<Self> {
+        Self::launch_in(TempDir::new()?, command, devices, args)
+    }
+
+    /// Like [`Self::start`], with a socket folder: one added as `deviceN` has the number N.
+    pub fn extensible(count: usize, args: &[&str]) -> Result<Self> {
+        let (folder, mut command) = (TempDir::new()?, Command::new(binary()));
+        command.arg("--socket-folder").arg(folder.path());
+        Self::launch_in(folder, command, &vec![""; count], args)
+    }
+
+    fn launch_in(
+        folder: TempDir,
+        mut command: Command,
+        devices: &[&str],
+        args: &[&str],
+    ) -> Result<Self> {
         let mut sockets = vec![folder.path().join("control")];
         command.arg("--control").arg(&sockets[0]).args(args);
         for (index, options) in devices.iter().enumerate() {
@@ -126,18 +143,22 @@ impl Daemon {
         Ok(Node::new(self.guest(device)?, numbered_gid(device))?)
     }
 
+    /// What a subcommand prints. If it fails, its complaint is the error.
+    pub fn ask(&self, args: &[&str]) -> Result<String> {
+        let mut client = Command::new(binary());
+        client.env("PVRDMAD_CONTROL", self.control_socket());
+        let output = client.args(args).output()?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "{args:?} failed: {complaint}");
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
     pub fn status(&self, device: usize) -> Result<DeviceStatus> {
         #[derive(Deserialize)]
         struct Status {
             devices: Vec<DeviceStatus>,
         }
-        let output = Command::new(binary())
-            .args(["status", "--json", "--control"])
-            .arg(self.control_socket())
-            .output()?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "status failed: {complaint}");
-        let Status { devices } = serde_json::from_slice(&output.stdout)?;
+        let Status { devices } = serde_json::from_str(&self.ask(&["status", "--json"])?)?;
         devices.into_iter().nth(device).context("no such device")
     }
 
@@ -152,7 +173,7 @@ impl Daemon {
 }
 
 fn socket_in(folder: &TempDir, device: usize) -> PathBuf {
-    folder.path().join(format!("device{device}"))
+    folder.path().join(format!("device{device}.sock"))
 }
 
 impl Drop for Daemon {

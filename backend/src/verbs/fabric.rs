@@ -1,6 +1,6 @@
 //! What the devices of one daemon share.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
 
@@ -55,29 +55,12 @@ pub struct VerbsFabric {
 }
 
 impl VerbsFabric {
-    /// Opens the host's device for each of `tenants`. Only they can be attached, each once.
-    ///
     /// It changes the environment, so call it before starting any thread.
-    pub fn open(
-        choice: &AdapterChoice,
-        tenants: impl IntoIterator<Item = Tenant>,
-    ) -> Result<Self, OpenError> {
+    pub fn open(choice: &AdapterChoice) -> Result<Self, OpenError> {
         // If this fails, the registration that meets the limit says so.
         let _ = getrlimit(Resource::RLIMIT_MEMLOCK)
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_MEMLOCK, most, most));
         let adapter = Adapter::open(choice)?;
-        let (mut opened, mut taken) = (HashMap::new(), HashSet::new());
-        for Tenant { name, host_gid } in tenants {
-            if let Some(gid) = host_gid {
-                if !adapter.gids.contains(&gid) {
-                    return Err(OpenError::NoSuchGid(adapter.device, gid));
-                } else if !taken.insert(gid) {
-                    return Err(OpenError::GidTaken(gid));
-                }
-            }
-            let unusable = |error| OpenError::Unusable(adapter.device.clone(), error);
-            opened.insert(name, Opened::new(&adapter, host_gid).map_err(unusable)?);
-        }
         let Adapter {
             device, port, gid, ..
         } = &adapter;
@@ -86,8 +69,21 @@ impl VerbsFabric {
             adapter: Arc::new(adapter),
             directory: Arc::default(),
             neighbours: Arc::default(),
-            opened: Mutex::new(opened),
+            opened: Mutex::default(),
         })
+    }
+
+    /// Opens the host's device for `tenant`, which can then be attached, once. No two tenants at a
+    /// time may have the same `host_gid`.
+    pub fn admit(&self, Tenant { name, host_gid }: Tenant) -> Result<(), OpenError> {
+        let device = || self.adapter.device.clone();
+        if let Some(gid) = host_gid.filter(|gid| !self.adapter.gids.contains(gid)) {
+            return Err(OpenError::NoSuchGid(device(), gid));
+        }
+        let opened = Opened::new(&self.adapter, host_gid);
+        let opened = opened.map_err(|error| OpenError::Unusable(device(), error))?;
+        self.opened.lock().insert(name, opened);
+        Ok(())
     }
 
     pub fn directory(&self) -> &Arc<Directory> {
@@ -112,7 +108,7 @@ impl Fabric for VerbsFabric {
 
     fn attach(&self, attachment: Attachment) -> Box<dyn Backend> {
         let opened = self.opened.lock().remove(&attachment.name);
-        let opened = opened.expect("a device that the fabric was opened for");
+        let opened = opened.expect("a device that was admitted");
         let own = opened.granted.unwrap_or(self.adapter.gid);
         let mailbox = attachment.mailbox;
         let wake = move || mailbox.post(pvrdma_ring::abi::GSI_QPN);

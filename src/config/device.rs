@@ -1,32 +1,52 @@
-//! What the daemon is to serve, checked.
+//! One device's settings, whether from `--device`, the file or `pvrdmad add`.
 
-use std::collections::HashSet;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
-use std::num::NonZeroUsize;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::ValueEnum;
 use ipnet::IpNet;
 use macaddr::MacAddr6;
-use nix::unistd::{Gid, Group};
 use pvrdma_backend::AddressSet;
-use pvrdma_backend::verbs::AdapterChoice;
 use serde::{Deserialize, Serialize};
 
-use crate::device::{Identity, Policy, Tuning};
-use crate::peers::Peers;
+use super::{BackendConfig, Mistake, unknown_key};
+use crate::device::{Identity, Policy};
 
 const DEFAULT_NETWORK: &str = "default";
-/// The keys of `--device` that take several values.
-const LIST_KEYS: [&str; 2] = ["addresses", "reach"];
+/// The keys that take several values.
+pub(super) const LIST_KEYS: [&str; 2] = ["addresses", "reach"];
 const MAX_NAME_LENGTH: usize = 64;
+
+type Setter = fn(&mut DeviceConfig, &str) -> anyhow::Result<()>;
+
+/// Every key but `socket`, which the defaults depend on.
+#[rustfmt::skip]
+const SETTERS: &[(&str, Setter)] = &[
+    ("name", |d, text| parse_name(text).map(|name| d.name = name)),
+    ("network", |d, text| parse_name(text).map(|name| d.network = name)),
+    ("mac", |d, text| parse_mac(text).map(|mac| d.mac = Some(mac))),
+    ("transport", |d, text| parse_transport(text).map(|kind| d.transport = kind)),
+    ("host-gid", |d, text| parse_address(text).map(|gid| d.host_gid = Some(gid))),
+    ("addresses", |d, text| parse_subnets(text).map(|set| d.policy.addresses = set)),
+    ("reach", |d, text| parse_subnets(text).map(|set| d.policy.reach = set)),
+    ("max-contexts", |d, text| parse_count(text).map(|n| d.policy.quotas.contexts = n)),
+    ("max-pds", |d, text| parse_count(text).map(|n| d.policy.quotas.pds = n)),
+    ("max-mrs", |d, text| parse_count(text).map(|n| d.policy.quotas.mrs = n)),
+    ("max-cqs", |d, text| parse_count(text).map(|n| d.policy.quotas.cqs = n)),
+    ("max-srqs", |d, text| parse_count(text).map(|n| d.policy.quotas.srqs = n)),
+    ("max-qps", |d, text| parse_count(text).map(|n| d.policy.quotas.qps = n)),
+    ("max-registered", |d, text| parse_size(text).map(|n| d.policy.quotas.registered_bytes = n)),
+];
+
+/// A key and its value.
+pub type Setting = (String, String);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -79,6 +99,64 @@ impl DeviceConfig {
         }
     }
 
+    pub fn optional_keys() -> Vec<&'static str> {
+        SETTERS.iter().map(|&(key, _)| key).collect()
+    }
+
+    pub fn from_settings(settings: &[Setting]) -> Result<Self, Mistake> {
+        let socket = settings
+            .iter()
+            .find(|(key, path)| key == "socket" && !path.is_empty());
+        let (_, path) = socket.ok_or(Mistake::new("socket", "socket=PATH is missing"))?;
+        let mut device = Self::new(SocketSource::Path(path.into()));
+        for (index, (key, value)) in settings.iter().enumerate() {
+            let wrong = |message| Mistake::new(key, message);
+            if settings[..index].iter().any(|(other, _)| other == key) {
+                return Err(wrong(format!("{key:?} is given twice")));
+            } else if key != "socket" {
+                let found = SETTERS.iter().find(|(known, _)| known == key);
+                let (_, set) =
+                    found.ok_or_else(|| wrong(unknown_key(key, Self::optional_keys())))?;
+                set(&mut device, value)
+                    .map_err(|fix| wrong(format!("bad {key} {value:?}: {fix}")))?;
+            }
+        }
+        Ok(device)
+    }
+
+    /// Whether it can join `others`.
+    pub fn check<'a>(
+        &self,
+        backend: &BackendConfig,
+        others: impl IntoIterator<Item = &'a Self>,
+    ) -> Result<(), Mistake> {
+        if self.host_gid.is_some() && *backend == BackendConfig::Local {
+            return Err(Mistake::new("host-gid", "host-gid= needs --backend verbs"));
+        }
+        others.into_iter().try_for_each(|other| {
+            let name = &other.name;
+            let (key, message) = if self.name == *name {
+                (
+                    "name",
+                    format!("a device is named {name} already; give each its own name="),
+                )
+            } else if self.socket == other.socket {
+                (
+                    "socket",
+                    format!("{name} has that socket already; give each device its own"),
+                )
+            } else if self.host_gid.is_some() && self.host_gid == other.host_gid {
+                (
+                    "host-gid",
+                    format!("that host-gid is in use already, by {name}; grant another"),
+                )
+            } else {
+                return Ok(());
+            };
+            Err(Mistake::new(key, message))
+        })
+    }
+
     /// The GUID is the MAC's EUI-64, or else random.
     pub fn identity(&self) -> Identity {
         let guid = match self.mac.map(MacAddr6::into_array) {
@@ -127,7 +205,7 @@ fn parse_subnets(text: &str) -> anyhow::Result<AddressSet> {
         let subnet = (text.parse().ok()).or(text.parse::<IpAddr>().ok().map(IpNet::from));
         subnet.context("write it like 192.0.2.0/24,2001:db8::1")
     };
-    text.split(',').map(parse).collect()
+    text.split(',').map(str::trim).map(parse).collect()
 }
 
 fn parse_count(text: &str) -> anyhow::Result<Option<usize>> {
@@ -137,13 +215,6 @@ fn parse_count(text: &str) -> anyhow::Result<Option<usize>> {
 fn parse_size(text: &str) -> anyhow::Result<Option<u64>> {
     let size: ByteSize = text.parse().map_err(|_| anyhow!("write it like 16GiB"))?;
     Ok(Some(size.as_u64()))
-}
-
-/// Takes a group's name or number.
-pub fn parse_group(text: &str) -> anyhow::Result<Gid> {
-    let named = Group::from_name(text)?.map(|group| group.gid);
-    let group = named.or(text.parse().ok().map(Gid::from_raw));
-    group.context("there is no such group")
 }
 
 fn parse_transport(text: &str) -> anyhow::Result<Transport> {
@@ -162,107 +233,30 @@ impl fmt::Display for Transport {
     }
 }
 
-/// Parses the `key=value,…` of `--device`.
+/// Splits `key=value,…`.
+pub fn split_settings(text: &str) -> anyhow::Result<Vec<Setting>> {
+    let mut settings: Vec<Setting> = Vec::new();
+    for setting in text.split(',').map(str::trim).filter(|s| !s.is_empty()) {
+        if let Some((key, list)) = settings.last_mut()
+            && LIST_KEYS.contains(&key.as_str())
+            && !setting.contains('=')
+        {
+            list.extend([",", setting]);
+            continue;
+        }
+        let (key, value) = setting
+            .split_once('=')
+            .with_context(|| format!("{setting:?} is not key=value"))?;
+        settings.push((key.trim().to_ascii_lowercase(), value.trim().into()));
+    }
+    Ok(settings)
+}
+
 impl FromStr for DeviceConfig {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        let mut settings: Vec<(String, String)> = Vec::new();
-        for setting in text.split(',').map(str::trim).filter(|s| !s.is_empty()) {
-            if let Some((key, list)) = settings.last_mut()
-                && LIST_KEYS.contains(&key.as_str())
-                && !setting.contains('=')
-            {
-                list.extend([",", setting]);
-                continue;
-            }
-            let (key, value) = setting
-                .split_once('=')
-                .with_context(|| format!("{setting:?} is not key=value"))?;
-            let key = key.trim().to_ascii_lowercase();
-            ensure!(
-                settings.iter().all(|(other, _)| *other != key),
-                "{key:?} is given twice"
-            );
-            settings.push((key, value.trim().into()));
-        }
-        let socket = settings
-            .iter()
-            .find(|(key, path)| key == "socket" && !path.is_empty());
-        let (_, path) = socket.context("socket=PATH is missing")?;
-        let mut device = Self::new(SocketSource::Path(path.into()));
-        for (key, value) in &settings {
-            let Policy {
-                addresses,
-                reach,
-                quotas,
-            } = &mut device.policy;
-            let set = match key.as_str() {
-                "socket" => Ok(()),
-                "name" => parse_name(value).map(|name| device.name = name),
-                "network" => parse_name(value).map(|network| device.network = network),
-                "mac" => parse_mac(value).map(|mac| device.mac = Some(mac)),
-                "transport" => parse_transport(value).map(|transport| device.transport = transport),
-                "host-gid" => parse_address(value).map(|gid| device.host_gid = Some(gid)),
-                "addresses" => parse_subnets(value).map(|set| *addresses = set),
-                "reach" => parse_subnets(value).map(|set| *reach = set),
-                "max-contexts" => parse_count(value).map(|most| quotas.contexts = most),
-                "max-pds" => parse_count(value).map(|most| quotas.pds = most),
-                "max-mrs" => parse_count(value).map(|most| quotas.mrs = most),
-                "max-cqs" => parse_count(value).map(|most| quotas.cqs = most),
-                "max-srqs" => parse_count(value).map(|most| quotas.srqs = most),
-                "max-qps" => parse_count(value).map(|most| quotas.qps = most),
-                "max-registered" => parse_size(value).map(|most| quotas.registered_bytes = most),
-                _ => bail!("unknown key {key:?}; --help lists the keys"),
-            };
-            set.map_err(|fix| anyhow!("bad {key} {value:?}: {fix}"))?;
-        }
-        Ok(device)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum BackendConfig {
-    Local,
-    Verbs(AdapterChoice),
-}
-
-#[derive(Clone, Debug)]
-pub struct Config {
-    pub devices: Vec<DeviceConfig>,
-    pub backend: BackendConfig,
-    pub peers: Peers,
-    pub control: Option<PathBuf>,
-    /// Who may open the devices' sockets, besides their owner.
-    pub socket_group: Option<Gid>,
-    pub sandbox: bool,
-    pub workers: NonZeroUsize,
-    pub tuning: Tuning,
-}
-
-impl Config {
-    pub fn check(&self) -> anyhow::Result<()> {
-        ensure!(
-            !self.devices.is_empty(),
-            "there is no device to serve; give --socket-path, --fd or --device"
-        );
-        ensure!(
-            self.peers.is_empty() || self.backend != BackendConfig::Local,
-            "--peer needs --backend verbs"
-        );
-        let mut names = HashSet::new();
-        for device in &self.devices {
-            ensure!(
-                names.insert(&device.name),
-                "two devices are named {}; give each its own name=",
-                device.name
-            );
-            ensure!(
-                device.host_gid.is_none() || self.backend != BackendConfig::Local,
-                "host-gid= needs --backend verbs"
-            );
-        }
-        Ok(())
+        Ok(Self::from_settings(&split_settings(text)?)?)
     }
 }
 
@@ -294,7 +288,10 @@ mod tests {
             ("name=a", "socket=PATH is missing"),
             ("/run/a", "\"/run/a\" is not key=value"),
             ("socket=a,socket=b", "\"socket\" is given twice"),
-            ("socket=a,nmae=b", "unknown key \"nmae\""),
+            (
+                "socket=a,nmae=b",
+                "unknown key \"nmae\"; did you mean name?",
+            ),
             ("socket=a,name=a b", "bad name \"a b\": use 1 to 64 letters"),
             ("socket=a,mac=52:54", "bad mac \"52:54\": write it like"),
             ("socket=a,mac=01:00:00:00:00:01", "no NIC can have"),

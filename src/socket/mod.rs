@@ -1,19 +1,21 @@
-//! The Unix sockets that the daemon listens on, and how serving one is stopped.
+//! The Unix sockets that the daemon listens on.
+
+mod folder;
+mod stopper;
 
 use std::fs::Permissions;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, lchown};
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, bail};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::Gid;
-use parking_lot::Mutex;
+
+pub use self::folder::SocketFolder;
+pub use self::stopper::Stopper;
 
 /// Where a device's VMMs come from.
 pub enum Endpoint {
@@ -68,18 +70,27 @@ fn adopt(fd: RawFd) -> io::Result<OwnedFd> {
     Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(fd) })
 }
 
-/// A socket's file, which is removed when this is dropped.
+/// A socket's file, by its absolute path. It is removed when this is dropped.
 pub struct SocketFile(PathBuf);
 
 impl SocketFile {
-    pub fn folder(&self) -> PathBuf {
-        Path::new(".").join(&self.0).with_file_name("")
+    pub fn path(&self) -> &Path {
+        &self.0
     }
 
-    pub fn share_with(&self, group: Gid) -> anyhow::Result<()> {
+    pub fn folder(&self) -> PathBuf {
+        self.0.with_file_name("")
+    }
+
+    fn share_with(&self, group: Gid) -> anyhow::Result<()> {
         lchown(&self.0, None, Some(group.as_raw()))
             .and_then(|()| std::fs::set_permissions(&self.0, Permissions::from_mode(0o660)))
-            .with_context(|| format!("cannot give {:?} to group {group}", self.0))
+            .with_context(|| {
+                format!(
+                    "cannot give {:?} to group {group}, of which the daemon must be a member",
+                    self.0
+                )
+            })
     }
 }
 
@@ -89,8 +100,11 @@ impl Drop for SocketFile {
     }
 }
 
-/// Listens at `path`, replacing a socket that nobody has any more, and nothing else.
-pub fn listen(path: &Path) -> anyhow::Result<(UnixListener, SocketFile)> {
+/// Listens at `path`, replacing a socket that nobody has any more, and nothing else. The owner and
+/// `group` may connect.
+pub fn listen(path: &Path, group: Option<Gid>) -> anyhow::Result<(UnixListener, SocketFile)> {
+    let absolute =
+        std::path::absolute(path).with_context(|| format!("cannot listen at {path:?}"))?;
     if let Ok(metadata) = path.symlink_metadata() {
         if !metadata.file_type().is_socket() {
             bail!("{path:?} exists and is not a socket; choose another path");
@@ -106,68 +120,9 @@ pub fn listen(path: &Path) -> anyhow::Result<(UnixListener, SocketFile)> {
     }
     let listener =
         UnixListener::bind(path).with_context(|| format!("cannot listen at {path:?}"))?;
-    Ok((listener, SocketFile(path.into())))
-}
-
-type HangUp = Box<dyn FnOnce() + Send>;
-
-/// Ends a thread that serves one connection after another.
-#[derive(Clone)]
-pub struct Stopper(Arc<StopState>);
-
-struct StopState {
-    alarm: EventFd,
-    /// Whether it was stopped, and how to end the current connection.
-    current: Mutex<(bool, Option<HangUp>)>,
-}
-
-impl Stopper {
-    pub fn new() -> io::Result<Self> {
-        Ok(Self(Arc::new(StopState {
-            alarm: EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?,
-            current: Mutex::default(),
-        })))
+    let file = SocketFile(absolute);
+    if let Some(group) = group {
+        file.share_with(group)?;
     }
-
-    pub fn stop(&self) {
-        let (_, hang_up) = std::mem::replace(&mut *self.0.current.lock(), (true, None));
-        let _ = self.0.alarm.write(1);
-        if let Some(hang_up) = hang_up {
-            hang_up();
-        }
-    }
-
-    /// Ends the current connection only.
-    pub fn hang_up(&self) {
-        if let Some(hang_up) = self.0.current.lock().1.take() {
-            hang_up();
-        }
-    }
-
-    /// Waits until `listener` has a connection to accept. False if stopped instead.
-    pub fn await_connection(&self, listener: &UnixListener) -> io::Result<bool> {
-        let mut fds =
-            [self.0.alarm.as_fd(), listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        while let Err(error) = poll(&mut fds, PollTimeout::NONE) {
-            if error != nix::Error::EINTR {
-                return Err(error.into());
-            }
-        }
-        Ok(!self.0.current.lock().0)
-    }
-
-    /// Runs `serve`, which must return soon after `hang_up` is called by a stop.
-    pub fn interruptible<T>(
-        &self,
-        hang_up: impl FnOnce() + Send + 'static,
-        serve: impl FnOnce() -> T,
-    ) -> T {
-        match &mut *self.0.current.lock() {
-            (true, _) => hang_up(),
-            (false, current) => *current = Some(Box::new(hang_up)),
-        }
-        let result = serve();
-        self.0.current.lock().1 = None;
-        result
-    }
+    Ok((listener, file))
 }

@@ -1,0 +1,40 @@
+//! The control socket: one JSON request line per connection, and one JSON answer.
+
+mod client;
+mod server;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::client::{request_add, request_remove, request_status};
+pub use self::server::{Service, serve};
+use crate::config::{Setting, Transport};
+use crate::device::DeviceStatus;
+
+/// How long either side waits for the other.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "kebab-case")]
+enum Request {
+    Status,
+    Add { settings: Vec<Setting> },
+    Remove { name: String, force: bool },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub devices: Vec<ServedDevice>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ServedDevice {
+    #[serde(flatten)]
+    pub status: DeviceStatus,
+    pub transport: Transport,
+    /// Absolute. There is none for `--fd`.
+    pub socket: Option<PathBuf>,
+    pub mac: Option<String>,
+}

@@ -1,0 +1,54 @@
+//! A thread that serves something until it is stopped.
+
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::socket::Stopper;
+
+/// One that ends by itself stops the daemon, as a signal does. One that is dropped is finished.
+pub struct Job {
+    stopper: Stopper,
+    thread: Option<JoinHandle<Result<()>>>,
+}
+
+impl Job {
+    pub fn start(
+        name: &str,
+        serve: impl FnOnce(&Stopper) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        let stopper = Stopper::new()?;
+        let own = stopper.clone();
+        let thread = std::thread::Builder::new()
+            .name(name.into())
+            .spawn(move || {
+                let result = serve(&own);
+                if !own.is_stopped() {
+                    kill(Pid::this(), Signal::SIGTERM)?;
+                }
+                result
+            });
+        let thread = Some(thread.context("cannot start a thread")?);
+        Ok(Self { stopper, thread })
+    }
+
+    pub fn stop(&self) {
+        self.stopper.stop();
+    }
+
+    /// Stops it, and waits for its end.
+    pub fn finish(&mut self) -> Result<()> {
+        self.stop();
+        self.thread.take().map_or(Ok(()), |thread| {
+            (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        let _ = self.finish();
+    }
+}

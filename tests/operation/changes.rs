@@ -1,0 +1,111 @@
+//! `pvrdmad add` and `pvrdmad remove`.
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::os::unix::net::UnixListener;
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+use nix::unistd::getgid;
+use pvrdma_driver::{Guest, wait_for};
+use tempfile::TempDir;
+
+use crate::support::{self, Daemon, RAM_SIZE};
+
+#[track_caller]
+fn expect_refusal(daemon: &Daemon, args: &[&str], reason: &str) {
+    let complaint = daemon.ask(args).unwrap_err().to_string();
+    assert!(complaint.contains(reason), "{complaint}");
+}
+
+#[test]
+fn devices_come_and_go_beside_traffic() -> Result<()> {
+    support::changes::devices_come_and_go_beside_traffic(&["--workers=2"])
+}
+
+#[test]
+fn a_daemon_starts_empty_and_leaves_no_socket_or_child() -> Result<()> {
+    let mut daemon = Daemon::extensible(0, &[&format!("--socket-group={}", getgid())])?;
+    daemon.ask(&[
+        "add",
+        "device0",
+        "network=red,max-qps=3",
+        "mac=52:54:00:00:00:0A",
+    ])?;
+    let socket = format!("socket={}", daemon.socket(1).display());
+    daemon.ask(&["add", &socket, "transport=vfio-user"])?;
+    daemon.guest(0)?.query_port()?;
+    Guest::connect_stock(daemon.socket(1), RAM_SIZE)?.query_port()?;
+    assert_eq!(daemon.status(0)?.network, "red");
+    assert_eq!(daemon.status(1)?.name, "device1");
+    assert_eq!(daemon.socket(0).metadata()?.mode() & 0o777, 0o660);
+
+    let children = format!("task/{}/children", daemon.process.pid());
+    let child: u32 = fs::read_to_string(daemon.proc_path(&children))?
+        .trim()
+        .parse()?;
+    assert!(daemon.process.stop(Signal::SIGTERM)?.success());
+    assert!(!daemon.socket(0).exists() && !daemon.socket(1).exists());
+    Ok(wait_for("the child's end", || {
+        let state = fs::read_to_string(format!("/proc/{child}/stat")).ok();
+        Ok(state
+            .is_none_or(|state| state.contains(") Z "))
+            .then_some(()))
+    })?)
+}
+
+#[test]
+fn only_a_stale_socket_is_replaced() -> Result<()> {
+    let daemon = Daemon::extensible(0, &[])?;
+    drop(UnixListener::bind(daemon.socket(0))?);
+    let _live = UnixListener::bind(daemon.socket(1))?;
+    fs::write(daemon.socket(2), "precious")?;
+    daemon.ask(&["add", "device0"])?;
+    daemon.guest(0)?.query_port()?;
+    expect_refusal(&daemon, &["add", "device1"], "is in use");
+    expect_refusal(&daemon, &["add", "device2"], "is not a socket");
+    assert!(daemon.socket(1).exists());
+    assert_eq!(fs::read(daemon.socket(2))?, b"precious");
+    Ok(())
+}
+
+#[test]
+fn a_refusal_says_why_and_changes_nothing() -> Result<()> {
+    let (daemon, elsewhere) = (Daemon::extensible(1, &[])?, TempDir::new()?);
+    let folder = daemon.control_socket().with_file_name("");
+    symlink(&elsewhere, folder.join("link"))?;
+    let outside = "is not directly in the daemon's socket folder";
+    for (socket, reason) in [
+        (elsewhere.path().join("a"), outside),
+        (folder.join("link/a"), outside),
+        (folder.join("link/.."), outside),
+        (folder.join("x".repeat(120)), "cannot listen"),
+        (daemon.socket(0), "device0 has that socket"),
+        (daemon.control_socket(), "is in use"),
+    ] {
+        let socket = format!("socket={}", socket.display());
+        expect_refusal(&daemon, &["add", "new", &socket], reason);
+    }
+    expect_refusal(&daemon, &["add", "device0"], "named device0 already");
+    expect_refusal(&daemon, &["add", "../a"], "bad name");
+    expect_refusal(&daemon, &["add", "a", "netwrok=b"], "did you mean network?");
+    expect_refusal(
+        &daemon,
+        &["add", "a", "host-gid=::1"],
+        "needs --backend verbs",
+    );
+    expect_refusal(&daemon, &["remove", "a"], "there is no device \"a\"");
+    assert!(daemon.status(1).is_err());
+    assert_eq!(fs::read_dir(&elsewhere)?.count(), 0);
+    daemon.guest(0)?.query_port()?;
+    Ok(())
+}
+
+#[test]
+fn without_a_socket_folder_devices_can_only_go() -> Result<()> {
+    let daemon = Daemon::start(1, &[])?;
+    expect_refusal(&daemon, &["add", "a"], "start it with --socket-folder");
+    daemon.ask(&["remove", "device0"])?;
+    assert!(!daemon.socket(0).exists() && daemon.status(0).is_err());
+    daemon.ask(&["status"]).map(drop)
+}

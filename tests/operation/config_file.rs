@@ -1,0 +1,128 @@
+//! `--config`.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+use pvrdma_driver::{DaemonProcess, Guest, Node, QpConfig, numbered_gid};
+use pvrdmad::control::request_status;
+use tempfile::TempDir;
+
+use crate::support::{RAM_SIZE, binary};
+
+const EXAMPLE: &str = r#"
+control = "control.sock"
+workers = 2
+sandbox = true
+log-level = "off"
+
+[[device]]
+socket = "vm1.sock"
+network = "red"
+addresses = ["198.18.0.0/24", "2001:db8::1"]
+max-qps = 0x1
+max-registered = "1GiB"
+
+[[device]]
+socket = "vm2.sock"
+transport = "vfio-user"
+"#;
+
+fn command(folder: &Path, text: &str) -> Result<Command> {
+    fs::write(folder.join("a.toml"), text)?;
+    let mut command = Command::new(binary());
+    command.arg("--config").arg(folder.join("a.toml"));
+    command
+        .stdout(Stdio::null())
+        .stderr(File::create(folder.join("log"))?);
+    Ok(command)
+}
+
+#[test]
+fn a_file_says_what_flags_can_even_as_windows_saves_it() -> Result<()> {
+    for text in [
+        EXAMPLE.into(),
+        format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n")),
+    ] {
+        let folder = TempDir::new()?;
+        let sockets = ["control.sock", "vm1.sock", "vm2.sock"].map(|name| folder.path().join(name));
+        let _daemon = DaemonProcess::start(&mut command(folder.path(), &text)?, &sockets)?;
+        let mut node = Node::new(Guest::connect(&sockets[1], RAM_SIZE)?, numbered_gid(0))?;
+        assert!(node.guest.bind_gid(1, numbered_gid(300)).is_err());
+        let mut create = || {
+            node.guest
+                .create_qp(node.pd, &QpConfig::rc(node.cq))
+                .is_ok()
+        };
+        assert_eq!([create(), create()], [true, false]);
+        Guest::connect_stock(&sockets[2], RAM_SIZE)?.query_port()?;
+        let first = &request_status(&sockets[0])?.devices[0];
+        assert_eq!(
+            (&*first.status.name, &*first.status.network),
+            ("vm1", "red")
+        );
+        assert_eq!(first.socket.as_ref(), Some(&sockets[1]));
+        assert_eq!(fs::read_to_string(folder.path().join("log"))?, "");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_flag_overrides_the_file_and_a_device_adds_to_it() -> Result<()> {
+    let folder = TempDir::new()?;
+    let sockets = ["other", "vm3"].map(|name| folder.path().join(name));
+    let mut command = command(folder.path(), EXAMPLE)?;
+    command.arg("--control").arg(&sockets[0]);
+    command.arg(format!("--device=socket={}", sockets[1].display()));
+    let _daemon = DaemonProcess::start(&mut command, &sockets)?;
+    let devices = request_status(&sockets[0])?.devices;
+    let names: Vec<_> = devices.iter().map(|device| &device.status.name).collect();
+    assert_eq!(names, ["vm1", "vm2", "vm3"]);
+    assert!(!folder.path().join("control.sock").exists());
+    Ok(())
+}
+
+#[test]
+fn a_mistake_names_the_file_the_line_and_the_fix() -> Result<()> {
+    let folder = TempDir::new()?;
+    // Each replaces a part of the example.
+    #[rustfmt::skip]
+    let cases = [
+        ("workers = 2", "wokers = 2", 3, "did you mean workers?"),
+        ("workers = 2", "spin_time = 2", 3, "did you mean spin-time?"),
+        ("workers = 2", "config = 'b'", 3, "use one of"),
+        ("workers = 2", "workers = 0", 3, "use 1 or more"),
+        ("workers = 2", "workers = 'two'", 3, "write it as a whole number"),
+        ("workers = 2", "workers = [1, 2]", 3, "give one whole number"),
+        ("workers = 2", "workers 2", 3, "expected `=`"),
+        ("workers = 2", "backend = verbs", 3, "must be quoted"),
+        ("workers = 2", "backend = 'rdma'", 3, "use one of local, verbs"),
+        ("workers = 2", "socket-folder = ''", 3, "give it a value"),
+        ("workers = 2", "ib-port = 1", 3, "needs --backend verbs"),
+        ("workers = 2", "backend = 'verbs'\npeer = ['192.0.2.1']", 4, "needs --peer-key"),
+        ("workers = 2", "peer = ['192.0.2.1', 'b']", 3, "\"b\": write it like 192.0.2.1"),
+        ("workers = 2", "fd = 3\nsocket-path = 'a'", 4, "give only one of --fd"),
+        ("workers = 2", "network = 'a'", 3, "put it below a [[device]]"),
+        ("\"off\"", "'loud'", 5, "use off, error"),
+        ("max-qps = 0x1", "workers = 1", 11, "move it above the first [[device]]"),
+        ("max-qps = 0x1", "socket = 'b'", 11, "start another [[device]]"),
+        ("max-qps = 0x1", "reach = []", 11, "write it like"),
+        ("max-qps = 0x1", "host-gid = '::1'", 11, "needs --backend verbs"),
+        ("\"1GiB\"", "'lots'", 12, "write it like 16GiB"),
+        ("socket = \"vm2.sock\"", "", 14, "socket=PATH is missing"),
+        ("vm2.sock", "vm1.socket", 14, "give each its own name"),
+        (EXAMPLE, "[device]\nsocket = 'a'", 1, "with a [[device]] line"),
+    ];
+    for (right, wrong, line, fix) in cases {
+        let mut command = command(folder.path(), &EXAMPLE.replace(right, wrong))?;
+        let status = DaemonProcess::start(&mut command, &[])?.wait()?;
+        let complaint = fs::read_to_string(folder.path().join("log"))?;
+        let is_helpful = complaint.contains(&format!("a.toml:{line}: ")) && complaint.contains(fix);
+        assert!(
+            status.code() == Some(1) && is_helpful,
+            "{wrong}: {complaint}"
+        );
+    }
+    Ok(())
+}
