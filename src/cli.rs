@@ -36,14 +36,8 @@ pub struct Cli {
 pub enum Command {
     #[command(flatten)]
     Setup(crate::setup::Command),
-    /// Show the devices of a running daemon
-    Status {
-        #[command(flatten)]
-        daemon: ControlArgs,
-        /// Print JSON, with every counter
-        #[arg(long)]
-        json: bool,
-    },
+    #[command(flatten)]
+    Watch(crate::watch::Command),
     /// Add a device to a running daemon, until it stops, and print the path of its socket
     Add {
         /// The device's name, which makes its socket NAME.sock in the daemon's --socket-folder; and

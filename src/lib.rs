@@ -6,6 +6,7 @@ pub mod config;
 pub mod control;
 pub mod daemon;
 pub mod device;
+pub mod inspection;
 pub mod logging;
 pub mod peers;
 mod readiness;

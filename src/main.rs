@@ -1,11 +1,11 @@
 //! The `pvrdmad` program.
 
 mod cli;
+mod output;
 mod reference;
-mod report;
 mod setup;
+mod watch;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -25,14 +25,7 @@ fn main() -> ExitCode {
 
 fn run(cli: Cli) -> anyhow::Result<()> {
     let output = match cli.command {
-        Some(Command::Status { daemon, json }) => {
-            let status = control::request_status(&daemon.control)?;
-            if json {
-                serde_json::to_string_pretty(&status)?
-            } else {
-                report::status_table(&status)
-            }
-        }
+        Some(Command::Watch(command)) => return watch::run(command),
         Some(Command::Add { settings, daemon }) => {
             let socket = control::request_add(&daemon.control, &settings)?;
             socket.display().to_string()
@@ -55,7 +48,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
             return daemon::run(&config);
         }
     };
-    Ok(writeln!(std::io::stdout(), "{output}")?)
+    output::print(&output).map(drop)
 }
 
 /// A daemon that lost a thread would leave guests waiting for ever. One that is gone is noticed.

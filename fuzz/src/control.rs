@@ -4,6 +4,7 @@ use std::io::{BufReader, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use pvrdmad::config::{BackendConfig, DeviceConfig, Setting};
@@ -22,6 +23,14 @@ impl Service for Devices {
         Status {
             devices: Vec::new(),
         }
+    }
+
+    fn inspect(&mut self, _device: Option<&str>) -> Result<Status> {
+        Ok(self.status())
+    }
+
+    fn sample(&mut self) -> Duration {
+        Duration::from_secs(1)
     }
 
     fn add(&mut self, settings: Vec<Setting>) -> Result<PathBuf> {
@@ -63,7 +72,7 @@ fn text(input: &mut Input<'_>) -> String {
 
 /// Mostly well-formed, or else the start of a request and then anything.
 fn request(input: &mut Input<'_>) -> Vec<u8> {
-    let request = match input.below(4) {
+    let request = match input.below(6) {
         0 => {
             let starts = [
                 "",
@@ -75,6 +84,7 @@ fn request(input: &mut Input<'_>) -> Vec<u8> {
             return [start.as_bytes(), input.bytes(length)].concat();
         }
         1 => json!({"command": "remove", "name": text(input), "force": input.one_in(2)}),
+        2 => json!({"command": "inspect", "device": input.one_in(2).then(|| text(input))}),
         _ => {
             let keys = DeviceConfig::optional_keys();
             let mut settings = vec![("socket", text(input))];

@@ -3,16 +3,25 @@
 use std::io::{BufReader, ErrorKind, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{PATIENCE, Request, Status};
+use super::{Request, Status};
 use crate::config::split_settings;
+
+/// Long enough for an inspection of many full devices, which takes its time on purpose.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn request_status(path: &Path) -> Result<Status> {
     request(path, &Request::Status)
+}
+
+/// Like [`request_status`], with the queues too.
+pub fn request_inspection(path: &Path, device: Option<String>) -> Result<Status> {
+    request(path, &Request::Inspect { device })
 }
 
 /// `words` are lists of `key=value`, of which the first may start with a bare name.

@@ -4,24 +4,30 @@ mod client;
 mod server;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::client::{request_add, request_remove, request_status};
+pub use self::client::{request_add, request_inspection, request_remove, request_status};
 pub use self::server::{Service, serve};
 use crate::config::{Setting, Transport};
 use crate::device::DeviceStatus;
-
-/// How long either side waits for the other.
-const PATIENCE: Duration = Duration::from_secs(10);
+use crate::inspection::Queues;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "kebab-case")]
 enum Request {
     Status,
-    Add { settings: Vec<Setting> },
-    Remove { name: String, force: bool },
+    /// The status with every queue, of one device or all.
+    Inspect {
+        device: Option<String>,
+    },
+    Add {
+        settings: Vec<Setting>,
+    },
+    Remove {
+        name: String,
+        force: bool,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,4 +43,6 @@ pub struct ServedDevice {
     /// Absolute. There is none for `--fd`.
     pub socket: Option<PathBuf>,
     pub mac: Option<String>,
+    /// Only from an inspection, and only while the device may read its guest's memory.
+    pub queues: Option<Queues>,
 }

@@ -3,28 +3,46 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
 
-use super::{PATIENCE, Request, Status};
+use super::{Request, Status};
 use crate::config::Setting;
 use crate::socket::Stopper;
 
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
+/// How long a client may hold the others up.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What the requests are about.
 pub trait Service {
     fn status(&mut self) -> Status;
 
+    fn inspect(&mut self, device: Option<&str>) -> Result<Status>;
+
     /// Returns the new device's socket.
     fn add(&mut self, settings: Vec<Setting>) -> Result<PathBuf>;
 
     fn remove(&mut self, name: &str, force: bool) -> Result<()>;
+
+    /// Runs between requests. Returns how soon it is to run again.
+    fn sample(&mut self) -> Duration;
 }
 
 pub fn serve(listener: &UnixListener, stopper: &Stopper, mut service: impl Service) -> Result<()> {
-    while stopper.await_connection(listener)? {
+    let mut next_sample = Instant::now();
+    while !stopper.is_stopped() {
+        if next_sample <= Instant::now() {
+            let interval = service.sample();
+            next_sample = Instant::now() + interval;
+        }
+        // The wait is rounded down to milliseconds.
+        let wait = next_sample.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
+        if !stopper.await_connection_for(listener, wait)? {
+            continue;
+        }
         let answered = listener.accept().and_then(|(client, _)| {
             let connection = client.try_clone()?;
             let hang_up = move || drop(connection.shutdown(std::net::Shutdown::Both));
@@ -44,6 +62,7 @@ fn answer(client: &UnixStream, service: &mut impl Service) -> io::Result<()> {
     BufReader::new(client.take(MAX_REQUEST_BYTES)).read_until(b'\n', &mut line)?;
     match serde_json::from_slice(&line).context("bad request") {
         Ok(Request::Status) => reply(client, Ok(service.status())),
+        Ok(Request::Inspect { device }) => reply(client, service.inspect(device.as_deref())),
         Ok(Request::Add { settings }) => reply(client, service.add(settings)),
         Ok(Request::Remove { name, force }) => reply(client, service.remove(&name, force)),
         Err(error) => reply::<()>(client, Err(error)),

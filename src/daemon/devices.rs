@@ -9,9 +9,11 @@ use parking_lot::Mutex;
 
 use super::backend::Backend;
 use super::job::Job;
+use super::pace::Gentle;
 use crate::config::{Config, DeviceConfig, Setting, SocketSource};
 use crate::control::{ServedDevice, Service, Status};
 use crate::device::{Device, DeviceState};
+use crate::inspection::{Ages, Queues};
 use crate::socket::{Endpoint, SocketFile, SocketFolder};
 use crate::transport;
 use crate::worker::{Seat, Worker};
@@ -22,6 +24,21 @@ struct Served {
     job: Job,
     seat: Arc<Seat>,
     worker: usize,
+    ages: Ages,
+}
+
+impl Served {
+    fn describe(&self, queues: Option<Queues>) -> ServedDevice {
+        // JSON has no way to say a path that is not UTF-8.
+        let socket = self.file.as_ref().map(|file| file.path().to_string_lossy());
+        ServedDevice {
+            status: self.seat.device.status(),
+            transport: self.config.transport,
+            socket: socket.map(|path| path.into_owned().into()),
+            mac: self.config.mac.map(|mac| mac.to_string().to_lowercase()),
+            queues,
+        }
+    }
 }
 
 pub struct Devices {
@@ -75,6 +92,7 @@ impl Devices {
             job,
             seat,
             worker,
+            ages: Ages::default(),
         });
         Ok(())
     }
@@ -98,16 +116,34 @@ fn stop_listening_to_backend(seat: &Seat) {
 
 impl Service for &Mutex<Devices> {
     fn status(&mut self) -> Status {
-        let describe = |served: &Served| ServedDevice {
-            status: served.seat.device.status(),
-            transport: served.config.transport,
-            socket: (served.file.as_ref())
-                .map(|file| file.path().to_string_lossy().into_owned().into()),
-            mac: served.config.mac.map(|mac| mac.to_string().to_lowercase()),
+        let devices = self.lock();
+        let devices = devices.served.iter().map(|it| it.describe(None)).collect();
+        Status { devices }
+    }
+
+    fn inspect(&mut self, name: Option<&str>) -> Result<Status> {
+        let devices = &mut *self.lock();
+        let chosen = match name.map(|name| devices.find(name)).transpose()? {
+            Some(index) => &mut devices.served[index..=index],
+            None => &mut devices.served,
         };
-        Status {
-            devices: self.lock().served.iter().map(describe).collect(),
+        let inspect = |served: &mut Served| {
+            let queues = served
+                .seat
+                .device
+                .inspect(&mut served.ages, &mut Gentle::default());
+            served.describe(queues)
+        };
+        let devices = chosen.iter_mut().map(inspect).collect();
+        Ok(Status { devices })
+    }
+
+    fn sample(&mut self) -> Duration {
+        let mut pace = Gentle::default();
+        for served in &mut self.lock().served {
+            served.seat.device.sample(&mut served.ages, &mut pace);
         }
+        pace.sampling_interval()
     }
 
     fn add(&mut self, mut settings: Vec<Setting>) -> Result<PathBuf> {

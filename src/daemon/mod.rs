@@ -3,6 +3,7 @@
 mod backend;
 mod devices;
 mod job;
+mod pace;
 
 use std::sync::Arc;
 

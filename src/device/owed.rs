@@ -13,7 +13,7 @@ use pvrdma_ring::{GuestRam, Result};
 /// The most ring entries to read for one count, whatever the guest has posted.
 const READ_BUDGET: usize = 1 << 16;
 /// What finding the length of one QP's queues takes.
-const READS_PER_QP: usize = 16;
+pub(super) const READS_PER_QP: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Cause {
@@ -34,7 +34,7 @@ impl fmt::Display for Cause {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Owed {
     /// Receives, and sends that will be signalled.
     pub cqes: u64,
@@ -43,12 +43,18 @@ pub(super) struct Owed {
     /// There was too much to count it all.
     pub is_lower_bound: bool,
     pub cause: Option<Cause>,
+    counted_srqs: BTreeSet<u32>,
+}
+
+/// Whether a QP has work that its state keeps it from doing.
+pub(super) fn is_unready(state: QpState, sends: usize, receives: usize) -> bool {
+    let can_send = matches!(state, QpState::RTS | QpState::SQE | QpState::ERR);
+    (sends > 0 && !can_send) || (receives > 0 && state == QpState::INIT)
 }
 
 impl Owed {
     pub fn count(objects: &Objects, cq: u32) -> Self {
         let mut owed = Self::default();
-        let mut srqs = BTreeSet::new();
         let mut reads = READ_BUDGET;
         let users = objects.qps.iter().filter(|(_, qp)| {
             (qp.send_cq == cq || qp.recv_cq == cq) && qp.state() != QpState::RESET
@@ -59,47 +65,65 @@ impl Owed {
                 break;
             }
             reads -= READS_PER_QP;
-            // A broken ring owes nothing.
-            let _ = owed.add_qp(&objects.ram, qp, cq, &mut reads);
-            if let (Receives::Shared(srq), true) = (&qp.receives, qp.recv_cq == cq)
-                && srqs.insert(*srq)
-            {
-                let receives = objects.srqs[*srq].queue.ring.outstanding(&objects.ram);
-                owed.srq_receives += receives.map_or(0, |all| all.len() as u64);
-            }
+            owed.add(objects, qp, cq, &mut reads);
         }
-        if objects.cqs[cq].broken {
-            owed.cause = Some(Cause::CqBroken);
-        } else if owed.cqes + owed.srq_receives == 0 {
-            owed.cause.get_or_insert(Cause::NothingPosted);
-        }
+        owed.conclude(objects, cq);
         owed
     }
 
-    fn add_qp(&mut self, ram: &GuestRam, qp: &Qp, cq: u32, reads: &mut usize) -> Result<()> {
+    /// Adds what `qp`, which is not in RESET, owes. It looks at no more than `reads` of its sends.
+    pub fn add(&mut self, objects: &Objects, qp: &Qp, cq: u32, reads: &mut usize) {
+        // A broken ring owes nothing.
+        let _ = self.add_own_queues(&objects.ram, qp, cq, reads);
+        if let (Receives::Shared(srq), true) = (&qp.receives, qp.recv_cq == cq)
+            && self.counted_srqs.insert(*srq)
+        {
+            let receives = objects.srqs[*srq].queue.ring.outstanding(&objects.ram);
+            self.srq_receives += receives.map_or(0, |all| all.len() as u64);
+        }
+    }
+
+    /// All QPs have been added.
+    pub fn conclude(&mut self, objects: &Objects, cq: u32) {
+        if objects.cqs[cq].broken {
+            self.cause = Some(Cause::CqBroken);
+        } else if self.cqes + self.srq_receives == 0 {
+            self.cause.get_or_insert(Cause::NothingPosted);
+        }
+    }
+
+    fn add_own_queues(
+        &mut self,
+        ram: &GuestRam,
+        qp: &Qp,
+        cq: u32,
+        reads: &mut usize,
+    ) -> Result<()> {
         let (number, state) = (qp.number, qp.state());
         // A send that is stuck also explains why its answer does not come.
         if let Some(stall) = qp.stall {
             self.cause = Some(Cause::Stalled { qp: number, stall });
         }
-        let mut is_ready = true;
+        let (mut receives, mut sends) = (0, 0);
         if let (Receives::Own(queue), true) = (&qp.receives, qp.recv_cq == cq) {
-            let receives = queue.ring.outstanding(ram)?.len();
+            receives = queue.ring.outstanding(ram)?.len();
             self.cqes += receives as u64;
-            is_ready &= receives == 0 || state != QpState::INIT;
         }
         if qp.send_cq == cq {
-            let sends = qp.send.outstanding(ram)?;
-            let flushing = matches!(state, QpState::SQE | QpState::ERR);
-            is_ready &= sends.len() == 0 || state == QpState::RTS || flushing;
-            let counted = sends.len().min(*reads);
-            self.is_lower_bound |= counted < sends.len();
-            *reads -= counted;
-            for send in sends.take(counted) {
-                self.cqes += u64::from(flushing || qp.signals(send?.send_flags));
+            let posted = qp.send.outstanding(ram)?;
+            sends = posted.len();
+            if qp.signal_all || matches!(state, QpState::SQE | QpState::ERR) {
+                self.cqes += sends as u64;
+            } else {
+                let counted = sends.min(*reads);
+                self.is_lower_bound |= counted < sends;
+                *reads -= counted;
+                for send in posted.take(counted) {
+                    self.cqes += u64::from(qp.signals(send?.send_flags));
+                }
             }
         }
-        if !is_ready {
+        if is_unready(state, sends, receives) {
             self.cause
                 .get_or_insert(Cause::NotReady { qp: number, state });
         }

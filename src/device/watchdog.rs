@@ -19,6 +19,17 @@ use crate::logging::Throttle;
 const QUIET_TIME: Duration = Duration::from_millis(100);
 /// The least time between two lines about one CQ.
 const REPEAT_TIME: Duration = Duration::from_secs(5);
+/// A CQ counts as spun on for this long after a warning, unless a completion comes.
+const SPIN_MEMORY: Duration = Duration::from_secs(2);
+
+/// What is known of the polling of one CQ.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Polling {
+    /// Since the last completion.
+    pub empty_polls: u64,
+    pub warnings: u64,
+    pub is_spinning: bool,
+}
 
 #[derive(Debug, Default)]
 struct Spin {
@@ -32,6 +43,9 @@ struct Spin {
     wake: WakeRequest,
     last_line: Option<Instant>,
     unlogged: u64,
+    warnings: u64,
+    /// Since the last completion: the latest warning, and the polls of all warnings.
+    warned: Option<(Instant, u64)>,
 }
 
 pub(super) struct Watchdog {
@@ -87,6 +101,29 @@ impl Watchdog {
     #[inline]
     pub fn next_sample(&self) -> Option<Instant> {
         self.next_sample
+    }
+
+    /// The device must not be frozen.
+    pub fn polling(&self, objects: &Objects, cq: u32, now: Instant) -> Polling {
+        let Some(spin) = self.spins.get(&cq) else {
+            return Polling::default();
+        };
+        let ring = &objects.cqs[cq].ring;
+        let is_current = spin.position == ring.position();
+        let warned = spin.warned.filter(|_| is_current);
+        Polling {
+            empty_polls: match ring.ring().layout() {
+                Layout::Fast => {
+                    cq_word(objects, cq, word::CQ_EMPTY_POLLS).map_or(0, |polls| polls.get().into())
+                }
+                Layout::Stock if is_current => {
+                    warned.map_or(0, |(_, polls)| polls) + u64::from(spin.polls)
+                }
+                Layout::Stock => 0,
+            },
+            warnings: spin.warnings,
+            is_spinning: warned.is_some_and(|(time, _)| now < time + SPIN_MEMORY),
+        }
     }
 
     /// The stock POLL doorbell. It also ends each poll that returned completions.
@@ -170,7 +207,7 @@ impl Spin {
         let position = objects.cqs[cq].ring.position();
         let completed = std::mem::replace(&mut self.position, position) != position;
         if completed {
-            (self.polls, self.reported) = (0, 0);
+            (self.polls, self.reported, self.warned) = (0, 0, None);
         }
         completed
     }
@@ -184,6 +221,9 @@ impl Spin {
         throttle: &mut Throttle,
     ) {
         objects.counters.watchdog_warnings += 1;
+        self.warnings += 1;
+        let earlier_polls = self.warned.map_or(0, |(_, polls)| polls);
+        self.warned = Some((now, earlier_polls + u64::from(polls)));
         let is_repeat = self.last_line.is_some_and(|last| now < last + REPEAT_TIME);
         if is_repeat || throttle.admit(now).is_none() {
             self.unlogged += 1;

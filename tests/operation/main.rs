@@ -4,3 +4,4 @@ mod changes;
 mod config_file;
 #[path = "../support/mod.rs"]
 mod support;
+mod watching;

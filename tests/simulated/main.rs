@@ -1,5 +1,7 @@
 //! Devices in this process, on a simulated clock, so that tests can assert exact counts and times.
 
+mod inspection;
+mod scene;
 mod timing;
 mod watchdog;
 mod world;

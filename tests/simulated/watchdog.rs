@@ -1,113 +1,16 @@
 //! The watchdog's exact counts, on both layouts.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use pvrdma_driver::abi::{QpState, Sge, Status};
+use pvrdma_driver::abi::{QpState, Status};
 use pvrdma_driver::{
-    Connection, Layout, Node, Placement, Qp, QpConfig, RecvWr, Result, SendWr, numbered_gid,
+    Connection, Layout, Node, Placement, QpConfig, RecvWr, Result, SendWr, numbered_gid,
 };
 use pvrdmad::device::Tuning;
 
-use crate::world::World;
+use crate::scene::{LONG_WHILE, MOMENT, NOTHING, Scene, on_both_layouts};
 
-const MOMENT: Duration = Duration::from_millis(1);
 const QUIET_TIME: Duration = Duration::from_millis(100);
-/// Longer than the watchdog keeps quiet about one CQ.
-const LONG_WHILE: Duration = Duration::from_secs(6);
-
-/// A guest under watch, connected to a peer.
-struct Scene {
-    world: Arc<World>,
-    ours: Node,
-    peer: Node,
-    qp: Qp,
-    peer_qp: Qp,
-}
-
-const NOTHING: &[Sge] = &[];
-
-impl Scene {
-    fn new(layout: Layout, tuning: Tuning) -> Result<Self> {
-        let world = World::new(layout, tuning);
-        let (mut ours, mut peer) = (world.boot()?, world.boot()?);
-        let (qp, peer_qp) = ours.pair_with(&mut peer, |config| config)?;
-        Ok(Self {
-            world,
-            ours,
-            peer,
-            qp,
-            peer_qp,
-        })
-    }
-
-    fn post_receives(&mut self, qp: Qp, count: usize) -> Result<()> {
-        self.ours
-            .guest
-            .post_recvs(qp, vec![RecvWr::new(NOTHING); count])
-    }
-
-    /// Takes all completions, as a poll for many does.
-    fn drain(&mut self) -> Result<Vec<Status>> {
-        self.world.pass(MOMENT);
-        let mut statuses = Vec::new();
-        self.ours
-            .guest
-            .poll_each(self.ours.cq, 100, |cqe| statuses.push(cqe.status))?;
-        Ok(statuses)
-    }
-
-    fn peer_sends(&mut self, count: usize) -> Result<()> {
-        self.peer
-            .guest
-            .post_sends(self.peer_qp, vec![SendWr::send(NOTHING); count])?;
-        assert_eq!(self.drain()?, vec![Status::SUCCESS; count]);
-        Ok(())
-    }
-
-    fn poll_in_vain(&mut self, polls: u32) -> Result<()> {
-        for _ in 0..polls {
-            assert_eq!(self.ours.guest.poll(self.ours.cq)?, None);
-        }
-        Ok(())
-    }
-
-    /// The lines that follow within a second of these polls.
-    fn spin(&mut self, polls: u32) -> Result<Vec<String>> {
-        self.poll_in_vain(polls)?;
-        self.world.pass(Duration::from_secs(1));
-        Ok(self.world.warnings(0))
-    }
-
-    /// What follows the count of polls in the one line that 2048 of them earn.
-    fn diagnosis(&mut self) -> Result<String> {
-        self.world.pass(LONG_WHILE);
-        let lines = self.spin(2048)?;
-        let start = format!("CQ {}: 2048 consecutive empty polls, ", self.ours.cq.handle);
-        assert_eq!(lines.len(), 1, "{lines:?}");
-        Ok(lines[0].strip_prefix(&start).expect(&lines[0]).into())
-    }
-
-    fn lone_qp(&mut self, connection: &Connection, transitions: usize) -> Result<Qp> {
-        let qp = self
-            .ours
-            .guest
-            .create_qp(self.ours.pd, &QpConfig::rc(self.ours.cq))?;
-        self.ours
-            .guest
-            .apply(qp, &connection.transitions()[..transitions])?;
-        Ok(qp)
-    }
-}
-
-fn on_both_layouts(case: impl Fn(&mut Scene) -> Result<()>) -> Result<()> {
-    [Layout::Fast, Layout::Stock]
-        .into_iter()
-        .try_for_each(|layout| {
-            println!("{layout:?}");
-            case(&mut Scene::new(layout, Tuning::default())?)
-        })
-}
 
 #[test]
 fn poll_2047_is_silent_and_poll_2048_warns() -> Result<()> {

@@ -1,5 +1,8 @@
 //! A snapshot of one device, for operators.
 
+mod queues;
+mod walk;
+
 use std::net::IpAddr;
 
 use pvrdma_backend::objects::Counters;

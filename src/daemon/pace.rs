@@ -1,0 +1,38 @@
+//! How much of the time the daemon gives to looking at queues.
+
+use std::time::{Duration, Instant};
+
+use crate::inspection::Pace;
+
+/// After each slice, the device is left alone for this many times as long.
+const REST: u32 = 9;
+/// A slice that took longer than this was preempted, which is no reason to rest or to sample less.
+const LONGEST_SLICE: Duration = Duration::from_micros(250);
+const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
+/// Samples are this many times as far apart as one takes.
+const SPACING: u32 = 4000;
+
+#[derive(Default)]
+pub struct Gentle {
+    spent: Duration,
+}
+
+impl Gentle {
+    pub fn sampling_interval(&self) -> Duration {
+        SHORTEST_INTERVAL.max(self.spent * SPACING)
+    }
+}
+
+impl Pace for Gentle {
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn slice_ended(&mut self, began: Instant, is_last: bool) {
+        let took = began.elapsed().min(LONGEST_SLICE);
+        self.spent += took;
+        if !is_last {
+            std::thread::sleep(took * REST);
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! `pvrdmad status` as text: the stalls, the devices, and the most notable QPs and CQs.
+
+use std::cmp::Reverse;
+
+use pvrdmad::control::{ServedDevice, Status};
+use pvrdmad::inspection::{CqStatus, PeerQp, Queues};
+
+use super::stalls;
+use super::text::Column::{self, Number, Text, Word};
+use super::text::{age, amount, state, table};
+
+/// Without `--all`, a list ends after so many rows.
+const FEW: usize = 5;
+
+pub fn render(status: &Status, all: bool) -> String {
+    if status.devices.is_empty() {
+        return "There is no device; `pvrdmad add NAME` adds one.".into();
+    }
+    let most = if all { usize::MAX } else { FEW };
+    let parts = [
+        stall_list(status, most).or(Some("Nothing is stalled.".into())),
+        Some(device_list(status)),
+        qp_list(status, most),
+        cq_list(status, most),
+    ];
+    Vec::from_iter(parts.into_iter().flatten()).join("\n\n")
+}
+
+/// The first `most` of `rows`, if there are any.
+fn list<const N: usize>(
+    columns: [Column; N],
+    rows: impl ExactSizeIterator<Item = [String; N]>,
+    most: usize,
+) -> Option<String> {
+    let left_out = match rows.len() {
+        0 => return None,
+        count if count > most => format!("\n... and {} more; --all lists them", count - most),
+        _ => String::new(),
+    };
+    Some(table(columns, rows.take(most)) + &left_out)
+}
+
+fn stall_list(status: &Status, most: usize) -> Option<String> {
+    let rows = stalls::find(status).into_iter().map(|stall| {
+        [
+            stall.device.into(),
+            stall.subject(),
+            age(stall.seconds),
+            stall.cause.into(),
+        ]
+    });
+    list(
+        [
+            Text("DEVICE"),
+            Word("STALLED"),
+            Number("FOR"),
+            Text("LIKELY CAUSE"),
+        ],
+        rows,
+        most,
+    )
+}
+
+fn device_list(status: &Status) -> String {
+    let rows = status.devices.iter().map(|ServedDevice { status, .. }| {
+        let gids: Vec<_> = status.gids.iter().map(ToString::to_string).collect();
+        [
+            status.name.clone(),
+            status.network.clone(),
+            state(status.state),
+            status.objects.qps.to_string(),
+            amount(status.counters.messages_sent as f64),
+            amount(status.counters.messages_received as f64),
+            gids.join("\n"),
+        ]
+    });
+    #[rustfmt::skip]
+    let columns = [
+        Text("DEVICE"), Text("NETWORK"), Word("STATE"),
+        Number("QPS"), Number("SENT"), Number("RECEIVED"), Text("GIDS"),
+    ];
+    table(columns, rows)
+}
+
+/// The queues of one kind of all devices, each with its device.
+fn gather<T>(status: &Status, kind: fn(&Queues) -> &[T]) -> Vec<(&ServedDevice, &T)> {
+    let mut all = Vec::new();
+    for device in &status.devices {
+        all.extend(
+            device
+                .queues
+                .iter()
+                .flat_map(kind)
+                .map(|queue| (device, queue)),
+        );
+    }
+    all
+}
+
+/// By its device's name, if that is a neighbour and no other claims the address.
+fn peer_name(status: &Status, own: &ServedDevice, PeerQp { gid, qp }: PeerQp) -> String {
+    let all = status.devices.iter().map(|device| &device.status);
+    let mut owners = all.filter(|it| it.network == own.status.network && it.gids.contains(&gid));
+    match (owners.next(), owners.next()) {
+        (Some(owner), None) => format!("{} QP {qp}", owner.name),
+        _ => format!("{gid} QP {qp}"),
+    }
+}
+
+fn qp_list(status: &Status, most: usize) -> Option<String> {
+    let mut qps = gather(status, |queues| &queues.qps);
+    // The connection manager's QP waits for ever by design.
+    qps.sort_by_key(|(_, qp)| {
+        let seconds = qp.oldest_seconds().map(|seconds| seconds as u64);
+        Reverse((
+            qp.likely_cause.is_some(),
+            qp.kind != "gsi",
+            qp.sends > 0,
+            seconds,
+        ))
+    });
+    let rows = qps.into_iter().map(|(device, qp)| {
+        [
+            device.status.name.clone(),
+            qp.number.to_string(),
+            qp.kind.to_uppercase(),
+            qp.state.to_uppercase(),
+            qp.sends.to_string(),
+            qp.srq.map_or(qp.receives.to_string(), |_| "SRQ".into()),
+            age(qp.oldest_seconds()),
+            qp.peer
+                .map_or("-".into(), |peer| peer_name(status, device, peer)),
+        ]
+    });
+    #[rustfmt::skip]
+    let columns = [
+        Text("DEVICE"), Number("QP"), Word("TYPE"), Word("STATE"),
+        Number("SENDS"), Number("RECEIVES"), Number("OLDEST"), Text("PEER"),
+    ];
+    list(columns, rows, most)
+}
+
+fn cq_list(status: &Status, most: usize) -> Option<String> {
+    let mut cqs = gather(status, |queues| &queues.cqs);
+    let rank = |cq: &CqStatus| {
+        (
+            cq.likely_cause.is_some(),
+            cq.warnings,
+            cq.empty_polls,
+            cq.missing_cqes,
+        )
+    };
+    cqs.sort_by_key(|(_, cq)| Reverse(rank(cq)));
+    let rows = cqs.into_iter().map(|(device, cq)| {
+        let or_more = if cq.missing_is_lower_bound { "+" } else { "" };
+        [
+            device.status.name.clone(),
+            cq.handle.to_string(),
+            amount(cq.missing_cqes as f64) + or_more,
+            amount(cq.srq_receives as f64),
+            amount(cq.unpolled_cqes.into()),
+            amount(cq.empty_polls as f64),
+            amount(cq.warnings as f64),
+        ]
+    });
+    #[rustfmt::skip]
+    let columns = [
+        Text("DEVICE"), Number("CQ"), Number("MISSING CQES"), Number("IN SRQS"),
+        Number("UNPOLLED"), Number("EMPTY POLLS"), Number("WARNINGS"),
+    ];
+    list(columns, rows, most)
+}
