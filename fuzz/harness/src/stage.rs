@@ -20,6 +20,8 @@ pub const MOMENT: Duration = Duration::from_micros(30);
 pub struct Watched {
     pub buffer: Buffer,
     contents: Vec<u8>,
+    /// Room for the next look, of which there is one after every step.
+    spare: Vec<u8>,
 }
 
 impl Watched {
@@ -27,12 +29,20 @@ impl Watched {
         let buffer = guest.alloc(pages * PAGE, Placement::Scattered)?;
         let contents = pattern(seed, buffer.len());
         guest.write(&buffer, 0, &contents)?;
-        Ok(Self { buffer, contents })
+        Ok(Self {
+            buffer,
+            spare: contents.clone(),
+            contents,
+        })
     }
 
     /// Fails if a byte has changed at an offset that `may_change` does not accept.
     pub fn check(&mut self, guest: &Guest, may_change: impl Fn(usize) -> bool) -> Result<()> {
-        let now = guest.read(&self.buffer, 0, self.buffer.len())?;
+        let now = &mut self.spare;
+        self.buffer.read(guest.ram(), 0, now)?;
+        if *now == self.contents {
+            return Ok(());
+        }
         let lines = now.chunks(64).zip(self.contents.chunks(64)).enumerate();
         for (line, (new, old)) in lines.filter(|(_, (new, old))| new != old) {
             for (offset, (new, old)) in (64 * line..).zip(new.iter().zip(old)) {
@@ -42,7 +52,7 @@ impl Watched {
                 );
             }
         }
-        self.contents = now;
+        std::mem::swap(&mut self.contents, now);
         Ok(())
     }
 }

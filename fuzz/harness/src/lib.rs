@@ -9,5 +9,5 @@ pub mod rings;
 pub mod sequences;
 mod stage;
 pub mod vfio_user;
-#[path = "../../tests/simulated/world.rs"]
+#[path = "../../../tests/simulated/world.rs"]
 mod world;

@@ -3,10 +3,10 @@
 
 // The daemon's own sending end, which its crate keeps private.
 #[allow(dead_code)]
-#[path = "../../backend/src/link/channel.rs"]
+#[path = "../../../backend/src/link/channel.rs"]
 mod channel;
 #[allow(dead_code)]
-#[path = "../../backend/src/link/message.rs"]
+#[path = "../../../backend/src/link/message.rs"]
 mod message;
 
 use std::io::{ErrorKind, Read, Write};
