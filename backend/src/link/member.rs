@@ -9,8 +9,6 @@ use pvrdma_ring::abi::Gid;
 use super::directory::{Directory, Owner, Route, Source};
 use super::message::{Change, Datagram, GuestId};
 
-/// Datagrams that may wait for a guest's QP1.
-const INBOX_DEPTH: usize = 1024;
 /// A guest chooses what is looked up, so the answers that are kept have a limit.
 const CACHED_ANSWERS: usize = 4096;
 
@@ -32,7 +30,7 @@ impl Inbox {
     pub fn put(&self, datagram: Datagram) -> bool {
         let mut datagrams = self.datagrams.lock();
         let waiting = datagrams.len();
-        if waiting == INBOX_DEPTH {
+        if waiting == Datagram::BACKLOG {
             return false;
         }
         datagrams.push_back(datagram);

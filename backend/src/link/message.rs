@@ -27,6 +27,9 @@ pub struct Datagram {
 impl Datagram {
     /// The size of a management datagram.
     pub const MAX_BYTES: usize = 256;
+    /// How many may wait for one guest, or for one peer: a connection request for each QP that a
+    /// guest can have.
+    pub const BACKLOG: usize = 1 << 15;
 }
 
 /// One step in the life of a guest.

@@ -8,11 +8,10 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::message::Message;
+use super::message::{Datagram, Message};
 
-const MAX_MESSAGES: usize = 16384;
-/// Fewer, so that datagrams alone never cost the peer a whole table.
-const MAX_DATAGRAMS: usize = 4096;
+/// Datagrams are counted apart, so that they never cost the peer a whole table.
+const MAX_CHANGES: usize = 16384;
 
 #[derive(Default)]
 pub(super) struct Outbox {
@@ -40,12 +39,12 @@ impl Outbox {
     pub fn put(&self, message: Message) -> bool {
         let mut queue = self.queue.lock();
         let is_datagram = matches!(message, Message::Datagram(..));
-        if queue.phase != Phase::InStep || is_datagram && queue.datagrams == MAX_DATAGRAMS {
+        if queue.phase != Phase::InStep || is_datagram && queue.datagrams == Datagram::BACKLOG {
             return false;
         }
         queue.datagrams += usize::from(is_datagram);
         queue.messages.push(message);
-        if queue.messages.len() > MAX_MESSAGES {
+        if queue.messages.len() - queue.datagrams > MAX_CHANGES {
             queue.restart(Phase::Behind);
         }
         self.changed.notify_one();

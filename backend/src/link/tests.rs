@@ -312,8 +312,8 @@ fn outbox_of_a_slow_peer_stays_bounded() {
     let outbox = Outbox::default();
     outbox.connect();
     let put = |message: Message| (0..100_000).filter(|_| outbox.put(message.clone())).count();
-    assert_eq!(put(Message::Datagram(0, Datagram::default())), 4096);
-    assert_eq!(outbox.take(Duration::ZERO).unwrap().len(), 4096);
+    assert_eq!(put(Message::Datagram(0, Datagram::default())), 32768);
+    assert_eq!(outbox.take(Duration::ZERO).unwrap().len(), 32768);
     assert_eq!(put(Message::Change(0, Change::AddQp(2))), 16384);
     assert!(outbox.take(Duration::ZERO).is_none());
 }

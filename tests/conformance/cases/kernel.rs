@@ -15,6 +15,7 @@ cases! {
     qp1_carries_them_over_ipv6 [Device, Gsi],
     qp1_reaches_its_own_address [Device, Gsi],
     qp1_sender_waits_for_a_receive [Device, Gsi],
+    qp1_loses_none_of_a_burst [Device, Gsi],
     qp1_exists_once_and_only_for_the_kernel [Device, Gsi],
     dma_mr_uses_physical_addresses [Device, DmaMr],
     dma_mr_ends_where_ram_ends [Device, DmaMr],
@@ -55,9 +56,16 @@ struct Manager {
 
 impl Manager {
     fn new(end: &mut End) -> Result<Self> {
+        Self::with(end, |config| QpConfig {
+            signal_all: true,
+            ..config
+        })
+    }
+
+    fn with(end: &mut End, adjust: impl Fn(QpConfig) -> QpConfig) -> Result<Self> {
         end.enter(Context::KERNEL)?;
-        let mut config = QpConfig::new(QpType::GSI, end.cq);
-        (config.sizes.max_send_sge, config.signal_all) = (2, true);
+        let mut config = adjust(QpConfig::new(QpType::GSI, end.cq));
+        config.sizes.max_send_sge = 2;
         let qp = end.datagram_qp(config, GSI_QKEY)?;
         assert_eq!(qp.number, GSI_QPN);
         let ((outbox, message), inbox) = (end.source(MAD_SIZE)?, end.area(GRH_SIZE + MAD_SIZE)?);
@@ -141,6 +149,31 @@ fn qp1_sender_waits_for_a_receive(a: &mut End, b: &mut End) -> Result<()> {
     server.listen(b)?;
     server.expect(b, [a.address(), b.address()], &client);
     a.succeeds(0);
+    Ok(())
+}
+
+/// As when thousands of connections are asked for at once, of a guest that is slow to answer.
+fn qp1_loses_none_of_a_burst(a: &mut End, b: &mut End) -> Result<()> {
+    const BURST: u32 = 6000;
+    const RECEIVES: u32 = 100;
+    let client = Manager::with(a, |config| config.depth(BURST))?;
+    let server = Manager::with(b, |config| config.depth(RECEIVES))?;
+    let (address, body) = (a.address_handle(b.address()), client.halves[1]);
+    let length_of = |number: u32| 1 + number % body.length;
+    let requests = (0..BURST).map(|number| {
+        let length = length_of(number);
+        let send = SendWr::send(Sge { length, ..body });
+        send.to(address, GSI_QPN, GSI_QKEY).unsignalled()
+    });
+    a.post_sends(client.qp, &Vec::from_iter(requests))?;
+    b.expect_no_completion();
+    let receives = [RecvWr::new(server.room).id(1); RECEIVES as usize];
+    for number in 0..BURST {
+        if number % RECEIVES == 0 {
+            b.post_recvs(server.qp, &receives)?;
+        }
+        assert_eq!(b.succeeds(1).byte_len, GRH_SIZE as u32 + length_of(number));
+    }
     Ok(())
 }
 
