@@ -27,6 +27,24 @@ fn host_sge(sge: Sge) -> sys::ibv_sge {
     }
 }
 
+/// Links `requests` in order, gives each its share of `sges`, and returns the first, if any.
+/// `links` tells where a request has its `next` and its `sg_list`, and its number of SGEs.
+#[inline]
+fn chain<R>(
+    requests: &mut [R],
+    sges: &mut [sys::ibv_sge],
+    links: impl Fn(&mut R) -> (&mut *mut R, &mut *mut sys::ibv_sge, i32),
+) -> Option<*mut R> {
+    let (mut following, mut sges) = (None, sges);
+    for request in requests.iter_mut().rev() {
+        let (next, sg_list, count) = links(request);
+        let (earlier, own) = sges.split_at_mut(sges.len() - count as usize);
+        (*next, *sg_list, sges) = (following.unwrap_or(null_mut()), own.as_mut_ptr(), earlier);
+        following = Some(&raw mut *request);
+    }
+    following
+}
+
 /// Where a datagram goes.
 pub struct Target {
     pub ah: Arc<Ah>,
@@ -39,6 +57,8 @@ pub struct SendList {
     requests: Vec<sys::ibv_send_wr>,
     sges: Vec<sys::ibv_sge>,
     inline: Vec<u8>,
+    /// The indices of the SGEs whose address is an offset in `inline`, which can still move.
+    inline_sges: Vec<usize>,
     /// Keeps what `requests` point to alive.
     handles: Vec<Arc<Ah>>,
 }
@@ -110,6 +130,7 @@ impl SendList {
             Span::from(&mut self.inline[at..]).copy_from(bytes);
             request.num_sge = 1;
             request.send_flags |= SendFlags::INLINE.bits();
+            self.inline_sges.push(self.sges.len());
             self.sges.push(sys::ibv_sge {
                 addr: at as u64,
                 length: bytes.len() as u32,
@@ -129,27 +150,17 @@ impl SendList {
     /// Posts the list, and empties it. After an error, any number of them may have been posted.
     #[inline]
     pub fn post(&mut self, qp: &Qp) -> io::Result<()> {
-        let (first, count) = (self.requests.as_mut_ptr(), self.requests.len());
-        let (mut sge, mut bad) = (self.sges.as_mut_ptr(), null_mut());
-        if count == 0 {
-            return Ok(());
+        for index in self.inline_sges.drain(..) {
+            self.sges[index].addr += self.inline.as_ptr().expose_provenance() as u64;
         }
-        // SAFETY: each request has added `num_sge` SGEs, in order, and an inline one its bytes.
-        // The library is done with all of them when it returns.
-        let code = unsafe {
-            for index in 0..count {
-                let request = first.add(index);
-                if index + 1 < count {
-                    (*request).next = request.add(1);
-                }
-                if (*request).send_flags & SendFlags::INLINE.bits() != 0 {
-                    (*sge).addr += self.inline.as_ptr().expose_provenance() as u64;
-                }
-                (*request).sg_list = sge;
-                sge = sge.add((*request).num_sge as usize);
-            }
-            sys::ibv_post_send(qp.raw.get(), first, &raw mut bad)
+        let Some(first) = chain(&mut self.requests, &mut self.sges, |request| {
+            (&mut request.next, &mut request.sg_list, request.num_sge)
+        }) else {
+            return Ok(());
         };
+        // SAFETY: the chain leads only into our buffers and to address handles that we hold. The
+        // library is done with them when it returns.
+        let code = unsafe { sys::ibv_post_send(qp.raw.get(), first, &mut null_mut()) };
         let result = check(code);
         self.requests.clear();
         self.sges.clear();
@@ -189,25 +200,17 @@ impl RecvList {
     /// Posts the list to `srq`, or without one to `qp`, and empties it.
     #[inline]
     pub fn post(&mut self, qp: &Qp, srq: Option<&Srq>) -> io::Result<()> {
-        let (first, count) = (self.requests.as_mut_ptr(), self.requests.len());
-        let (mut sge, mut bad) = (self.sges.as_mut_ptr(), null_mut());
-        if count == 0 {
+        let Some(first) = chain(&mut self.requests, &mut self.sges, |request| {
+            (&mut request.next, &mut request.sg_list, request.num_sge)
+        }) else {
             return Ok(());
-        }
-        // SAFETY: each request has added `num_sge` SGEs, in order. The library is done with all
-        // of them when it returns.
+        };
+        // SAFETY: the chain leads only into our buffers. The library is done with them when it
+        // returns.
         let code = unsafe {
-            for index in 0..count {
-                let request = first.add(index);
-                if index + 1 < count {
-                    (*request).next = request.add(1);
-                }
-                (*request).sg_list = sge;
-                sge = sge.add((*request).num_sge as usize);
-            }
             match srq {
-                Some(srq) => sys::ibv_post_srq_recv(srq.raw.get(), first, &raw mut bad),
-                None => sys::ibv_post_recv(qp.raw.get(), first, &raw mut bad),
+                Some(srq) => sys::ibv_post_srq_recv(srq.raw.get(), first, &mut null_mut()),
+                None => sys::ibv_post_recv(qp.raw.get(), first, &mut null_mut()),
             }
         };
         let result = check(code);
