@@ -44,10 +44,11 @@ pub enum OpenError {
     NoGid(String),
     #[error("{0} has no RoCE v2 GID at index {1}; `ibv_devinfo -v` lists those for --ib-gid-index")]
     BadGidIndex(String, u8),
-    #[error("{0} has no GID {1}; add that address to its network interface, or change host-gid=")]
+    #[error(
+        "{0} has no GID {1}; add that address to its network interface and restart the daemon, \
+         or change host-gid="
+    )]
     NoSuchGid(String, Gid),
-    #[error("host-gid={0} is in use already; grant an address that nothing else has")]
-    GidTaken(Gid),
     #[error("cannot use {0}; check access to /dev/infiniband, and RLIMIT_MEMLOCK")]
     Unusable(String, #[source] io::Error),
 }

@@ -15,6 +15,7 @@ pub const CHECKS: &[(&str, Check)] = &[
     ("too_little_locked_memory", too_little_locked_memory),
     ("too_few_mappings", too_few_mappings),
     ("bad_choices", bad_choices),
+    ("devices_come_and_go", devices_come_and_go),
 ];
 
 fn start(command: Command, device: &str) -> Result<(Daemon, Node)> {
@@ -52,6 +53,12 @@ fn too_few_mappings(device: &str) -> Result<()> {
     }));
     fs::write(SETTING, usual)?;
     refused.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn devices_come_and_go(device: &str) -> Result<()> {
+    let args = daemon_args(device);
+    let args: Vec<_> = args.iter().map(String::as_str).collect();
+    support::changes::devices_come_and_go_beside_traffic(&args)
 }
 
 fn bad_choices(device: &str) -> Result<()> {
