@@ -1,15 +1,19 @@
 //! A VMM that fails takes down only its own device.
 
+use std::fs::{self, File};
 use std::io::Write;
 use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 
 use anyhow::{Context, Result};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::Signal;
-use pvrdma_driver::abi::Status;
+use pvrdma_driver::abi::command::{Command, CreateCq};
+use pvrdma_driver::abi::{PAGE_SIZE, Status};
+use pvrdma_driver::link::{Link, MemoryChange, VfioUser, VhostUser};
 use pvrdma_driver::{Memory, Node, Placement, SendWr, wait_for};
 use pvrdmad::config::Transport;
-use vm_memory::GuestMemoryRegion;
+use vm_memory::{FileOffset, GuestAddress, GuestMemoryRegion, GuestRegionMmap};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use zerocopy::IntoBytes;
 
@@ -17,6 +21,7 @@ use crate::support::Objects;
 use crate::{Scene, TRANSPORTS, boot_culprit, connect_impatiently, run};
 
 const MESSAGE_SIZE: usize = 1 << 20;
+const HUGE_PAGE: u64 = 2 << 20;
 
 /// After `fault`, a peer's writes end in an error, others work, and a new VMM is served.
 fn expect_containment(
@@ -57,6 +62,34 @@ fn shrink_ram(node: &mut Node) -> Result<()> {
         .set_len(0)?)
 }
 
+/// Shares `size` bytes of a huge-page file, empties it, and has the device read there. The host
+/// needs no free huge pages for this, since none is ever touched.
+fn lose_huge_pages(node: &mut Node, transport: Transport, size: u64) -> Result<()> {
+    const START: u64 = 1 << 40;
+    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_HUGETLB | MFdFlags::MFD_HUGE_2MB;
+    let file = File::from(memfd_create("huge-ram", flags).context("no hugetlbfs")?);
+    file.set_len(size.next_multiple_of(HUGE_PAGE))?;
+    let backing = Some(FileOffset::new(file.try_clone()?, 0));
+    let region = GuestRegionMmap::from_range(GuestAddress(START), size as usize, backing)?;
+    let ram = node.guest.ram().clone();
+    let link: &mut dyn Link = match transport {
+        Transport::VhostUser => node.guest.link::<VhostUser>().context("another link")?,
+        Transport::VfioUser => node.guest.link::<VfioUser>().context("another link")?,
+    };
+    link.change_memory(MemoryChange::Plugged(&region))?;
+    file.set_len(0)?;
+    let request = CreateCq {
+        pdir_dma: START + size - PAGE_SIZE,
+        ctx_handle: node.context.handle,
+        cqe: 2,
+        nchunks: 2,
+        reserved: 0,
+    };
+    let outcome = link.command(&ram, Command::CREATE_CQ, request.as_bytes(), &mut []);
+    assert!(outcome.is_err());
+    Ok(())
+}
+
 #[test]
 fn vmm_is_killed() -> Result<()> {
     for transport in TRANSPORTS {
@@ -73,6 +106,20 @@ fn vmm_shrinks_its_memory_file() -> Result<()> {
         let scene = expect_containment(transport, |scene| shrink_ram(&mut scene.culprit))?;
         let log = scene.daemon.log();
         assert_eq!(log.matches("its memory is gone").count(), 1, "{log}");
+    }
+    Ok(())
+}
+
+#[test]
+fn vmm_shrinks_a_file_of_huge_pages() -> Result<()> {
+    for transport in TRANSPORTS {
+        for size in [2 * HUGE_PAGE, HUGE_PAGE + PAGE_SIZE] {
+            let fault = |scene: &mut Scene| lose_huge_pages(&mut scene.culprit, transport, size);
+            let Scene { daemon, .. } = expect_containment(transport, fault)?;
+            let log = daemon.log();
+            assert_eq!(log.matches("its memory is gone").count(), 1, "{log}");
+            assert!(!fs::read_to_string(daemon.proc_path("maps"))?.contains("huge-ram"));
+        }
     }
     Ok(())
 }

@@ -36,6 +36,12 @@ kill_daemon() {
     on_server lab-call kill-daemon
 }
 
+unload_without_a_daemon() {
+    notices_loss kill_daemon
+    lab-driver unload
+    [ -z "$(busybox ls /sys/class/infiniband)" ] || fail 'the device outlives its driver'
+}
+
 check few-wakeups few_wakeups
 for program in cq-events inline qp-reset shared-cq bad-posts doorbell-burst; do
     check $program on_client verbs-$program
@@ -43,4 +49,4 @@ done
 check beside-rxe on_client beside_rxe
 check unload-while-in-use on_client unload_while_in_use
 # Last, since nothing works after it.
-check daemon-killed notices_loss kill_daemon
+check daemon-killed unload_without_a_daemon
