@@ -1,10 +1,13 @@
 //! A daemon on the backend under test, and what it holds of its host.
 
 use std::fs;
+use std::os::fd::AsRawFd;
 use std::process::Command;
 
-use anyhow::Result;
-use pvrdma_driver::wait_for;
+use anyhow::{Context, Result};
+use nix::sys::socket::{Shutdown, shutdown};
+use pvrdma_driver::link::VhostUser;
+use pvrdma_driver::{Node, wait_for};
 
 use crate::support::Daemon;
 
@@ -26,6 +29,12 @@ pub fn daemon(devices: usize, workers: usize) -> Result<Daemon> {
         devices,
         &args.iter().map(String::as_str).collect::<Vec<_>>(),
     )
+}
+
+/// What the daemon sees when a VMM dies. The guest's RAM can still be looked at.
+pub fn hang_up(node: &mut Node) -> Result<()> {
+    let link = node.guest.link::<VhostUser>().context("not vhost-user")?;
+    Ok(shutdown(link.frontend().as_raw_fd(), Shutdown::Both)?)
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

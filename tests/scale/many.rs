@@ -1,6 +1,7 @@
 //! No limit on connections or guests shows before the stated ones.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use anyhow::Result;
 use pvrdma_driver::abi::{CqeOpcode, Status};
@@ -90,6 +91,8 @@ fn sixty_four_guests_talk_all_to_all_while_others_join_and_leave() -> Result<()>
             let connection = a.pair_with(&mut b, |config| config)?;
             exchange(&mut a, &mut b, &[connection], visits)?;
             visits += 1;
+            // Visits without a break would take most of an emulated host's one processor.
+            std::thread::sleep(scaled(Duration::ZERO, Duration::from_secs(3)));
         }
         Ok(visits)
     };

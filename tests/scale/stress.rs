@@ -3,16 +3,13 @@
 //! `STRESS_SECONDS` and `STRESS_SEED` change the run. The seed fixes each guest's choices, and the
 //! scheduler how they interleave.
 
-use std::os::fd::AsRawFd;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
-use nix::sys::socket::{Shutdown, shutdown};
 use parking_lot::Mutex;
 use pvrdma_driver::abi::{Gid, QpState, Status};
-use pvrdma_driver::link::VhostUser;
 use pvrdma_driver::{
     Buffer, Connection, FULL_ACCESS, GuestRam, Mr, Node, Placement, Qp, QpConfig, RecvWr, Region,
     Remote, SendWr,
@@ -337,12 +334,7 @@ impl Actor<'_> {
     /// The VMM dies with everything in flight, and another takes its place.
     fn reconnect(&mut self) -> Result<()> {
         self.ends.drain(..).try_for_each(|end| end.check_poison())?;
-        let link = self
-            .node
-            .guest
-            .link::<VhostUser>()
-            .context("the link is vhost-user")?;
-        shutdown(link.frontend().as_raw_fd(), Shutdown::Both)?;
+        host::hang_up(&mut self.node)?;
         (self.node, self.plugged) = (self.daemon.node(self.device)?, 0);
         Ok(())
     }

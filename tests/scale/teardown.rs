@@ -1,13 +1,14 @@
 //! Whatever takes memory from the device takes it at once, even in the middle of a peer's write.
 
 use anyhow::Result;
+use nix::sys::signal::Signal;
 use pvrdma_driver::abi::{Cqe, QpState, Status};
 use pvrdma_driver::{
-    Buffer, Connection, FULL_ACCESS, Mr, Node, Placement, Qp, QpConfig, Region, SendWr,
+    Buffer, Connection, FULL_ACCESS, Mr, Node, Placement, Qp, QpConfig, Region, SendWr, wait_for,
 };
 
-use crate::host::{self, scaled};
-use crate::support::Daemon;
+use crate::host::{self, Holdings, scaled};
+use crate::support::{Daemon, Objects};
 
 const POISON: u8 = 0xdb;
 const WRITTEN: u8 = 0x11;
@@ -21,6 +22,7 @@ struct Barrage {
     target: Buffer,
     mr: Mr,
     writes: u64,
+    at_rest: Holdings,
     daemon: Daemon,
 }
 
@@ -29,6 +31,7 @@ impl Barrage {
     fn start(timeout: u8) -> Result<Self> {
         let (size, writes) = scaled((8 << 20, 2048), (256 << 10, 256));
         let daemon = host::daemon(4, 2)?;
+        let at_rest = Holdings::at_rest(&daemon, 4)?;
         let (mut writer, mut victim) = (daemon.node(0)?, daemon.node(1)?);
         let create = |node: &mut Node| {
             node.guest
@@ -66,6 +69,7 @@ impl Barrage {
             target,
             mr,
             writes: writes.into(),
+            at_rest,
             daemon,
         })
     }
@@ -111,6 +115,8 @@ fn revoked(
         bytes == vec![POISON; bytes.len()],
         "a write landed afterwards"
     );
+    drop((barrage.writer, barrage.victim));
+    barrage.at_rest.assert_restored(&barrage.daemon);
     Ok(())
 }
 
@@ -151,6 +157,24 @@ fn unloading_the_driver_ends_a_write() -> Result<()> {
 #[test]
 fn resetting_the_machine_ends_a_write() -> Result<()> {
     revoked(UNANSWERED, |b| b.victim.guest.reset_machine())
+}
+
+#[test]
+fn the_exit_of_the_vmm_ends_a_write() -> Result<()> {
+    revoked(UNANSWERED, |b| {
+        host::hang_up(&mut b.victim).expect("the socket shuts down");
+        wait_for("the VMM's objects to be freed", || {
+            let objects = b.daemon.status(1).expect("a status").objects;
+            Ok((objects == Objects::default()).then_some(()))
+        })
+    })
+}
+
+#[test]
+fn the_daemon_shuts_down_in_the_middle_of_a_write() -> Result<()> {
+    let mut barrage = Barrage::start(20)?;
+    assert!(barrage.daemon.process.stop(Signal::SIGTERM)?.success());
+    Ok(())
 }
 
 #[test]

@@ -61,25 +61,13 @@ const LONG_CASES: &[&str] = &[
     "::no_wake_up_is_lost_between_poll_and_arm",
 ];
 
-/// Each of these takes an emulated host more than a few minutes, so they run only where a filter
-/// names them.
-const LONGEST_CASES: &str = "many::";
-
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
     for plan in PLANS.iter().filter(|plan| plan.may_match(selection)) {
         let programs = Programs::for_tests(base, plan.suite)?;
         let cases = plan.cases(&programs.path(plan.suite))?.into_iter();
         let is_quick = |case: &str| !LONG_CASES.iter().any(|long| case.ends_with(long));
         let (cases, others): (Vec<_>, _) = cases.partition(|case| {
-            let is_named = || {
-                selection
-                    .filters
-                    .iter()
-                    .any(|filter| filter.contains(LONGEST_CASES))
-            };
-            (selection.slow || is_quick(case))
-                && (!case.starts_with(LONGEST_CASES) || is_named())
-                && selection.includes(&plan.full_name(case))
+            (selection.slow || is_quick(case)) && selection.includes(&plan.full_name(case))
         });
         if !cases.is_empty() {
             println!("\nrunning {} cases in {}", cases.len(), plan.name);
