@@ -1,0 +1,107 @@
+//! Each access of a span, against a plain slice.
+//!
+//! The spans end where their heap blocks do, so that a sanitizer sees any step past the end. It
+//! would see none within a mapping of guest RAM.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use pvrdma_ring::Span;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+const COPIES: [fn(Span<'_>, Span<'_>) -> usize; 3] = [
+    |target, source| target.copy_from(source),
+    |target, source| target.copy_piece(source),
+    |target, source| target.copy_last_byte_last(source),
+];
+
+fn numbered(len: usize) -> Vec<u8> {
+    (0..len).map(|index| (index % 251) as u8 + 1).collect()
+}
+
+/// On both sides of each length at which a copy changes its method.
+fn lengths() -> impl Iterator<Item = usize> {
+    (0..10).chain(1022..1156).chain(65535..65539)
+}
+
+#[test]
+fn a_copy_moves_as_much_as_both_ends_have() {
+    for len in lengths() {
+        for (source_len, target_len) in [(len, len), (len + 3, len), (len, len + 3)] {
+            let mut source = numbered(source_len);
+            let mut expected = source[..len].to_vec();
+            expected.resize(target_len, 0);
+            for copy in COPIES {
+                let mut target = vec![0; target_len];
+                assert_eq!(
+                    copy((&mut target[..]).into(), (&mut source[..]).into()),
+                    len
+                );
+                assert!(target == expected, "{source_len} into {target_len} bytes");
+            }
+        }
+    }
+}
+
+#[test]
+fn the_ends_of_a_copy_may_overlap() {
+    for len in lengths() {
+        for (from, to) in [(0, 1), (1, 0), (0, len / 2), (len / 2, 0), (0, len)] {
+            let before = numbered(len + from + to);
+            let mut expected = before.clone();
+            expected.copy_within(from..from + len, to);
+            for copy in COPIES {
+                let mut bytes = before.clone();
+                let whole = Span::from(&mut bytes[..]);
+                assert_eq!(copy(whole.after(to), whole.after(from)), len);
+                assert!(bytes == expected, "{len} bytes from {from} to {to}");
+            }
+        }
+    }
+}
+
+fn check_reads_and_writes<T: FromBytes + IntoBytes + Immutable>() {
+    let model = numbered(32);
+    for offset in (0..40).chain([usize::MAX - 3, usize::MAX]) {
+        let mut words = vec![0u64; 4];
+        words.as_mut_bytes().copy_from_slice(&model);
+        let span = Span::from(words.as_mut_bytes());
+        let inside = model.get(offset..offset.saturating_add(size_of::<T>()));
+        let value = span.read::<T>(offset).ok();
+        assert_eq!(
+            value.as_ref().map(T::as_bytes),
+            inside.filter(|_| offset % 4 == 0)
+        );
+
+        let mut expected = model.clone();
+        if inside.is_some() {
+            expected[offset..][..size_of::<T>()].fill(0);
+        }
+        let written = span.write(offset, &T::new_zeroed());
+        assert_eq!(written.is_ok(), inside.is_some());
+        assert_eq!(words.as_bytes(), expected);
+    }
+}
+
+#[test]
+fn a_value_must_lie_inside_and_a_read_be_aligned() {
+    check_reads_and_writes::<u32>();
+    check_reads_and_writes::<u64>();
+    check_reads_and_writes::<[u32; 3]>();
+    check_reads_and_writes::<[u64; 4]>();
+}
+
+#[test]
+fn words_must_lie_inside_and_be_aligned() {
+    let mut words = vec![7u64, 8, 9];
+    let span = Span::from(words.as_mut_bytes());
+    for offset in 0..40 {
+        let fits = |size: usize| offset % size == 0 && offset + size <= span.len();
+        assert_eq!(span.word(offset).is_ok(), fits(4));
+        let found = span.double_word(offset).map(|word| word.load(Relaxed));
+        assert_eq!(found.ok(), fits(8).then_some(7 + offset as u64 / 8));
+    }
+    let all = |span: Span<'_>| span.double_words().ok().map(Vec::from_iter);
+    assert_eq!(all(span), Some(vec![7, 8, 9]));
+    assert_eq!(all(span.part(8, 15).unwrap()), Some(vec![8]));
+    assert_eq!(all(span.after(4)), None);
+}
