@@ -16,9 +16,9 @@ vpr_same_value(PVRDMAD_WC_WITH_IMM, IB_WC_WITH_IMM);
 vpr_same_value(PVRDMAD_WC_WITH_INVALIDATE, IB_WC_WITH_INVALIDATE);
 
 static int create_cq(struct ib_cq *ib, const struct ib_cq_init_attr *attr,
-		     struct uverbs_attr_bundle *bundle)
+		     struct vpr_cq_caller *caller)
 {
-	struct ib_udata *udata = bundle ? &bundle->driver_udata : NULL;
+	struct ib_udata *udata = vpr_cq_udata(caller);
 	struct pvrdmad_create_cq_response response;
 	struct vpr_dev *dev = to_dev(ib->device);
 	struct pvrdmad_create_cq request;

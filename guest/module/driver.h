@@ -11,6 +11,8 @@
 #include <rdma/uverbs_ioctl.h>
 
 #include "pvrdmad-ring.h"
+#include "compat.h"
+#include "task.h"
 
 #define VPR_PORT 1
 #define VPR_ACCESS_FLAGS (IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_WRITE | \
@@ -67,16 +69,19 @@ struct vpr_events {
 
 struct vpr_health {
 	struct delayed_work heartbeat;
-	struct work_struct give_up;
-	struct work_struct notify;
+	struct vpr_task give_up;
+	struct vpr_task notify;
 	unsigned int last_answered;
 	unsigned int missed;
 };
 
 struct vpr_port {
 	u8 mac[ETH_ALEN];
+	/* The RDMA core's reference keeps it; before 6.12 it cannot be asked for. */
+	struct net_device *nic;
+	spinlock_t nic_lock;
 	struct notifier_block notifier;
-	struct work_struct refresh;
+	struct vpr_task refresh;
 	bool was_active;
 };
 

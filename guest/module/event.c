@@ -123,10 +123,10 @@ static void dispatch(struct vpr_dev *dev, struct pvrdmad_event event)
 		break;
 	case PVRDMAD_EVENT_PORT_ACTIVE:
 	case PVRDMAD_EVENT_PORT_ERROR:
-		schedule_work(&dev->port.refresh);
+		vpr_task_queue(&dev->port.refresh);
 		break;
 	case PVRDMAD_EVENT_DEVICE_FATAL:
-		schedule_work(&dev->health.give_up);
+		vpr_task_queue(&dev->health.give_up);
 		break;
 	}
 }

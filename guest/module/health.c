@@ -34,7 +34,7 @@ static void heartbeat_tick(struct work_struct *work)
 	if (err) {
 		dev_err(&dev->vdev->dev, "pvrdmad fails the heartbeat: %pe\n",
 			ERR_PTR(err));
-		schedule_work(&health->give_up);
+		vpr_task_queue(&health->give_up);
 	} else if (!pvrdmad_gone(dev->status)) {
 		schedule_delayed_work(&health->heartbeat, HEARTBEAT_SECONDS * HZ);
 	}
@@ -72,19 +72,19 @@ static void fire_cqs(struct vpr_dev *dev, bool all)
 
 static void notify_flushes(struct work_struct *work)
 {
-	fire_cqs(container_of(work, struct vpr_dev, health.notify), false);
+	fire_cqs(container_of(work, struct vpr_dev, health.notify.work), false);
 }
 
 /* For work posted to a dead device. The poster may hold the handler's locks. */
 void vpr_announce_flushes(struct vpr_dev *dev, struct ib_cq *cq)
 {
 	atomic_set(&to_cq(cq)->has_flushes, 1);
-	schedule_work(&dev->health.notify);
+	vpr_task_queue(&dev->health.notify);
 }
 
 static void give_up(struct work_struct *work)
 {
-	struct vpr_dev *dev = container_of(work, struct vpr_dev, health.give_up);
+	struct vpr_dev *dev = container_of(work, struct vpr_dev, health.give_up.work);
 
 	if (pvrdmad_gone(dev->status))
 		return;
@@ -102,14 +102,16 @@ static void give_up(struct work_struct *work)
 	wake_up(&dev->commands.wait);
 	fire_cqs(dev, true);
 	vpr_device_event(dev, IB_EVENT_DEVICE_FATAL);
-	schedule_work(&dev->port.refresh);
+	vpr_task_queue(&dev->port.refresh);
 }
 
 void vpr_health_init(struct vpr_dev *dev)
 {
 	INIT_DELAYED_WORK(&dev->health.heartbeat, heartbeat_tick);
-	INIT_WORK(&dev->health.give_up, give_up);
-	INIT_WORK(&dev->health.notify, notify_flushes);
+	vpr_task_init(&dev->health.give_up, give_up);
+	vpr_task_init(&dev->health.notify, notify_flushes);
+	vpr_task_start(&dev->health.give_up);
+	vpr_task_start(&dev->health.notify);
 }
 
 /* This precedes HELLO, so that an unanswered HELLO ends too. */
@@ -120,7 +122,7 @@ void vpr_health_start(struct vpr_dev *dev)
 
 void vpr_health_stop(struct vpr_dev *dev)
 {
-	disable_delayed_work_sync(&dev->health.heartbeat);
-	disable_work_sync(&dev->health.give_up);
-	disable_work_sync(&dev->health.notify);
+	cancel_delayed_work_sync(&dev->health.heartbeat);
+	vpr_task_stop(&dev->health.give_up);
+	vpr_task_stop(&dev->health.notify);
 }

@@ -126,7 +126,7 @@ static void describe(struct vpr_dev *dev)
 
 	ib->node_type = RDMA_NODE_IB_CA;
 	ib->node_guid = dev->caps.node_guid;
-	strscpy(ib->node_desc, "pvrdmad");
+	strscpy(ib->node_desc, "pvrdmad", sizeof(ib->node_desc));
 	ib->phys_port_cnt = 1;
 	ib->num_comp_vectors = 1;
 	/* The provider recognises us by this parent's driver. */

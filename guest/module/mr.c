@@ -66,7 +66,12 @@ static struct vpr_mr *create_user_mr(struct ib_pd *pd, struct ib_umem *umem,
 }
 
 static struct ib_mr *reg_user_mr(struct ib_pd *pd, u64 start, u64 length,
-				 u64 iova, int access, struct ib_udata *udata)
+				 u64 iova, int access,
+#ifdef HAVE_DMA_HANDLE
+				 /* Always NULL, since we allocate none */
+				 struct ib_dmah *dma_handle,
+#endif
+				 struct ib_udata *udata)
 {
 	struct ib_umem *umem;
 	struct vpr_mr *mr;
@@ -77,7 +82,7 @@ static struct ib_mr *reg_user_mr(struct ib_pd *pd, u64 start, u64 length,
 	    offset_in_page(start) != offset_in_page(iova))
 		return ERR_PTR(-EINVAL);
 
-	umem = ib_umem_get(pd->device, start, length, access);
+	umem = ib_umem_get_va(pd->device, start, length, access);
 	if (IS_ERR(umem))
 		return ERR_CAST(umem);
 	mr = create_user_mr(pd, umem, iova, access);

@@ -91,8 +91,8 @@ static int pin_user_ring(struct vpr_ring *ring, struct vpr_dev *dev,
 	if (!PAGE_ALIGNED(in.address))
 		return -EINVAL;
 
-	umem = ib_umem_get(&dev->ib, in.address, (size_t)pages * PAGE_SIZE,
-			   IB_ACCESS_LOCAL_WRITE);
+	umem = ib_umem_get_va(&dev->ib, in.address, (size_t)pages * PAGE_SIZE,
+			      IB_ACCESS_LOCAL_WRITE);
 	if (IS_ERR(umem))
 		return PTR_ERR(umem);
 	ring->umem = umem;

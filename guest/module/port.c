@@ -9,13 +9,16 @@
 
 #include "driver.h"
 
-static bool nic_is_up(struct vpr_dev *dev)
+static bool nic_is_up(struct vpr_port *port)
 {
-	struct net_device *nic = ib_device_get_netdev(&dev->ib, VPR_PORT);
-	bool up = nic && netif_running(nic) && netif_carrier_ok(nic);
+	guard(spinlock_irqsave)(&port->nic_lock);
+	return port->nic && netif_running(port->nic) && netif_carrier_ok(port->nic);
+}
 
-	dev_put(nic);
-	return up;
+static void set_nic(struct vpr_port *port, struct net_device *nic)
+{
+	guard(spinlock_irqsave)(&port->nic_lock);
+	port->nic = nic;
 }
 
 static int query_port(struct ib_device *ib, u32 port, struct ib_port_attr *attr)
@@ -31,7 +34,7 @@ static int query_port(struct ib_device *ib, u32 port, struct ib_port_attr *attr)
 	};
 	struct vpr_dev *dev = to_dev(ib);
 	int err = vpr_ask(dev, PVRDMAD_CMD_QUERY_PORT, &request, &device);
-	bool active = device.state == IB_PORT_ACTIVE && nic_is_up(dev);
+	bool active = device.state == IB_PORT_ACTIVE && nic_is_up(&dev->port);
 
 	if (err && !pvrdmad_gone(dev->status))
 		return err;
@@ -131,25 +134,26 @@ static struct net_device *find_nic(const struct vpr_port *port)
 /* Keeps a NIC until it is unregistered. Says whether it took a new one. */
 static bool pair(struct vpr_dev *dev)
 {
-	struct net_device *old = ib_device_get_netdev(&dev->ib, VPR_PORT);
+	struct net_device *old = dev->port.nic;
 	struct net_device *nic = NULL;
 
 	rtnl_lock();
 	if (!old || old->reg_state != NETREG_REGISTERED) {
+		set_nic(&dev->port, NULL);
 		nic = find_nic(&dev->port);
 		if (ib_device_set_netdev(&dev->ib, nic, VPR_PORT))
 			nic = NULL;
+		set_nic(&dev->port, nic);
 		if (nic)
 			dev_info(&dev->vdev->dev, "paired with %s\n", nic->name);
 	}
 	rtnl_unlock();
-	dev_put(old);
 	return nic;
 }
 
 static void refresh(struct work_struct *work)
 {
-	struct vpr_dev *dev = container_of(work, struct vpr_dev, port.refresh);
+	struct vpr_dev *dev = container_of(work, struct vpr_dev, port.refresh.work);
 	struct ib_port_attr attr;
 	bool active;
 
@@ -176,16 +180,16 @@ static int nic_changed(struct notifier_block *notifier, unsigned long event,
 	case NETDEV_UP:
 	case NETDEV_DOWN:
 	case NETDEV_CHANGE:
-		schedule_work(&port->refresh);
+		vpr_task_queue(&port->refresh);
 	}
 	return NOTIFY_DONE;
 }
 
-/* The work is enabled only while the RDMA device is registered. */
+/* The task runs only while the RDMA device is registered. */
 void vpr_port_init(struct vpr_dev *dev)
 {
-	INIT_WORK(&dev->port.refresh, refresh);
-	disable_work(&dev->port.refresh);
+	spin_lock_init(&dev->port.nic_lock);
+	vpr_task_init(&dev->port.refresh, refresh);
 	dev->port.notifier.notifier_call = nic_changed;
 }
 
@@ -195,16 +199,17 @@ int vpr_port_start(struct vpr_dev *dev)
 
 	if (err)
 		return err;
-	enable_work(&dev->port.refresh);
+	vpr_task_start(&dev->port.refresh);
 
 	/* Have the GIDs in place by the time that modprobe returns. */
-	schedule_work(&dev->port.refresh);
-	flush_work(&dev->port.refresh);
+	vpr_task_queue(&dev->port.refresh);
+	flush_work(&dev->port.refresh.work);
 	return 0;
 }
 
 void vpr_port_stop(struct vpr_dev *dev)
 {
 	unregister_netdevice_notifier(&dev->port.notifier);
-	disable_work_sync(&dev->port.refresh);
+	vpr_task_stop(&dev->port.refresh);
+	set_nic(&dev->port, NULL);
 }
