@@ -43,6 +43,7 @@ const ALWAYS: &[c_long] = &[
     libc::SYS_eventfd2,
     libc::SYS_futex,
     libc::SYS_sched_yield,
+    libc::SYS_getcpu,
     libc::SYS_clock_gettime,
     libc::SYS_clock_nanosleep,
     libc::SYS_restart_syscall,

@@ -128,7 +128,9 @@ impl Worker {
     /// Seats the device that `make` builds around the function that wakes this worker for it.
     pub fn seat(&self, make: impl FnOnce(Box<dyn Fn() + Send + Sync>) -> Device) -> Arc<Seat> {
         let mut seats = self.desk.seats.lock();
-        let number = seats.len();
+        // A late wake-up or timer of the last occupant only gives the new one a spare turn.
+        let vacant = seats.iter().position(|seat| seat.strong_count() == 0);
+        let number = vacant.unwrap_or(seats.len());
         let woken = Arc::new(AtomicBool::new(false));
         let (desk, flag) = (self.desk.clone(), woken.clone());
         let seat = Arc::new(Seat {
@@ -141,7 +143,10 @@ impl Worker {
             woken,
             desk: self.desk.clone(),
         });
-        seats.push(Arc::downgrade(&seat));
+        match vacant {
+            Some(number) => seats[number] = Arc::downgrade(&seat),
+            None => seats.push(Arc::downgrade(&seat)),
+        }
         seat
     }
 }
