@@ -62,7 +62,7 @@ fn the_ends_of_a_copy_may_overlap() {
 fn check_reads_and_writes<T: FromBytes + IntoBytes + Immutable>() {
     let model = numbered(32);
     for offset in (0..40).chain([usize::MAX - 3, usize::MAX]) {
-        let mut words = vec![0u64; 4];
+        let mut words = Box::new([0u64; 4]);
         words.as_mut_bytes().copy_from_slice(&model);
         let span = Span::from(words.as_mut_bytes());
         let inside = model.get(offset..offset.saturating_add(size_of::<T>()));
@@ -92,7 +92,7 @@ fn a_value_must_lie_inside_and_a_read_be_aligned() {
 
 #[test]
 fn words_must_lie_inside_and_be_aligned() {
-    let mut words = vec![7u64, 8, 9];
+    let mut words = Box::new([7u64, 8, 9]);
     let span = Span::from(words.as_mut_bytes());
     for offset in 0..40 {
         let fits = |size: usize| offset % size == 0 && offset + size <= span.len();
