@@ -177,7 +177,7 @@ impl BackendArgs {
         arguments.into_iter().flatten().map(Into::into).collect()
     }
 
-    fn into_config(self) -> Result<BackendConfig, Mistake> {
+    pub fn into_config(self) -> Result<BackendConfig, Mistake> {
         let given = [
             ("ib-device", self.ib_device.is_some()),
             ("ib-port", self.ib_port.is_some()),

@@ -8,8 +8,11 @@ use clap::{Args, Subcommand, value_parser};
 use macaddr::MacAddr6;
 use pvrdma_ring::abi::extension::{BORROWED_VIRTIO_ID, Config, QUEUE_COUNT, VIRTIO_ID};
 use pvrdmad::config::Transport;
+use pvrdmad::control::request_status;
 use quick_xml::escape::escape as escape_xml;
 use serde_json::json;
+
+use crate::cli::ControlArgs;
 
 pub const QEMU_VHOST_USER_DEVICE: &str = "vhost-user-test-device-pci";
 pub const QEMU_VFIO_USER_DEVICE: &str = "vfio-user-pci";
@@ -53,10 +56,15 @@ pub enum Vmm {
 
 #[derive(Args)]
 pub struct DeviceArgs {
-    /// The device's socket
+    /// A device of the running daemon, which knows its socket and transport
+    #[arg(required_unless_present = "socket", conflicts_with_all = ["socket", "transport"])]
+    name: Option<String>,
+    #[command(flatten)]
+    daemon: ControlArgs,
+    /// The device's socket, in place of its name; no daemon needs to run
     #[arg(long, value_name = "PATH")]
-    socket: PathBuf,
-    /// What the daemon speaks there
+    socket: Option<PathBuf>,
+    /// What the daemon speaks at --socket
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     transport: Transport,
     /// For vfio-user: the address of the vmxnet3
@@ -106,9 +114,20 @@ pub fn run(vmm: Vmm) -> Result<()> {
 }
 
 impl DeviceArgs {
-    fn resolve(self) -> Result<Device> {
+    fn resolve(mut self) -> Result<Device> {
+        if let Some(name) = &self.name {
+            let mut devices = request_status(&self.daemon.control)?.devices.into_iter();
+            let device = devices.find(|device| *device.status.name == **name);
+            let device = device.with_context(|| {
+                format!("the daemon has no device {name:?}; `pvrdmad status` lists those it has")
+            })?;
+            self.mac = self.mac.or(device.mac.and_then(|mac| mac.parse().ok()));
+            (self.socket, self.transport) = (device.socket, device.transport);
+        }
+        let socket = self.socket;
+        let socket = socket.context("the device's socket was inherited; name it with --socket")?;
         // The VMM may run in another folder.
-        let path = path::absolute(&self.socket)?;
+        let path = path::absolute(socket)?;
         let socket = path.to_str().filter(|text| text.chars().all(is_printable));
         let socket = socket.with_context(|| {
             format!("cannot give a VMM the path {path:?}; use one of printable UTF-8 characters")

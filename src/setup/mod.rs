@@ -1,6 +1,7 @@
 //! The subcommands that help to set a host up.
 
 mod attach;
+mod doctor;
 mod selftest;
 
 use clap::Subcommand;
@@ -14,11 +15,14 @@ pub enum Command {
     /// Print the arguments or XML that give a VMM's guest a device
     #[command(subcommand)]
     AttachArgs(attach::Vmm),
+    /// Check this host's VMM, RDMA device, limits and permissions, and say what to change
+    Doctor(doctor::Arguments),
 }
 
 pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Selftest(backend) => selftest::run(&backend.to_arguments()),
         Command::AttachArgs(vmm) => attach::run(vmm),
+        Command::Doctor(arguments) => doctor::run(arguments),
     }
 }

@@ -1,0 +1,131 @@
+//! `pvrdmad attach-args`.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::process::Command;
+
+use anyhow::Result;
+use quick_xml::events::Event;
+use serde_json::Value;
+
+use crate::support::{Daemon, binary};
+use crate::{Outcome, run};
+
+const AWKWARD: &str = r#"/run/a,b 'c' "d" <&> [$e] `f`\"#;
+
+fn attach(words: &str, socket: impl AsRef<OsStr>) -> Outcome {
+    let mut command = Command::new(binary());
+    command.current_dir("/").arg("attach-args");
+    run(command.args(words.split(' ')).arg("--socket").arg(socket))
+}
+
+fn arguments(words: &str, socket: &str) -> Vec<String> {
+    let printed = attach(&format!("{words} --json"), socket);
+    serde_json::from_str(&printed.output).expect(&printed.complaint)
+}
+
+#[test]
+fn a_shell_reads_the_same_words_as_the_json_has() {
+    for words in [
+        "qemu --memory 4G",
+        "qemu --memory 4G --transport vfio-user --netdev lan",
+        "cloud-hypervisor --memory 4G",
+    ] {
+        let script = format!("printf '%s\\n' {}", attach(words, AWKWARD).output);
+        let read = run(Command::new("sh").args(["-c", &script])).output;
+        assert_eq!(Vec::from_iter(read.lines()), arguments(words, AWKWARD));
+    }
+}
+
+#[test]
+fn each_vmm_gets_a_path_in_its_own_quoting() -> Result<()> {
+    let chardev = "socket,id=pvrdmad,path=/a,,b=c".to_owned();
+    assert!(arguments("qemu --memory 1G", "/a,b=c").contains(&chardev));
+
+    let stock = arguments("qemu --memory 1G --transport vfio-user --netdev n", AWKWARD);
+    let device: Value = serde_json::from_str(&stock[stock.len() - 1])?;
+    assert_eq!(device["socket"]["path"], AWKWARD);
+
+    for (path, quoted) in [
+        ("relative", "/relative"),
+        ("/a,b", r#""/a,b""#),
+        (r#"/a"b"#, r#""/a""b""#),
+        ("/a]", r#""/a]""#),
+        ("/a ", r#""/a ""#),
+    ] {
+        let device = &arguments("cloud-hypervisor --memory 1G", path)[3];
+        assert!(device.contains(&format!(",socket={quoted},")), "{device}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_xml_holds_the_arguments_of_qemu() -> Result<()> {
+    for transport in ["vhost-user", "vfio-user"] {
+        let options = format!("--transport {transport} --slot 7");
+        let xml = attach(&format!("libvirt {options}"), AWKWARD).output;
+        let (mut reader, mut values) = (quick_xml::Reader::from_str(&xml), Vec::new());
+        loop {
+            match reader.read_event()? {
+                Event::Empty(element) => {
+                    if let Some(value) = element.try_get_attribute("value")? {
+                        values.push(value.unescape_value()?.into_owned());
+                    }
+                }
+                Event::Eof => break,
+                _ => {}
+            }
+        }
+        let qemu = arguments(&format!("qemu {options} --memory 1G --netdev n"), AWKWARD);
+        assert!(values.len() >= 2 && qemu.ends_with(&values), "{xml}");
+        assert_eq!(xml.contains("slot='0x7'"), transport == "vfio-user");
+    }
+    Ok(())
+}
+
+#[test]
+fn sizes_are_spelled_as_the_vmms_want_them() {
+    for (given, printed) in [("512m", "512M"), ("4GiB", "4G")] {
+        let words = arguments(&format!("cloud-hypervisor --memory {given}"), "/a");
+        assert_eq!(words[1], format!("size={printed},shared=on"));
+    }
+}
+
+#[test]
+fn what_cannot_work_is_refused_with_its_cause() {
+    let long = "/a".repeat(54);
+    let cases: [(&str, &[u8], &str); 9] = [
+        ("qemu --memory 4096", b"/a", "like 512M or 4G"),
+        ("qemu --memory 0G", b"/a", "like 512M or 4G"),
+        ("qemu --memory 1G,x=1G", b"/a", "like 512M or 4G"),
+        ("qemu --memory 1G --transport vfio-user", b"/a", "--netdev"),
+        (
+            "cloud-hypervisor --memory 1G --transport vfio-user",
+            b"/a",
+            "no vmxnet3",
+        ),
+        ("libvirt --slot 32", b"/a", "1..32"),
+        ("libvirt", b"/a\x1b[2J\n", "printable"),
+        ("libvirt", b"/\xff", "printable"),
+        ("libvirt", long.as_bytes(), "too long"),
+    ];
+    for (words, socket, cause) in cases {
+        let refused = attach(words, OsStr::from_bytes(socket));
+        assert!(refused.status != Some(0) && refused.output.is_empty());
+        assert!(refused.complaint.contains(cause), "{}", refused.complaint);
+        assert!(!refused.complaint.contains('\x1b'));
+    }
+}
+
+#[test]
+fn a_running_daemon_supplies_what_it_knows_of_a_device() -> Result<()> {
+    let daemon = Daemon::with_devices(&["name=a", "name=b,transport=vfio-user"], &[])?;
+    for (index, name, transport) in [(0, "a", "vhost-user"), (1, "b", "vfio-user")] {
+        let words = format!("libvirt --transport {transport}");
+        let by_name = daemon.ask(&["attach-args", "libvirt", name])?;
+        assert_eq!(by_name, attach(&words, daemon.socket(index)).output);
+    }
+    let unknown = daemon.ask(&["attach-args", "libvirt", "c"]).unwrap_err();
+    assert!(unknown.to_string().contains("no device \"c\""), "{unknown}");
+    Ok(())
+}
