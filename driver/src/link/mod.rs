@@ -17,6 +17,7 @@ use vm_memory::GuestRegionMmap;
 pub use vfio_client::VfioClient;
 pub use vfio_user::VfioUser;
 pub use vhost_user::VhostUser;
+pub use virtqueue::Virtqueue;
 
 use crate::{Error, Result};
 

@@ -55,6 +55,14 @@ pub struct VhostUser {
 impl VhostUser {
     /// Shares `memory` over `socket` and starts the virtqueues.
     pub fn new(socket: UnixStream, memory: &mut Memory) -> Result<Self> {
+        let mut link = Self::silent(socket, memory)?;
+        link.config = link.converse(|frontend, _| negotiate(frontend, memory.ram()))?;
+        link.reset(memory.ram())?;
+        Ok(link)
+    }
+
+    /// For tests that play a VMM of their own: it has said nothing on `socket`.
+    pub fn silent(socket: UnixStream, memory: &mut Memory) -> Result<Self> {
         let queues = [
             Virtqueue::new(memory, MAX_RESPONSE_SIZE)?,
             Virtqueue::new(memory, EVENT_BUFFER_SIZE)?,
@@ -70,7 +78,7 @@ impl VhostUser {
         let hang_up = EpollEvent::new(EventSet::READ_HANG_UP, HANG_UP);
         interrupts.ctl(ControlOperation::Add, socket.as_raw_fd(), hang_up)?;
 
-        let mut link = Self {
+        Ok(Self {
             frontend: Frontend::from_stream(socket.try_clone()?, QUEUE_COUNT as u64),
             socket,
             config: Config::default(),
@@ -80,10 +88,27 @@ impl VhostUser {
             commands_sent: 0,
             free_doorbells: Vec::new(),
             events: VecDeque::new(),
-        };
-        link.config = link.converse(|frontend, _| negotiate(frontend, memory.ram()))?;
-        link.reset(memory.ram())?;
-        Ok(link)
+        })
+    }
+
+    pub fn queues(&self) -> &[Virtqueue] {
+        &self.queues
+    }
+
+    /// Empties the virtqueues, which must be stopped.
+    pub fn clear_queues(&mut self, ram: &GuestRam) -> Result<()> {
+        self.events.clear();
+        self.free_doorbells = (0..virtqueue::SIZE).collect();
+        (self.queues.iter_mut()).try_for_each(|queue| queue.clear(ram))
+    }
+
+    pub fn offer_event_buffers(&mut self, ram: &GuestRam) -> Result<()> {
+        let events = &mut self.queues[EVENT_QUEUE];
+        for id in 0..virtqueue::SIZE {
+            events.describe(ram, id, EVENT_BUFFER_SIZE, VRING_DESC_F_WRITE)?;
+            events.offer(ram, id)?;
+        }
+        events.notify(ram)
     }
 
     /// The device's config space.
@@ -349,17 +374,8 @@ impl Link for VhostUser {
     fn reset(&mut self, ram: &GuestRam) -> Result<()> {
         self.pause()?;
         self.stopped_at = Some([0; QUEUE_COUNT]);
-        self.events.clear();
-        self.free_doorbells = (0..virtqueue::SIZE).collect();
-        for queue in &mut self.queues {
-            queue.clear(ram)?;
-        }
+        self.clear_queues(ram)?;
         self.resume(ram)?;
-        let events = &mut self.queues[EVENT_QUEUE];
-        for id in 0..virtqueue::SIZE {
-            events.describe(ram, id, EVENT_BUFFER_SIZE, VRING_DESC_F_WRITE)?;
-            events.offer(ram, id)?;
-        }
-        events.notify(ram)
+        self.offer_event_buffers(ram)
     }
 }

@@ -72,6 +72,13 @@ impl VringT<Memory> for Vring {
     }
 
     fn set_queue_ready(&self, ready: bool) {
+        if ready {
+            // The device keeps no buffer over a stop, so all that are not used are new. The
+            // base that cloud-hypervisor sends would skip those offered before the start.
+            let mut state = self.inner.get_mut();
+            let queue = state.get_queue_mut();
+            queue.set_next_avail(queue.next_used());
+        }
         self.inner.set_queue_ready(ready);
         self.report(ready);
     }
