@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, value_parser};
 
-use crate::lab::{self, Backend, Job, Lab, Rxe, Transport};
+use crate::lab::{self, Backend, Job, Lab, Rxe, Transport, Vmm};
 use crate::workspace;
 
 #[derive(Args)]
@@ -36,6 +36,9 @@ pub struct LabArguments {
     #[arg(long, value_name = "N", default_value_t = Lab::default().guests)]
     #[arg(value_parser = value_parser!(u8).range(1..=i64::from(lab::MAX_GUESTS)))]
     guests: u8,
+    /// What runs them
+    #[arg(long, default_value = "qemu")]
+    vmm: Vmm,
     /// How guests reach the device; a list is dealt to them in turn
     #[arg(long, value_delimiter = ',', default_value = "vhost-user")]
     transport: Vec<Transport>,
@@ -61,6 +64,7 @@ pub struct LabArguments {
 pub fn run_lab(arguments: LabArguments) -> Result<()> {
     let lab = Lab {
         guests: arguments.guests,
+        vmm: arguments.vmm,
         transports: arguments.transport,
         backend: arguments.backend,
         rxe: if arguments.rxe {

@@ -1,4 +1,4 @@
-//! Real guests under QEMU, attached to one daemon. `docs/lab.md` is the manual.
+//! Real guests under a real VMM, attached to one daemon. `docs/lab.md` is the manual.
 //!
 //! Fill in a [`Lab`] and call [`Lab::run`]:
 //!
@@ -8,16 +8,21 @@
 //! ```
 
 mod barrier;
+mod bridge;
+mod cloud_hypervisor;
 mod daemon;
 mod guest;
 mod interrupt;
 mod kit;
+mod libvirt;
+mod machine;
 pub mod nested;
 mod network;
 mod process;
 mod qemu;
 mod qmp;
 mod session;
+mod vmm;
 
 use std::fmt;
 use std::io::{self, Write};
@@ -31,6 +36,7 @@ use serde::{Deserialize, Serialize};
 use crate::kernel::Kernel;
 
 pub use interrupt::Interrupted;
+pub use vmm::Vmm;
 
 /// Guest K has the address 192.0.2.K.
 pub const MAX_GUESTS: u8 = 254;
@@ -96,6 +102,7 @@ impl Job {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lab {
     pub guests: u8,
+    pub vmm: Vmm,
     /// Dealt to the guests in turn.
     pub transports: Vec<Transport>,
     pub backend: Backend,
@@ -108,7 +115,7 @@ pub struct Lab {
     pub clean: bool,
     /// Debian packages, on top of the base tree's.
     pub packages: Vec<String>,
-    /// Each guest's RAM, as QEMU spells it.
+    /// Each guest's RAM, such as 512M or 2G.
     pub memory: String,
     pub cpus: u8,
     /// Host folders, and where the guests see each, read-only.
@@ -123,6 +130,7 @@ impl Default for Lab {
     fn default() -> Self {
         Self {
             guests: 2,
+            vmm: Vmm::Qemu,
             transports: vec![Transport::VhostUser],
             backend: Backend::Local,
             rxe: Rxe::Off,
@@ -145,10 +153,28 @@ impl Lab {
     ///
     /// Succeeds only if every guest's job does. Nothing is running when it returns.
     pub fn run(&self, job: &Job, output: &mut Output) -> Result<()> {
-        if self.backend == Backend::Verbs && !nested::host_has_rdma() {
-            return nested::run(self, job, output);
+        self.vmm.find()?;
+        self.memory_mebibytes()?;
+        let has_terminal = self.vmm == Vmm::Qemu || !matches!(job, Job::Shell);
+        ensure!(has_terminal, "only QEMU gives a shell; use --run");
+        match nested::host_lacks(self) {
+            Some(lacking) => nested::run(self, lacking, job, output),
+            None => session::run(self, job, output),
         }
-        session::run(self, job, output)
+    }
+
+    fn memory_mebibytes(&self) -> Result<u64> {
+        let size = &self.memory;
+        let number = |suffix| size.strip_suffix(suffix)?.parse::<u32>().ok();
+        let scaled = |suffix, scale| Some(u64::from(number(suffix)?) * scale);
+        let mebibytes = scaled(['M', 'm'], 1).or_else(|| scaled(['G', 'g'], 1024));
+        mebibytes.with_context(|| format!("write the memory size {size:?} like 512M or 2G"))
+    }
+
+    /// With room for only one CPU the emulator drops the guest's fences, which order its
+    /// stores against the daemon's.
+    fn possible_cpus(&self) -> u8 {
+        self.cpus.max(2)
     }
 
     /// How each guest reaches our device, if it has one.
@@ -165,7 +191,7 @@ pub type Output<'a> = dyn FnMut(Source, &str) + 'a;
 pub enum Source {
     Job(u8),
     Kernel(u8),
-    Qemu(u8),
+    Vmm(u8),
     Daemon,
     /// The guest that plays the host of a nested lab.
     Host,
@@ -176,7 +202,7 @@ impl fmt::Display for Source {
         match self {
             Self::Job(guest) => write!(f, "guest{guest}:"),
             Self::Kernel(guest) => write!(f, "guest{guest}: kernel:"),
-            Self::Qemu(guest) => write!(f, "guest{guest}: qemu:"),
+            Self::Vmm(guest) => write!(f, "guest{guest}: vmm:"),
             Self::Daemon => write!(f, "pvrdmad:"),
             Self::Host => write!(f, "host:"),
         }

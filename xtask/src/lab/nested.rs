@@ -1,21 +1,24 @@
-//! A lab inside a lab guest, for the verbs backend on a host that has no RDMA device.
+//! A lab inside a lab guest, on a host that lacks the RDMA device for the verbs backend, or
+//! the KVM for cloud-hypervisor.
 //!
-//! The outer guest has rxe, sees all that the lab needs at the paths that it has here, and runs
+//! The outer guest has both, sees all that the lab needs at the paths that it has here, and runs
 //! this program again.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
-use super::{Job, Lab, Output, Source, session};
+use super::machine::has_kvm;
+use super::{Backend, Job, Lab, Output, Source, Vmm, cloud_hypervisor, session};
 use crate::programs::Programs;
 use crate::{cache, workspace};
 
 /// Set in the outer guest.
 const INSIDE: &str = "LAB_NESTED";
-/// For the outer guest's own kernel, the daemon, the QEMUs and the files that they read.
+/// For the outer guest's own kernel, the daemon, the VMMs and the files that they read.
 const OVERHEAD_MIB: u64 = 1536;
 const OUTER_BOOT_TIME: Duration = Duration::from_secs(120);
 
@@ -23,18 +26,35 @@ pub fn is_inside() -> bool {
     env::var_os(INSIDE).is_some()
 }
 
-pub fn host_has_rdma() -> bool {
+fn host_has_rdma() -> bool {
     fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
 }
 
-pub fn run(inner: &Lab, job: &Job, output: &mut Output) -> Result<()> {
+/// What `lab` needs and this host does not have.
+pub fn host_lacks(lab: &Lab) -> Option<&'static str> {
+    if lab.backend == Backend::Verbs && !host_has_rdma() {
+        return Some("RDMA device");
+    }
+    (lab.vmm == Vmm::CloudHypervisor && !has_kvm()).then_some("usable KVM")
+}
+
+pub fn run(inner: &Lab, lacking: &str, job: &Job, output: &mut Output) -> Result<()> {
+    ensure!(
+        !is_inside(),
+        "the guest that plays the host has no {lacking}"
+    );
     let script = job.script()?;
-    let script = script.context("without an RDMA device, --backend verbs needs --run")?;
+    let script = script.with_context(|| format!("this host has no {lacking}, so use --run"))?;
     // The outer guest cannot build anything.
     let daemon = session::Ingredients::build(inner)?.daemon;
     let programs = Programs::new()?;
     programs.add(&env::current_exe()?, "xtask")?;
-    programs.add(&daemon.context("--rxe runs no backend")?, "pvrdmad")?;
+    if let Some(daemon) = daemon {
+        programs.add(&daemon, "pvrdmad")?;
+    }
+    if inner.vmm == Vmm::CloudHypervisor {
+        programs.add(&cloud_hypervisor::program()?, cloud_hypervisor::NAME)?;
+    }
 
     let job = match job {
         Job::ScriptInFirst(_) => Job::ScriptInFirst(script.clone()),
@@ -54,13 +74,13 @@ pub fn run(inner: &Lab, job: &Job, output: &mut Output) -> Result<()> {
     let caches = text(cache.parent().context("the cache is the root")?)?;
     outer.environment.push(("XDG_CACHE_HOME".into(), caches));
     outer.environment.push((INSIDE.into(), "1".into()));
-    let guests_mib = u64::from(inner.guests) * mebibytes(&inner.memory)?;
+    let guests_mib = u64::from(inner.guests) * inner.memory_mebibytes()?;
     outer.memory = format!("{}M", guests_mib + OVERHEAD_MIB);
     // With two, nested KVM under emulation has crashed the outer kernel and reset inner guests.
     outer.cpus = 1;
     outer.timeout = inner.timeout.map(|timeout| timeout + OUTER_BOOT_TIME);
 
-    eprintln!("xtask: this host has no RDMA device, so a guest with rxe plays the host");
+    eprintln!("xtask: this host has no {lacking}, so a guest plays the host");
     let job = Job::Script(workspace::path("tests/guest/nested.sh"));
     let mut complaint = None;
     let ended = outer.run(
@@ -80,6 +100,10 @@ pub fn run(inner: &Lab, job: &Job, output: &mut Output) -> Result<()> {
 /// Runs the lab that `file` describes. Each line of output is JSON; an error's has no source.
 pub fn run_inside(file: &Path) -> Result<()> {
     let (lab, job): (Lab, Job) = serde_json::from_slice(&fs::read(file)?)?;
+    if lab.vmm == Vmm::CloudHypervisor {
+        // No udev is there to offer /dev/net/tun before its module is loaded.
+        Command::new("modprobe").arg("tun").status()?;
+    }
     let say =
         |source: Option<Source>, line: &str| println!("{}", serde_json::json!([source, line]));
     if let Err(error) = lab.run(&job, &mut |source, line| say(Some(source), line)) {
@@ -91,10 +115,4 @@ pub fn run_inside(file: &Path) -> Result<()> {
 fn text(path: &Path) -> Result<String> {
     let text = path.to_str().map(String::from);
     text.with_context(|| format!("{path:?} is not UTF-8"))
-}
-
-fn mebibytes(size: &str) -> Result<u64> {
-    let scaled = |suffix, scale| Some(size.strip_suffix(suffix)?.parse::<u64>().ok()? * scale);
-    let mebibytes = scaled(['M', 'm'], 1).or_else(|| scaled(['G', 'g'], 1024));
-    mebibytes.with_context(|| format!("write the memory size {size:?} like 512M or 2G"))
 }

@@ -41,6 +41,7 @@ pub fn forward_lines(reader: impl Read, source: Source, events: &Sender<Event>) 
 pub fn tethered(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("setpriv");
     command.args(["--pdeathsig", "TERM", "--"]).arg(program);
+    command.stdout(Stdio::null());
     command
 }
 
@@ -49,9 +50,8 @@ pub struct Process(Child);
 impl Process {
     /// Starts `command` away from the terminal, so that on Ctrl-C we choose who ends first.
     pub fn spawn(mut command: Command, source: Source, events: &Sender<Event>) -> Result<Self> {
-        command.process_group(0);
-        command.stdin(Stdio::null()).stdout(Stdio::null());
-        Self::spawn_on_terminal(command, source, events)
+        command.process_group(0).stdin(Stdio::null());
+        Self::start(command, source, events)
     }
 
     pub fn spawn_on_terminal(
@@ -59,6 +59,11 @@ impl Process {
         source: Source,
         events: &Sender<Event>,
     ) -> Result<Self> {
+        command.stdout(Stdio::inherit());
+        Self::start(command, source, events)
+    }
+
+    fn start(mut command: Command, source: Source, events: &Sender<Event>) -> Result<Self> {
         let (reader, writer) = io::pipe()?;
         let child = command.stderr(writer).spawn();
         let events = events.clone();

@@ -1,7 +1,7 @@
 //! One run of the lab: starts the processes, then serves the guests until their jobs end.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -14,9 +14,10 @@ use super::barrier::{Barriers, Meeting};
 use super::daemon::Daemon;
 use super::guest::Guest;
 use super::interrupt::InterruptWatch;
+use super::machine::Machine;
 use super::process::{Event, Process, forward_lines};
-use super::qemu::Machine;
-use super::{Job, Lab, Output, Rxe, Source, kit, nested, network, qmp};
+use super::vmm::Launcher;
+use super::{Job, Lab, Output, Rxe, Source, Vmm, kit, nested};
 use crate::tree::Tree;
 use crate::{parts, workspace};
 
@@ -40,7 +41,9 @@ pub struct Ingredients {
 impl Ingredients {
     pub fn build(lab: &Lab) -> Result<Self> {
         let base = lab.kernel.tree()?;
-        let tree = base.with(&lab.packages)?;
+        let packages = lab.packages.iter().map(String::as_str);
+        let packages: Vec<_> = packages.chain(lab.vmm.packages().iter().copied()).collect();
+        let tree = base.with(&packages)?;
         let initramfs = parts::initramfs(&base)?;
         let layers = lab
             .guest_transports()
@@ -76,8 +79,7 @@ pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
     let log_folder = folder.path().join("log");
     let shares = kit::shares(lab, script.as_deref(), &log_folder);
     let lans = if lab.rxe == Rxe::Beside { 2 } else { 1 };
-    let lans = (0..lans).map(|lan| network::connect(&guests, lan));
-    let lans = lans.collect::<Result<Vec<_>>>()?;
+    let launcher = Launcher::new(lab.vmm, &tree, &guests, lans)?;
 
     let mut session = Session::new(lab, &guests, &log_folder, interrupt, output)?;
     let mut boot_and_serve = || {
@@ -89,15 +91,16 @@ pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
         }
         for (index, guest) in guests.iter().enumerate() {
             kit::assemble(&layers[index], lab, job, guest, &shares)?;
-            session.boot(&Machine {
+            let machine = Machine {
                 tree: &tree,
                 initramfs: &initramfs,
+                daemon: daemon.as_deref(),
                 lab,
                 guest,
                 shares: &shares,
-                netdevs: lans.iter().map(|lan| lan[index].as_str()).collect(),
                 terminal: matches!(job, Job::Shell) && index == 0,
-            })?;
+            };
+            session.boot(&machine, &launcher)?;
         }
         session.serve_until(|session| session.states.iter().all(|state| state.status.is_some()))
     };
@@ -113,10 +116,21 @@ pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
     Ok(())
 }
 
+/// Gives up once the lab's folder is gone.
+fn connect_when_listening(socket: &Path) -> io::Result<UnixStream> {
+    loop {
+        match UnixStream::connect(socket) {
+            Err(_) if socket.parent().is_some_and(Path::exists) => thread::sleep(TICK),
+            connected => return connected,
+        }
+    }
+}
+
 /// What the host knows of a running guest.
 #[derive(Default)]
 struct GuestState {
-    qemu: Option<Process>,
+    /// Its VMM first.
+    processes: Vec<Process>,
     port: Option<UnixStream>,
     boots: u32,
     /// The exit status of its job.
@@ -130,6 +144,7 @@ struct Caller {
 }
 
 struct Session<'a, 'o> {
+    vmm: Vmm,
     guests: &'a [Guest],
     states: Vec<GuestState>,
     daemon: Option<Daemon>,
@@ -156,6 +171,7 @@ impl<'a, 'o> Session<'a, 'o> {
         fs::create_dir(log_folder)?;
         let (sender, events) = mpsc::channel();
         Ok(Self {
+            vmm: lab.vmm,
             guests,
             states: guests.iter().map(|_| GuestState::default()).collect(),
             daemon: None,
@@ -171,16 +187,24 @@ impl<'a, 'o> Session<'a, 'o> {
         })
     }
 
-    fn boot(&mut self, machine: &Machine) -> Result<()> {
+    fn boot(&mut self, machine: &Machine, launcher: &Launcher) -> Result<()> {
         let number = machine.guest.number;
         for (purpose, source) in [
             ("console", Source::Kernel(number)),
             ("job", Source::Job(number)),
         ] {
-            let listener = UnixListener::bind(machine.guest.path(purpose))?;
+            let path = machine.guest.path(purpose);
+            // Its serial port can only listen.
+            let vmm_listens = self.vmm == Vmm::CloudHypervisor && purpose == "job";
+            let listener = (!vmm_listens)
+                .then(|| UnixListener::bind(&path))
+                .transpose()?;
             let events = self.sender.clone();
             thread::spawn(move || -> Result<()> {
-                let (stream, _) = listener.accept()?;
+                let stream = match listener {
+                    Some(listener) => listener.accept()?.0,
+                    None => connect_when_listening(&path)?,
+                };
                 if source == Source::Job(number) {
                     events.send(Event::Connected(number, stream.try_clone()?))?;
                 }
@@ -192,9 +216,11 @@ impl<'a, 'o> Session<'a, 'o> {
             true => Process::spawn_on_terminal,
             false => Process::spawn,
         };
-        let qemu = spawn(machine.command()?, Source::Qemu(number), &self.sender)?;
-        self.state(number).qemu = Some(qemu);
-        self.running += 1;
+        for command in launcher.commands(machine)? {
+            let process = spawn(command, Source::Vmm(number), &self.sender)?;
+            self.state(number).processes.push(process);
+            self.running += 1;
+        }
         Ok(())
     }
 
@@ -241,9 +267,9 @@ impl<'a, 'o> Session<'a, 'o> {
                     ensure!(!panicked, "the kernel of guest{guest} panicked");
                 }
             }
-            Event::Closed(Source::Qemu(guest)) => {
+            Event::Closed(Source::Vmm(guest)) => {
                 self.running -= 1;
-                bail!("the QEMU of guest{guest} ended before the lab did");
+                bail!("the VMM of guest{guest} ended before the lab did");
             }
             Event::Closed(Source::Daemon) => {
                 self.running -= 1;
@@ -262,7 +288,7 @@ impl<'a, 'o> Session<'a, 'o> {
         match source {
             Source::Daemon => drop(writeln!(self.daemon_log, "{line}")),
             // QEMU's remark on the way that we end it.
-            Source::Qemu(_) if line.contains("terminating on signal 15") => return,
+            Source::Vmm(_) if line.contains("terminating on signal 15") => return,
             _ => {}
         }
         (self.output)(source, line);
@@ -310,11 +336,10 @@ impl<'a, 'o> Session<'a, 'o> {
             guest.with_context(|| format!("there is no guest {number:?}"))
         };
         let daemon = || self.daemon.as_ref().context(NO_DAEMON);
-        let qmp = |number, command| qmp::execute(&guest(number)?.path("qmp"), command);
         match *words {
             ["hello"] => {}
-            ["pause", number] => qmp(number, "stop")?,
-            ["resume", number] => qmp(number, "cont")?,
+            ["pause", number] => self.vmm.set_paused(guest(number)?, true)?,
+            ["resume", number] => self.vmm.set_paused(guest(number)?, false)?,
             ["status", number] => return Ok(daemon()?.status(guest(number)?)?.to_string()),
             ["counter", name, number] => {
                 return Ok(daemon()?.counter(guest(number)?, name)?.to_string());
@@ -330,7 +355,7 @@ impl<'a, 'o> Session<'a, 'o> {
             Err(error) => format!("error {error:#}").replace('\n', " "),
         };
         if let Some(port) = &mut self.state(caller.guest).port {
-            // A QEMU that is gone is reported by its own event.
+            // A VMM that is gone is reported by its own event.
             let _ = port.write_all(format!("{} {answer}\n", caller.id).as_bytes());
         }
     }
@@ -338,12 +363,12 @@ impl<'a, 'o> Session<'a, 'o> {
     /// Ends the guests and then the daemon, and shows their last words.
     fn stop(&mut self) -> Result<()> {
         for state in &mut self.states {
-            state.qemu = None;
+            state.processes.clear();
         }
         let stopped = self.stop_daemon();
         while self.running > 0 {
             match self.events.recv_timeout(Duration::from_secs(1)) {
-                Ok(Event::Closed(Source::Qemu(_) | Source::Daemon)) => self.running -= 1,
+                Ok(Event::Closed(Source::Vmm(_) | Source::Daemon)) => self.running -= 1,
                 Ok(Event::Line(source, line)) if !line.contains(REQUEST_MARK) => {
                     self.show(source, &line);
                 }

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::mem;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use xshell::cmd;
 
 use super::{Selection, Tally};
 use crate::lab::Transport::{self, VfioUser, VhostUser};
-use crate::lab::{self, Backend, Interrupted, Job, Lab, Rxe, Source};
+use crate::lab::{self, Backend, Interrupted, Job, Lab, Rxe, Source, Vmm};
 use crate::workspace;
 
 pub const PREFIX: &str = "guest/";
@@ -17,9 +17,11 @@ pub const PREFIX: &str = "guest/";
 /// The exit status of a check that cannot run.
 const SKIPPED: &str = "77";
 
-/// One boot of two guests.
+/// One boot.
 struct Plan {
     name: &'static str,
+    vmm: Vmm,
+    guests: u8,
     transports: &'static [Transport],
     backend: Backend,
     rxe: Rxe,
@@ -36,6 +38,8 @@ const fn quick(
 ) -> Plan {
     Plan {
         name,
+        vmm: Vmm::Qemu,
+        guests: 2,
         transports,
         backend: Backend::Local,
         rxe: Rxe::Off,
@@ -106,7 +110,40 @@ const PLANS: &[Plan] = &[
         check_seconds: 900,
         ..quick("verbs", &[VhostUser], &["scale"])
     },
+    Plan {
+        slow: true,
+        vmm: Vmm::CloudHypervisor,
+        check_seconds: 600,
+        ..quick(
+            "cloud-hypervisor",
+            &[VhostUser],
+            &[
+                "pingpong/rc-polling",
+                "pingpong/rc-events",
+                "cm/rping-ipv4",
+                "lifecycle/pause",
+                "lifecycle/unload",
+            ],
+        )
+    },
+    libvirt("libvirt-vhost-user", &[VhostUser]),
+    libvirt("libvirt-vfio-user", &[VfioUser]),
 ];
+
+/// One guest, and the checks that need no other.
+const fn libvirt(name: &'static str, transports: &'static [Transport]) -> Plan {
+    let checks = &[
+        "pingpong/devinfo",
+        "pingpong/two-processes",
+        "cm/own-address",
+    ];
+    Plan {
+        slow: true,
+        vmm: Vmm::Libvirt,
+        guests: 1,
+        ..quick(name, transports, checks)
+    }
+}
 
 const SLOW_PACKAGES: &[&str] = &[
     "fio",
@@ -148,6 +185,13 @@ pub fn run_checks(
     }
     println!("\nrunning {} checks in {name} guests", checks.len());
     let mut lab = lab()?;
+    if let Err(reason) = lab.vmm.find() {
+        for check in &checks {
+            println!("test {} ... skipped: {reason}", full_name(name, check));
+        }
+        tally.skipped += checks.len();
+        return Ok(());
+    }
     lab.environment.extend([
         ("CHECKS".into(), checks.join(" ")),
         ("CHECK_SECONDS".into(), check_seconds.to_string()),
@@ -169,13 +213,19 @@ pub fn run_checks(
     Ok(())
 }
 
-/// The checks of `suites`, as `suite/name`.
+/// The checks of `suites`, as `suite/name`. An entry of that form picks one check.
 fn list_checks(suites: &[&str]) -> Result<Vec<String>> {
     let sh = workspace::shell()?;
     let mut checks = Vec::new();
-    for suite in suites {
+    for &entry in suites {
+        let suite = entry.split('/').next().unwrap_or(entry);
         let names = cmd!(sh, "sh tests/guest/check.sh {suite}").read()?;
-        checks.extend(names.lines().map(|name| format!("{suite}/{name}")));
+        let all = names.lines().map(|name| format!("{suite}/{name}"));
+        let picked: Vec<_> = all
+            .filter(|check| entry == suite || entry == check)
+            .collect();
+        ensure!(!picked.is_empty(), "there is no check {entry}");
+        checks.extend(picked);
     }
     Ok(checks)
 }
@@ -188,16 +238,18 @@ impl Plan {
     fn lab(&self, base: &Lab) -> Lab {
         let lab_seconds = if self.slow { 2400 } else { 900 };
         let mut lab = Lab {
+            vmm: self.vmm,
+            guests: self.guests,
             transports: self.transports.into(),
             backend: self.backend,
             rxe: self.rxe,
             timeout: Some(Duration::from_secs(lab_seconds)),
             ..base.clone()
         };
-        if self.backend == Backend::Verbs && !lab::nested::host_has_rdma() {
+        if lab::nested::host_lacks(&lab).is_some() {
             lab.environment.push(("NESTED".into(), "1".into()));
         }
-        if self.slow && self.backend == Backend::Local {
+        if self.slow && self.backend == Backend::Local && self.vmm == Vmm::Qemu {
             lab.packages = SLOW_PACKAGES.iter().map(|&name| name.into()).collect();
             lab.memory = "2G".into();
         }

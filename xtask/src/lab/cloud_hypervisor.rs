@@ -1,0 +1,97 @@
+//! One guest under cloud-hypervisor, which has neither 9p nor virtio serial ports: folders
+//! come by virtio-fs, the job has the serial port, and the kernel has the virtio console.
+
+use std::env;
+use std::io::{BufRead, BufReader, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::bridge::{Bridges, tap};
+use super::machine::{Folder, KERNEL_ARGUMENTS, Machine, tree_program};
+use super::nested;
+use crate::programs::Programs;
+
+pub const NAME: &str = "cloud-hypervisor";
+pub const PACKAGES: &[&str] = &["virtiofsd"];
+
+/// The variables are for `init` and `lab-init`. The console appears only with its modules.
+const OWN_KERNEL_ARGUMENTS: &str =
+    "console=hvc0 earlyprintk=ttyS0 LAB_FS=virtiofs LAB_PORT=/dev/ttyS0";
+
+pub fn program() -> Result<PathBuf> {
+    if nested::is_inside() {
+        return Ok(Programs::in_guest(NAME));
+    }
+    let path = env::var_os("PATH").unwrap_or_default();
+    let mut candidates = env::split_paths(&path).map(|folder| folder.join(NAME));
+    let found = candidates.find(|candidate| candidate.is_file());
+    found.with_context(|| format!("there is no {NAME} in PATH; install version 52 or later"))
+}
+
+/// The VMM, and then a file server for each folder. The VMM waits for them to listen.
+pub fn commands(machine: &Machine, bridges: &Bridges, lans: usize) -> Result<Vec<Command>> {
+    let Machine { lab, guest, .. } = machine;
+    let folders = machine.folders();
+    let socket = |purpose: &str| quote(&guest.path(purpose));
+    let mut vmm = bridges.command(program()?);
+    vmm.args(["--cpus", &format!("boot={}", lab.cpus)])
+        .arg("--kernel")
+        .arg(machine.tree.kernel()?)
+        .arg("--initramfs")
+        .arg(machine.initramfs)
+        .arg("--cmdline")
+        .arg(format!("{OWN_KERNEL_ARGUMENTS} {KERNEL_ARGUMENTS}"))
+        .args(["--api-socket", &format!("path={}", socket("monitor"))])
+        .args(["--serial", &format!("socket={}", socket("job"))])
+        .args(["--console", "tty"])
+        .stdout(OwnedFd::from(UnixStream::connect(guest.path("console"))?));
+    let mount =
+        |Folder { tag, .. }: &Folder| format!("tag={tag},socket={}", socket(&tag_socket(tag)));
+    vmm.arg("--fs").args(folders.iter().map(mount));
+    let nic = |lan| format!("tap={},mac={}", tap(guest, lan), guest.mac(lan));
+    vmm.arg("--net").args((0..lans).map(nic));
+    match machine.attach_arguments(&[NAME])? {
+        Some(arguments) => vmm.args(arguments),
+        None => vmm.args(["--memory", &format!("size={},shared=on", lab.memory)]),
+    };
+    let servers = folders.iter().map(|folder| file_server(machine, folder));
+    Ok([vmm].into_iter().chain(servers).collect())
+}
+
+fn tag_socket(tag: &str) -> String {
+    format!("{tag}-fs")
+}
+
+fn file_server(machine: &Machine, folder: &Folder) -> Command {
+    // The daemon's log grows, and is the only folder that changes.
+    let live = Some(folder.path.as_path()) == machine.shares.first().map(|s| s.folder.as_path());
+    let mut server = tree_program(machine.tree, "usr/libexec/virtiofsd");
+    server
+        .args(["--readonly", "--sandbox=none", "--log-level=error"])
+        .arg("--inode-file-handles=never")
+        .args(["--cache", if live { "never" } else { "always" }])
+        .arg("--socket-path")
+        .arg(machine.guest.path(&tag_socket(folder.tag)))
+        .arg("--shared-dir")
+        .arg(&folder.path);
+    server
+}
+
+/// Sends its API a request that takes no arguments, such as `vm.pause`.
+pub fn request(socket: &Path, name: &str) -> Result<()> {
+    let mut api = UnixStream::connect(socket)?;
+    api.write_all(format!("PUT /api/v1/{name} HTTP/1.1\r\n\r\n").as_bytes())?;
+    let mut status = String::new();
+    BufReader::new(api).read_line(&mut status)?;
+    let succeeded = status.starts_with("HTTP/1.1 2");
+    ensure!(succeeded, "{NAME} refused {name}: {status}");
+    Ok(())
+}
+
+fn quote(path: &Path) -> String {
+    format!("\"{}\"", path.to_string_lossy().replace('"', "\"\""))
+}
