@@ -20,7 +20,7 @@ pub const PACKAGES: &[&str] = &["virtiofsd"];
 
 /// The variables are for `init` and `lab-init`. The console appears only with its modules.
 const OWN_KERNEL_ARGUMENTS: &str =
-    "console=hvc0 earlyprintk=ttyS0 LAB_FS=virtiofs LAB_PORT=/dev/ttyS0";
+    "console=hvc0 earlyprintk=ttyS0 nowatchdog LAB_FS=virtiofs LAB_PORT=/dev/ttyS0";
 
 pub fn program() -> Result<PathBuf> {
     if nested::is_inside() {

@@ -1,5 +1,6 @@
 //! What one guest is made of, whichever VMM runs it.
 
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -54,7 +55,10 @@ impl Machine<'_> {
         let daemon = self.daemon.context("the lab has no daemon")?;
         let mut command = Command::new(daemon);
         command.arg("attach-args").args(arguments);
-        command.arg("--socket").arg(self.guest.path("device"));
+        // Each boot then shows that the VMM gets such a path as it is.
+        let socket = self.guest.path(r#"a,b 'c"<&>[d"#);
+        symlink(self.guest.path("device"), &socket)?;
+        command.arg("--socket").arg(socket);
         command.args(["--transport", transport.name()]);
         if transport == Transport::VfioUser {
             command.args(["--mac", &self.guest.mac(0)]);

@@ -36,6 +36,7 @@ use serde::{Deserialize, Serialize};
 use crate::kernel::Kernel;
 
 pub use interrupt::Interrupted;
+pub use qemu::program as qemu;
 pub use vmm::Vmm;
 
 /// Guest K has the address 192.0.2.K.

@@ -100,6 +100,11 @@ pub fn run(inner: &Lab, lacking: &str, job: &Job, output: &mut Output) -> Result
 /// Runs the lab that `file` describes. Each line of output is JSON; an error's has no source.
 pub fn run_inside(file: &Path) -> Result<()> {
     let (lab, job): (Lab, Job) = serde_json::from_slice(&fs::read(file)?)?;
+    // The first touch of each page of a guest's RAM is an exit, which emulation makes dear.
+    fs::write(
+        "/sys/kernel/mm/transparent_hugepage/shmem_enabled",
+        "always",
+    )?;
     if lab.vmm == Vmm::CloudHypervisor {
         // No udev is there to offer /dev/net/tun before its module is loaded.
         Command::new("modprobe").arg("tun").status()?;

@@ -7,11 +7,12 @@ use anyhow::Result;
 
 use super::Transport;
 use super::machine::{Folder, KERNEL_ARGUMENTS, Machine, has_kvm, tree_program};
+use crate::tree::Tree;
 
-/// `netdevs` has the `-netdev` for each LAN.
-pub fn command(machine: &Machine, netdevs: &[&str]) -> Result<Command> {
-    let root = &machine.tree.root;
-    let mut qemu = tree_program(machine.tree, "usr/bin/qemu-system-x86_64");
+/// The tree's QEMU, as yet without a machine.
+pub fn program(tree: &Tree) -> Command {
+    let root = &tree.root;
+    let mut qemu = tree_program(tree, "usr/bin/qemu-system-x86_64");
     qemu.env(
         "QEMU_MODULE_DIR",
         root.join("usr/lib/x86_64-linux-gnu/qemu"),
@@ -19,6 +20,12 @@ pub fn command(machine: &Machine, netdevs: &[&str]) -> Result<Command> {
     for firmware in ["usr/share/qemu", "usr/share/seabios"] {
         qemu.arg("-L").arg(root.join(firmware));
     }
+    qemu
+}
+
+/// `netdevs` has the `-netdev` for each LAN.
+pub fn command(machine: &Machine, netdevs: &[&str]) -> Result<Command> {
+    let mut qemu = program(machine.tree);
     add_board(machine, &mut qemu)?;
     add_folders(machine, &mut qemu);
     add_serial_ports(machine, &mut qemu);

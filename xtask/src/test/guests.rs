@@ -12,6 +12,8 @@ use crate::lab::Transport::{self, VfioUser, VhostUser};
 use crate::lab::{self, Backend, Interrupted, Job, Lab, Rxe, Source, Vmm};
 use crate::workspace;
 
+mod doctor;
+
 pub const PREFIX: &str = "guest/";
 
 /// The exit status of a check that cannot run.
@@ -155,6 +157,7 @@ const SLOW_PACKAGES: &[&str] = &[
 ];
 
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
+    doctor::run(selection, base, tally);
     for plan in PLANS.iter().filter(|plan| selection.slow || !plan.slow) {
         let lab = || Ok(plan.lab(base));
         run_checks(
