@@ -1,14 +1,17 @@
 //! One guest under cloud-hypervisor, which has neither 9p nor virtio serial ports: folders
-//! come by virtio-fs, the job has the serial port, and the kernel has the virtio console.
+//! come by virtio-fs, and the job has the virtio console.
 
-use std::env;
-use std::io::{BufRead, BufReader, Write};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
+use nix::pty::{OpenptyResult, openpty};
+use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
 
 use super::bridge::{Bridges, tap};
 use super::machine::{Folder, KERNEL_ARGUMENTS, Machine, tree_program};
@@ -18,9 +21,8 @@ use crate::programs::Programs;
 pub const NAME: &str = "cloud-hypervisor";
 pub const PACKAGES: &[&str] = &["virtiofsd"];
 
-/// The variables are for `init` and `lab-init`. The console appears only with its modules.
-const OWN_KERNEL_ARGUMENTS: &str =
-    "console=hvc0 earlyprintk=ttyS0 nowatchdog LAB_FS=virtiofs LAB_PORT=/dev/ttyS0";
+/// The variables are for `init` and `lab-init`.
+const OWN_KERNEL_ARGUMENTS: &str = "console=ttyS0 nowatchdog LAB_FS=virtiofs LAB_PORT=/dev/hvc0";
 
 pub fn program() -> Result<PathBuf> {
     if nested::is_inside() {
@@ -46,9 +48,11 @@ pub fn commands(machine: &Machine, bridges: &Bridges, lans: usize) -> Result<Vec
         .arg("--cmdline")
         .arg(format!("{OWN_KERNEL_ARGUMENTS} {KERNEL_ARGUMENTS}"))
         .args(["--api-socket", &format!("path={}", socket("monitor"))])
-        .args(["--serial", &format!("socket={}", socket("job"))])
-        .args(["--console", "tty"])
-        .stdout(OwnedFd::from(UnixStream::connect(guest.path("console"))?));
+        .args(["--serial", &format!("socket={}", socket("console"))])
+        .args(["--console", "tty"]);
+    let job = UnixStream::connect(guest.path("job"))?;
+    vmm.stdin(as_terminal(job.try_clone()?)?);
+    vmm.stdout(OwnedFd::from(job));
     let mount =
         |Folder { tag, .. }: &Folder| format!("tag={tag},socket={}", socket(&tag_socket(tag)));
     vmm.arg("--fs").args(folders.iter().map(mount));
@@ -60,6 +64,18 @@ pub fn commands(machine: &Machine, bridges: &Bridges, lans: usize) -> Result<Vec
     };
     let servers = folders.iter().map(|folder| file_server(machine, folder));
     Ok([vmm].into_iter().chain(servers).collect())
+}
+
+/// Its console takes input only from a terminal.
+fn as_terminal(mut input: UnixStream) -> Result<File> {
+    let OpenptyResult { master, slave } = openpty(None, None)?;
+    let mut modes = tcgetattr(&slave)?;
+    cfmakeraw(&mut modes);
+    tcsetattr(&slave, SetArg::TCSANOW, &modes)?;
+    // Unlike these two, their copies are not passed on to every later child.
+    let mut master = File::from(master.try_clone()?);
+    thread::spawn(move || io::copy(&mut input, &mut master));
+    Ok(slave.try_clone()?.into())
 }
 
 fn tag_socket(tag: &str) -> String {

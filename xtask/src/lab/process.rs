@@ -41,7 +41,7 @@ pub fn forward_lines(reader: impl Read, source: Source, events: &Sender<Event>) 
 pub fn tethered(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("setpriv");
     command.args(["--pdeathsig", "TERM", "--"]).arg(program);
-    command.stdout(Stdio::null());
+    command.stdin(Stdio::null()).stdout(Stdio::null());
     command
 }
 
@@ -50,7 +50,7 @@ pub struct Process(Child);
 impl Process {
     /// Starts `command` away from the terminal, so that on Ctrl-C we choose who ends first.
     pub fn spawn(mut command: Command, source: Source, events: &Sender<Event>) -> Result<Self> {
-        command.process_group(0).stdin(Stdio::null());
+        command.process_group(0);
         Self::start(command, source, events)
     }
 
@@ -59,7 +59,7 @@ impl Process {
         source: Source,
         events: &Sender<Event>,
     ) -> Result<Self> {
-        command.stdout(Stdio::inherit());
+        command.stdin(Stdio::inherit()).stdout(Stdio::inherit());
         Self::start(command, source, events)
     }
 

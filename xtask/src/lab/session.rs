@@ -195,7 +195,7 @@ impl<'a, 'o> Session<'a, 'o> {
         ] {
             let path = machine.guest.path(purpose);
             // Its serial port can only listen.
-            let vmm_listens = self.vmm == Vmm::CloudHypervisor && purpose == "job";
+            let vmm_listens = self.vmm == Vmm::CloudHypervisor && purpose == "console";
             let listener = (!vmm_listens)
                 .then(|| UnixListener::bind(&path))
                 .transpose()?;
