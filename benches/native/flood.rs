@@ -31,6 +31,8 @@ const PAUSE: Duration = Duration::from_micros(50);
 type Flood = Box<dyn FnMut(&mut Pair) -> Result<()>>;
 type StartFlood = fn(&mut Pair) -> Result<Flood>;
 
+/// Shows how much of each figure is the machine's own noise.
+const CONTROL: (&str, StartFlood) = ("no flood", |_| Ok(Box::new(|_| Ok(()))));
 const FLOODS: [(&str, StartFlood); 5] = [
     ("doorbells", doorbells),
     ("queries", queries),
@@ -40,15 +42,16 @@ const FLOODS: [(&str, StartFlood); 5] = [
 ];
 
 pub fn worst_99th_percentile(cores: Cores) -> Result<Figures> {
+    // The warm-up lasts until the daemon has touched each page of the floods.
     let samples = Samples {
-        warm_up: 20,
-        timed: 500,
+        warm_up: 500,
+        timed: 1000,
     };
     let daemon = pinned_daemon(cores, 4)?;
     let mut neighbour = Probe::new(Pair::on(&daemon, 0, 1)?, 64)?;
     let mut blocks = Blocks::new(256 << 10);
     let mut all = Vec::new();
-    for (name, start) in FLOODS {
+    for (name, start) in [CONTROL].into_iter().chain(FLOODS) {
         let figures = median_round(5, || {
             let mut flooders = Pair::on(&daemon, 2, 3)?;
             let mut flood = start(&mut flooders)?;
@@ -67,6 +70,7 @@ pub fn worst_99th_percentile(cores: Cores) -> Result<Figures> {
     }
     let worst = all
         .into_iter()
+        .skip(1)
         .max_by(|x, y| x.ratio().total_cmp(&y.ratio()));
     worst.context("there are floods")
 }

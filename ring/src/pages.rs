@@ -15,25 +15,44 @@ impl PageList {
 
     /// Copies the first `count` pages of the directory at `directory`.
     pub fn read(ram: &GuestRam, directory: u64, count: u64) -> Result<Self> {
+        Self::read_in_steps(ram, directory, count, || {})
+    }
+
+    /// Like [`Self::read`], and calls `pause` between two tables.
+    pub fn read_in_steps(
+        ram: &GuestRam,
+        directory: u64,
+        count: u64,
+        pause: impl Fn(),
+    ) -> Result<Self> {
         let mut list = Self::default();
-        list.reload(ram, directory, count)?;
+        list.append(ram, directory, count, pause)?;
         Ok(list)
     }
 
     /// Like [`Self::read`], in place. After an error the list is empty.
     pub fn reload(&mut self, ram: &GuestRam, directory: u64, count: u64) -> Result<()> {
         self.0.clear();
-        self.append(ram, directory, count)
+        self.append(ram, directory, count, || {})
             .inspect_err(|_| self.0.clear())
     }
 
-    fn append(&mut self, ram: &GuestRam, directory: u64, count: u64) -> Result<()> {
+    fn append(
+        &mut self,
+        ram: &GuestRam,
+        directory: u64,
+        count: u64,
+        pause: impl Fn(),
+    ) -> Result<()> {
         if !(1..=MAX_PAGES).contains(&count) {
             return Err(Error::PageCount(count));
         }
         let directory = page(ram, directory)?;
         self.0.reserve_exact(count as usize);
         for table_index in 0..count.div_ceil(ADDRESSES_PER_PAGE) {
+            if table_index > 0 {
+                pause();
+            }
             let table = page(ram, directory.read(table_index as usize * 8)?)?;
             let listed = ADDRESSES_PER_PAGE.min(count - table_index * ADDRESSES_PER_PAGE);
             let start = self.0.len();

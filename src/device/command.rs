@@ -76,6 +76,7 @@ impl Device {
             len: HEADER_SIZE,
         };
 
+        (self.give_way)();
         let pages = header.and_then(|_| self.read_directory(command, body));
         let mut state = self.state.lock();
         state.objects.counters.commands += 1;
@@ -105,7 +106,12 @@ impl Device {
             self.state.lock().check_room_for(count.into())?;
         }
         let ram = self.with_memory(Clone::clone).ok_or(Error::NotStarted)?;
-        Ok(PageList::read(&ram, address, count.into())?)
+        Ok(PageList::read_in_steps(
+            &ram,
+            address,
+            count.into(),
+            &self.give_way,
+        )?)
     }
 }
 

@@ -75,6 +75,7 @@ impl Device {
 
     /// A write to doorbell page `page`. The work that it announces is begun before this returns.
     pub fn ring_stock(&self, page: u32, doorbell: StockDoorbell, handle: u32, now: Instant) {
+        (self.give_way)();
         let state = &mut *self.state.lock();
         if state.objects.frozen || !state.may_ring(page, doorbell, handle) {
             return;

@@ -126,6 +126,8 @@ pub struct Device {
     kicked: AtomicBool,
     /// A bit for each of the backend's descriptors that has become readable.
     readable: AtomicU8,
+    /// A transport's thread calls it before each step of a guest's request, with no lock held.
+    give_way: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Device {
@@ -165,7 +167,13 @@ impl Device {
             mailbox,
             kicked: AtomicBool::new(false),
             readable: AtomicU8::new(0),
+            give_way: Box::new(|| {}),
         }
+    }
+
+    /// Has `give_way` called between the steps of commands and stock doorbells. It may wait.
+    pub fn set_give_way(&mut self, give_way: impl Fn() + Send + Sync + 'static) {
+        self.give_way = Box::new(give_way);
     }
 
     /// It applies to what the guest binds, creates and connects from now on.

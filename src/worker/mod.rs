@@ -1,6 +1,7 @@
 //! The threads that give devices their turns. A worker spins only while a device wants turns.
 
 pub(crate) mod time_slice;
+mod turnstile;
 
 use std::io;
 use std::os::fd::AsFd;
@@ -14,10 +15,11 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
 
+use self::turnstile::Turnstile;
 use crate::device::{Activity, Device};
 
 /// Bytes copied per turn: enough to hide the cost of a turn, and less when others are waiting.
-const BUDGET_ALONE: u64 = 1 << 20;
+const BUDGET_ALONE: u64 = 2 << 20;
 const BUDGET_SHARED: u64 = 32 << 10;
 /// How often a spinning worker looks for kicks from queues that it is not watching.
 const KICK_CHECK_INTERVAL: Duration = Duration::from_micros(40);
@@ -38,6 +40,7 @@ struct Desk {
     any_woken: AtomicBool,
     asleep: AtomicBool,
     stopping: AtomicBool,
+    turnstile: Turnstile,
 }
 
 impl Desk {
@@ -108,6 +111,7 @@ impl Worker {
             any_woken: AtomicBool::new(false),
             asleep: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
+            turnstile: Turnstile::new(),
         });
         let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, ALARM);
         desk.epoll.add(&desk.alarm, event)?;
@@ -133,12 +137,15 @@ impl Worker {
         let number = vacant.unwrap_or(seats.len());
         let woken = Arc::new(AtomicBool::new(false));
         let (desk, flag) = (self.desk.clone(), woken.clone());
+        let mut device = make(Box::new(move || {
+            if !flag.swap(true, SeqCst) {
+                desk.wake(number);
+            }
+        }));
+        let desk = self.desk.clone();
+        device.set_give_way(move || desk.turnstile.pass());
         let seat = Arc::new(Seat {
-            device: make(Box::new(move || {
-                if !flag.swap(true, SeqCst) {
-                    desk.wake(number);
-                }
-            })),
+            device,
             number,
             woken,
             desk: self.desk.clone(),
@@ -171,7 +178,7 @@ struct Rounds {
 
 impl Rounds {
     fn run(mut self) {
-        time_slice::shorten();
+        time_slice::shorten_most();
         let mut now = Instant::now();
         let mut next_kick_check = now;
         let mut empty_rounds = 0;
@@ -188,6 +195,7 @@ impl Rounds {
             }
             empty_rounds += 1;
             if self.round(now) || empty_rounds == EMPTY_ROUNDS_PER_CLOCK_READ {
+                self.desk.turnstile.open();
                 (now, empty_rounds) = (Instant::now(), 0);
             }
         }
@@ -236,6 +244,7 @@ impl Rounds {
     fn wait_for_kicks(&mut self, now: Instant) -> Instant {
         let mut timeout = EpollTimeout::ZERO;
         if self.active.is_empty() {
+            self.desk.turnstile.note_worker_asleep();
             self.desk.asleep.store(true, SeqCst);
             if !self.desk.any_woken.load(SeqCst) {
                 timeout = self.time_to_next_timer(now);
@@ -247,6 +256,7 @@ impl Rounds {
             result => result.expect("the worker's own epoll works"),
         };
         self.desk.asleep.store(false, SeqCst);
+        self.desk.turnstile.note_worker_awake();
         for event in events[..count].iter().filter(|event| event.data() != ALARM) {
             if let Some(seat) = self.desk.seat(event.data() as u32 as usize) {
                 match (event.data() >> SOURCE_SHIFT).checked_sub(1) {
