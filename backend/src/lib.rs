@@ -158,6 +158,13 @@ impl Turn {
     /// What handling one WQE counts as, besides its payload.
     pub const WQE_COST: u64 = 1024;
 
+    /// The most bytes of one message to copy now. It is rounded up, so that the end of a budget
+    /// does not cut small messages in two.
+    #[inline]
+    pub fn slice(&self) -> u64 {
+        self.budget.next_multiple_of(32 << 10)
+    }
+
     #[inline]
     pub fn spend(&mut self, cost: u64) {
         self.budget = self.budget.saturating_sub(cost);

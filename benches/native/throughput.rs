@@ -70,8 +70,8 @@ impl Stream {
     pub fn bandwidth(&mut self, pair: &mut Pair) -> Result<f64> {
         let (samples, request) = (self.samples(), self.request());
         self.refill(pair)?;
-        pump(pair, self.qp, samples.warm_up, 1, |_| request)?;
-        let time = pump(pair, self.qp, samples.timed, 1, |_| request)?;
+        pump::<1>(pair, self.qp, samples.warm_up, |_| request)?;
+        let time = pump::<1>(pair, self.qp, samples.timed, |_| request)?;
         self.verify(pair)?;
         Ok(mebibytes_per_second(
             samples.timed * self.payload.len(),
@@ -98,25 +98,24 @@ impl Stream {
 }
 
 /// Keeps the send queue full until `count` requests are done. Each is posted by itself, and the
-/// last of every `batch` is signalled.
-fn pump<'a>(
+/// last of every `BATCH` is signalled.
+fn pump<'a, const BATCH: usize>(
     Pair { sender, .. }: &mut Pair,
     qp: Qp,
     count: usize,
-    batch: usize,
     request: impl Fn(usize) -> SendWr<'a>,
 ) -> Result<Duration> {
     let (mut posted, mut done) = (0usize, 0);
     timed(|| {
         spin_until(|| {
             while posted < count && posted - done < DEPTH {
-                let signalled = (posted + 1).is_multiple_of(batch);
+                let signalled = (posted + 1).is_multiple_of(BATCH);
                 sender
                     .guest
                     .post_send(qp, request(posted).signalled(signalled))?;
                 posted += 1;
             }
-            done += batch * reap(sender, 16)?;
+            done += BATCH * reap(sender, 16)?;
             Ok(done == count)
         })
     })
@@ -137,8 +136,8 @@ pub fn message_rate(cores: Cores) -> Result<Figures> {
             let offset = 8 * n % PAGE;
             SendWr::write(Payload::Inline(&words[offset..][..8]), mr.remote(offset))
         };
-        pump(&mut pair, qp, COUNT / 8, 32, write)?;
-        let ours = pump(&mut pair, qp, COUNT, 32, write)?;
+        pump::<32>(&mut pair, qp, COUNT / 8, write)?;
+        let ours = pump::<32>(&mut pair, qp, COUNT, write)?;
         ensure!(
             pair.receiver.guest.read(&target, 0, PAGE)? == words,
             "the payload differs"

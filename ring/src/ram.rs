@@ -107,7 +107,7 @@ impl GuestRam {
     }
 
     /// Up to `len` bytes at `address`: fewer where its region ends.
-    #[inline]
+    #[inline(always)]
     pub fn span_up_to(&self, address: u64, len: u64) -> Result<Span<'_>> {
         // Most guests have a region or two, where a scan beats a search.
         let candidates = match self.regions.len() {
@@ -297,7 +297,7 @@ impl<'a> Span<'a> {
         len
     }
 
-    /// Like [`Self::copy_from`], and faster in a stream of copies of a few pages each.
+    /// Like [`Self::copy_from`], and faster in a stream of copies of a page or more.
     ///
     /// For those `memmove` uses a string instruction, which is slow to start and to end.
     #[inline(always)]
@@ -306,7 +306,7 @@ impl<'a> Span<'a> {
         {
             let len = self.len.min(source.len);
             let apart = self.start.addr().abs_diff(source.start.addr()) >= len;
-            if (1024..=65536).contains(&len) && apart && is_x86_feature_detected!("avx") {
+            if len >= 1024 && apart && is_x86_feature_detected!("avx") {
                 // SAFETY: both are valid for the length, they do not overlap, and AVX is there.
                 unsafe { copy_by_vectors(source.start, self.start, len) };
                 return len;
@@ -371,12 +371,12 @@ unsafe fn copy_by_vectors(source: *const u8, target: *mut u8, len: usize) {
     use std::arch::x86_64::{_mm256_loadu_si256, _mm256_storeu_si256};
     const STEP: usize = 128;
     let copy_block = |start: usize| {
-        for at in [0, 32, 64, 96].map(|offset| start + offset) {
-            // SAFETY: no block starts after `len - STEP`.
-            unsafe {
-                let vector = _mm256_loadu_si256(source.add(at).cast());
-                _mm256_storeu_si256(target.add(at).cast(), vector);
-            }
+        let places = [0, 32, 64, 96].map(|offset| start + offset);
+        // SAFETY: no block starts after `len - STEP`.
+        let vectors = places.map(|at| unsafe { _mm256_loadu_si256(source.add(at).cast()) });
+        for (at, vector) in places.into_iter().zip(vectors) {
+            // SAFETY: as for the loads.
+            unsafe { _mm256_storeu_si256(target.add(at).cast(), vector) };
             // Keeps the stores in ascending order, and the loop from becoming a call of memcpy.
             std::sync::atomic::compiler_fence(Ordering::SeqCst);
         }

@@ -4,20 +4,17 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use pvrdma_ring::Span;
 use pvrdma_ring::abi::{
-    Access, AtomicOperands, EventType, Opcode, QpState, QpType, RdmaOperands, Sge, Status,
+    Access, AtomicOperands, EventType, Opcode, QpType, RdmaOperands, Sge, Status,
 };
 
 use super::copy::{Buffer, Fault, copy};
 use super::ends::Ends;
 use super::requester::{Requester, Step};
-use super::responder;
 use super::routes::Routes;
+use super::{express, responder};
 use crate::objects::Stall;
 use crate::work::{Checked, RecvWork};
 use crate::{Limits, Objects, Progress, Turn};
-
-/// Slices come in these, so that the end of a budget does not cut small messages in two.
-const SLICE_UNIT: u64 = 32 << 10;
 
 pub(super) fn send(
     requester: &mut Requester,
@@ -30,6 +27,9 @@ pub(super) fn send(
     let progress = Ends::with(objects, routes.route(), |ends| {
         let responder = find_responder(ends, routes, requester.qp);
         loop {
+            if let (Ok(responder), Some((local, remote))) = (responder, ends.apart()) {
+                express::send(requester, local, remote, responder, turn);
+            }
             if let Some(progress) = requester.load(ends.local, turn) {
                 return progress;
             }
@@ -125,9 +125,8 @@ impl Exchange<'_, '_> {
             _ => self.with_receive(),
         }?;
         if let Step::Complete = step {
-            let counters = &mut self.ends.remote_mut().counters;
-            counters.messages_received += 1;
-            counters.bytes_received += self.requester.work.bytes();
+            let bytes = self.requester.work.bytes();
+            self.ends.remote_mut().counters.count_received(bytes);
         }
         Ok(step)
     }
@@ -139,7 +138,8 @@ impl Exchange<'_, '_> {
         if self.requester.responder != qp.incarnation {
             (self.requester.responder, self.requester.done) = (qp.incarnation, 0);
         }
-        if qp.state() == QpState::RTR && !std::mem::replace(&mut qp.established, true) {
+        if qp.awaits_first_message() {
+            qp.established = true;
             remote.raise(EventType::COMMUNICATION_ESTABLISHED, self.responder);
         }
     }
@@ -182,7 +182,7 @@ impl Exchange<'_, '_> {
     #[inline]
     fn slice(&self) -> (u64, bool) {
         let left = self.requester.work.bytes() - self.requester.done;
-        let allowance = self.turn.budget.next_multiple_of(SLICE_UNIT);
+        let allowance = self.turn.slice();
         (left.min(allowance), left <= allowance)
     }
 
@@ -276,7 +276,7 @@ impl Exchange<'_, '_> {
         if let Ok(Step::Complete) = step {
             let work = &self.requester.work;
             let number = self.ends.local.qps[qp].number;
-            let cqe = responder::completion(self.receive, &work.header, number, work.bytes());
+            let cqe = responder::completion(self.receive.wr_id, &work.header, number, work.bytes());
             self.ends
                 .remote_mut()
                 .complete_receive(self.responder, cqe, work.is_solicited());

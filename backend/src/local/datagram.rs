@@ -159,14 +159,13 @@ fn deliver(
     let remote = ends.remote_mut();
     match copied {
         Ok(()) => {
-            let mut cqe = responder::completion(receive, &work.header, src_qp, total);
+            let mut cqe = responder::completion(receive.wr_id, &work.header, src_qp, total);
             cqe.wc_flags |= CqeFlags::GRH;
             // The connection manager would take it for the service level of its answer.
             if !is_manager {
                 cqe.sl = packet_type(&header);
             }
-            remote.counters.messages_received += 1;
-            remote.counters.bytes_received += work.bytes();
+            remote.counters.count_received(work.bytes());
             remote.complete_receive(qp, cqe, work.is_solicited());
             Ok(Delivery::Delivered)
         }

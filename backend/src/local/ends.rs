@@ -40,6 +40,12 @@ impl Ends<'_> {
         self.reachable
     }
 
+    /// The local and the remote end, unless they are one device.
+    #[inline]
+    pub fn apart(&mut self) -> Option<(&mut Objects, &mut Objects)> {
+        Some((self.local, self.other.as_deref_mut()?))
+    }
+
     #[inline]
     pub fn remote(&self) -> &Objects {
         self.other.as_deref().unwrap_or(self.local)

@@ -8,6 +8,7 @@ mod connected;
 mod copy;
 mod datagram;
 mod ends;
+mod express;
 mod header;
 mod pace;
 mod requester;

@@ -17,6 +17,14 @@ const GROUP: u32 = 8;
 /// About what a guest needs to post two groups.
 const REST: Duration = Duration::from_nanos(600);
 
+/// Has the next request fetched while the `bytes` of this one are copied.
+#[inline]
+pub(super) fn look_ahead(queue: &Consumer<SendHeader>, ram: &GuestRam, bytes: u32) {
+    if u64::from(bytes) > SMALL_BYTES {
+        queue.prefetch(ram, 1, 128);
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Pace {
     streak: u32,

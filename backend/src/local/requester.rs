@@ -4,7 +4,7 @@
 
 use std::time::Instant;
 
-use pvrdma_ring::abi::{Access, QpState, QpType, SendHeader, Status};
+use pvrdma_ring::abi::{Access, QpState, SendHeader, Status};
 
 use super::copy::{Buffer, Cursor};
 use super::pace::Pace;
@@ -102,24 +102,40 @@ impl Requester {
             Err(status) => status,
         };
         (self.loaded, self.done, self.retries) = (false, 0, Retries::default());
-        turn.spend(Turn::WQE_COST);
-        qp.send.take();
+        let (header, bytes) = (&self.work.header, self.work.bytes());
         if status == Status::SUCCESS {
-            let bytes = self.work.bytes();
-            self.pace.note_message(bytes);
-            objects.counters.messages_sent += 1;
-            objects.counters.bytes_sent += bytes;
-            objects.complete_send_in_batch(self.qp, &self.work.header, status, bytes as u32);
+            Self::succeed(self.qp, &mut self.pace, objects, header, bytes, turn);
             return None;
         }
-        // A datagram QP can still receive after a bad send.
-        if qp.kind == QpType::RC {
-            objects.fail_qp(self.qp, None);
-        } else if qp.state() != QpState::ERR {
-            qp.attributes.qp_state = QpState::SQE;
-        }
-        objects.complete_send(self.qp, &self.work.header, status, 0);
+        turn.spend(Turn::WQE_COST);
+        qp.send.take();
+        objects.fail_send_queue(self.qp);
+        objects.complete_send(self.qp, header, status, 0);
         Some(Progress::Busy)
+    }
+
+    /// Completes the oldest send of `qp`, whose bytes are all across.
+    #[inline(always)]
+    pub fn succeed(
+        qp: u32,
+        pace: &mut Pace,
+        objects: &mut Objects,
+        header: &SendHeader,
+        bytes: u64,
+        turn: &mut Turn,
+    ) {
+        turn.spend(Turn::WQE_COST);
+        objects.qps[qp].send.take();
+        pace.note_message(bytes);
+        objects.counters.messages_sent += 1;
+        objects.counters.bytes_sent += bytes;
+        objects.complete_send_in_batch(qp, header, Status::SUCCESS, bytes as u32);
+    }
+
+    /// Whether the oldest send has been copied out of its ring.
+    #[inline]
+    pub fn is_under_way(&self) -> bool {
+        self.loaded
     }
 
     #[inline]

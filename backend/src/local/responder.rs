@@ -88,9 +88,9 @@ pub(super) fn fail_receive(
     }
 }
 
-/// The completion of `receive` for a message of `bytes` from QP number `src_qp`.
+/// The completion of the receive `wr_id` for a message of `bytes` from QP number `src_qp`.
 #[inline]
-pub(super) fn completion(receive: &RecvWork, send: &SendHeader, src_qp: u32, bytes: u64) -> Cqe {
+pub(super) fn completion(wr_id: u64, send: &SendHeader, src_qp: u32, bytes: u64) -> Cqe {
     let (opcode, wc_flags) = match send.opcode {
         Opcode::WRITE_WITH_IMM => (CqeOpcode::RECV_WRITE_WITH_IMM, CqeFlags::IMMEDIATE),
         Opcode::SEND_WITH_IMM => (CqeOpcode::RECV, CqeFlags::IMMEDIATE),
@@ -98,7 +98,7 @@ pub(super) fn completion(receive: &RecvWork, send: &SendHeader, src_qp: u32, byt
         _ => (CqeOpcode::RECV, CqeFlags::empty()),
     };
     Cqe {
-        wr_id: receive.wr_id,
+        wr_id,
         opcode,
         byte_len: bytes as u32,
         immediate: if wc_flags.is_empty() {

@@ -50,6 +50,10 @@ impl Objects {
         {
             self.break_qp(handle, error);
         }
+        // The guest has had these lines, and one by one each would stall its store.
+        for ahead in 1..self.batch.cqes.len() as u32 {
+            (self.cqs[cq].ring).prefetch(&self.ram, ahead, size_of::<Cqe>());
+        }
         for index in 0..self.batch.cqes.len() {
             let (wr_id, opcode, status, byte_len) = self.batch.cqes[index];
             let cqe = Cqe {

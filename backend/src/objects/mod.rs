@@ -62,6 +62,14 @@ pub struct Counters {
     pub watchdog_warnings: u64,
 }
 
+impl Counters {
+    #[inline]
+    pub(crate) fn count_received(&mut self, bytes: u64) {
+        self.messages_received += 1;
+        self.bytes_received += bytes;
+    }
+}
+
 pub struct Objects {
     pub name: Arc<str>,
     pub ram: GuestRam,

@@ -54,6 +54,11 @@ impl HeldReceive {
     }
 
     #[inline]
+    pub fn is_held(&self) -> bool {
+        self.is_held
+    }
+
+    #[inline]
     pub fn take(&mut self) -> Option<&RecvWork> {
         let was_held = std::mem::take(&mut self.is_held);
         self.work.as_deref().filter(|_| was_held)
@@ -115,6 +120,12 @@ impl Qp {
         )
     }
 
+    /// Whether a message would earn it the "communication established" event.
+    #[inline]
+    pub fn awaits_first_message(&self) -> bool {
+        self.state() == QpState::RTR && !self.established
+    }
+
     /// Whether a send with these flags completes even when it succeeds.
     #[inline]
     pub fn signals(&self, flags: SendFlags) -> bool {
@@ -150,6 +161,17 @@ impl Objects {
             self.raise(event, handle);
         }
         self.mailbox.post(handle);
+    }
+
+    /// A send has failed. A datagram QP can still receive after that.
+    #[cold]
+    pub fn fail_send_queue(&mut self, handle: u32) {
+        let qp = &mut self.qps[handle];
+        if qp.kind == QpType::RC {
+            self.fail_qp(handle, None);
+        } else if qp.state() != QpState::ERR {
+            qp.attributes.qp_state = QpState::SQE;
+        }
     }
 
     /// Fails a QP whose ring cannot be read or written.

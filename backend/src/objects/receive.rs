@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use pvrdma_ring::abi::extension::word;
-use pvrdma_ring::abi::{EventType, RecvHeader};
+use pvrdma_ring::abi::{EventType, RecvHeader, Sge};
 use pvrdma_ring::handshake::WakeRequest;
 use pvrdma_ring::{Consumer, GuestRam, Layout, Result, Ring};
 
@@ -157,6 +157,21 @@ impl Objects {
             self.check_srq_limit(srq)?;
         }
         Ok(Some(checked))
+    }
+
+    /// The id and the only SGE of a QP's next receive, if taking it means no more than that.
+    #[inline(always)]
+    pub(crate) fn peek_plain_receive(&mut self, handle: u32) -> Option<(u64, Sge)> {
+        let qp = &self.qps[handle];
+        let has_limit = matches!(qp.receives, Receives::Shared(srq) if self.srqs[srq].limit != 0);
+        if has_limit || qp.held_receive.is_held() {
+            return None;
+        }
+        let (queue, ram) = self.recv_queue(handle);
+        let slot = queue.ring.peek(ram).ok()??;
+        let header: RecvHeader = slot.read(0).ok()?;
+        let sge = slot.read(size_of::<RecvHeader>()).ok()?;
+        (header.num_sge == 1 && queue.max_sge > 0).then_some((header.wr_id, sge))
     }
 
     fn check_srq_limit(&mut self, handle: u32) -> Result<()> {

@@ -272,11 +272,9 @@ pub(super) fn settle(objects: &mut Objects, handle: u32, header: &SendHeader, st
     let qp = &mut objects.qps[handle];
     qp.send.take();
     qp.stall = None;
-    match (status, qp.kind) {
-        (Status::SUCCESS, _) => objects.counters.dropped_datagrams += 1,
-        (_, QpType::RC) => objects.fail_qp(handle, None),
-        // A datagram QP can still receive after a bad send.
-        _ => qp.attributes.qp_state = QpState::SQE,
+    match status {
+        Status::SUCCESS => objects.counters.dropped_datagrams += 1,
+        _ => objects.fail_send_queue(handle),
     }
     objects.complete_send(handle, header, status, 0);
 }
