@@ -8,13 +8,17 @@ use crate::inspection::Pace;
 const REST: u32 = 9;
 /// A slice that took longer than this was preempted, which is no reason to rest or to sample less.
 const LONGEST_SLICE: Duration = Duration::from_micros(250);
+/// On a crowded host a rest can last far longer than was asked. This much of the excess counts
+/// towards the next ones, or thousands of them would take minutes.
+const MOST_CREDIT: Duration = Duration::from_millis(20);
 const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 /// Samples are this many times as far apart as one takes.
-const SPACING: u32 = 4000;
+const SPACING: u32 = 2000;
 
 #[derive(Default)]
 pub struct Gentle {
     spent: Duration,
+    credit: Duration,
 }
 
 impl Gentle {
@@ -31,8 +35,12 @@ impl Pace for Gentle {
     fn slice_ended(&mut self, began: Instant, is_last: bool) {
         let took = began.elapsed().min(LONGEST_SLICE);
         self.spent += took;
-        if !is_last {
-            std::thread::sleep(took * REST);
+        let (owed, start) = (took * REST, Instant::now());
+        if !is_last && owed > self.credit {
+            std::thread::sleep(owed - self.credit);
         }
+        self.credit = (self.credit + start.elapsed())
+            .saturating_sub(owed)
+            .min(MOST_CREDIT);
     }
 }

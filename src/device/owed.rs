@@ -8,7 +8,7 @@ use std::fmt;
 use pvrdma_backend::Objects;
 use pvrdma_backend::objects::{Qp, Receives, Stall};
 use pvrdma_ring::abi::QpState;
-use pvrdma_ring::{GuestRam, Result};
+use pvrdma_ring::{Consumer, Entry, GuestRam, Layout, Result};
 
 /// The most ring entries to read for one count, whatever the guest has posted.
 const READ_BUDGET: usize = 1 << 16;
@@ -44,6 +44,18 @@ pub(super) struct Owed {
     pub is_lower_bound: bool,
     pub cause: Option<Cause>,
     counted_srqs: BTreeSet<u32>,
+}
+
+/// How many entries are posted and not finished. Most rings hold few, and bisecting one would
+/// fault in pages that the daemon has never needed.
+pub(super) fn posted<T: Entry>(ring: &Consumer<T>, ram: &GuestRam) -> Result<usize> {
+    const FEW: u32 = 8;
+    if ring.ring().layout() == Layout::Fast
+        && let Some(waiting) = (0..FEW).find(|&ahead| !ring.is_published(ram, ahead))
+    {
+        return Ok((ring.in_flight() + waiting) as usize);
+    }
+    Ok(ring.outstanding(ram)?.len())
 }
 
 /// Whether a QP has work that its state keeps it from doing.
@@ -106,19 +118,18 @@ impl Owed {
         }
         let (mut receives, mut sends) = (0, 0);
         if let (Receives::Own(queue), true) = (&qp.receives, qp.recv_cq == cq) {
-            receives = queue.ring.outstanding(ram)?.len();
+            receives = posted(&queue.ring, ram)?;
             self.cqes += receives as u64;
         }
         if qp.send_cq == cq {
-            let posted = qp.send.outstanding(ram)?;
-            sends = posted.len();
-            if qp.signal_all || matches!(state, QpState::SQE | QpState::ERR) {
+            sends = posted(&qp.send, ram)?;
+            if sends == 0 || qp.signal_all || matches!(state, QpState::SQE | QpState::ERR) {
                 self.cqes += sends as u64;
             } else {
                 let counted = sends.min(*reads);
                 self.is_lower_bound |= counted < sends;
                 *reads -= counted;
-                for send in posted.take(counted) {
+                for send in qp.send.outstanding(ram)?.take(counted) {
                     self.cqes += u64::from(qp.signals(send?.send_flags));
                 }
             }

@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 
-use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, Table, presets};
+use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, Table, Width, presets};
 use pvrdmad::device::DeviceState;
 
 const USUAL_WIDTH: u16 = 80;
@@ -10,7 +10,7 @@ const USUAL_WIDTH: u16 = 80;
 /// A column, by its heading.
 #[derive(Clone, Copy)]
 pub enum Column {
-    /// It is wrapped if the table would be too wide.
+    /// It is wrapped if the table would be too wide, down to the width of its heading.
     Text(&'static str),
     Word(&'static str),
     Number(&'static str),
@@ -35,9 +35,12 @@ pub fn table<const N: usize>(
         .add_rows(rows);
     for (index, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, if index + 1 < N { 2 } else { 0 }));
-        if !matches!(columns[index], Column::Text(_)) {
-            column.set_constraint(ColumnConstraint::ContentWidth);
-        }
+        column.set_constraint(match columns[index] {
+            Column::Text(name) => {
+                ColumnConstraint::LowerBoundary(Width::Fixed(name.trim().len() as u16 + 2))
+            }
+            _ => ColumnConstraint::ContentWidth,
+        });
         if matches!(columns[index], Column::Number(_)) {
             column.set_cell_alignment(CellAlignment::Right);
         }

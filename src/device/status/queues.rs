@@ -8,7 +8,7 @@ use pvrdma_backend::objects::{Qp, Receives};
 use pvrdma_ring::abi::{QpState, QpType};
 
 use super::walk::READS_PER_SLICE;
-use crate::device::owed::{Cause, Owed, READS_PER_QP, is_unready};
+use crate::device::owed::{Cause, Owed, READS_PER_QP, is_unready, posted};
 use crate::device::{Device, State};
 use crate::inspection::{Ages, CqStatus, Pace, PeerQp, QpStatus, Queues};
 
@@ -84,10 +84,10 @@ fn seconds(age: Option<Duration>) -> Option<f64> {
 fn outstanding(objects: &Objects, qp: &Qp) -> pvrdma_ring::Result<(usize, usize)> {
     let receives = match &qp.receives {
         _ if qp.state() == QpState::RESET => return Ok((0, 0)),
-        Receives::Own(queue) => queue.ring.outstanding(&objects.ram)?.len(),
+        Receives::Own(queue) => posted(&queue.ring, &objects.ram)?,
         Receives::Shared(_) => 0,
     };
-    Ok((qp.send.outstanding(&objects.ram)?.len(), receives))
+    Ok((posted(&qp.send, &objects.ram)?, receives))
 }
 
 fn describe_qp(
