@@ -92,6 +92,9 @@ static int open_context(struct pv_context *context, int fd)
 	int err;
 
 	err = ibv_cmd_get_context(&context->verbs, &command, sizeof(command),
+#if IBVERBS_PABI_VERSION >= 57
+				  NULL /* no descriptors */,
+#endif
 				  &response.core, sizeof(response));
 	if (err)
 		return err;
