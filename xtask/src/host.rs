@@ -16,6 +16,9 @@ pub const LAB: &[&str] = &["bubblewrap", "debian-archive-keyring", "mmdebstrap"]
 /// The peer that the native benchmarks measure beside us.
 pub const BENCH: &[&str] = &["ucx-utils"];
 
+/// What builds the host's Debian package.
+pub const PACKAGING: &[&str] = &["build-essential", "debhelper"];
+
 pub const LINT: &[&str] = &["shellcheck"];
 
 /// What lets mmdebstrap work without root.

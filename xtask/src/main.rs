@@ -6,6 +6,7 @@ mod host;
 mod kernel;
 mod lab;
 mod lab_commands;
+mod package;
 mod parts;
 mod programs;
 mod test;
@@ -46,6 +47,13 @@ enum Command {
         #[command(flatten)]
         daemon: DaemonArgument,
     },
+    /// Build the Debian packages, for a host and for a guest
+    Package {
+        #[command(flatten)]
+        arguments: package::Arguments,
+        #[command(flatten)]
+        daemon: DaemonArgument,
+    },
 }
 
 fn main() -> ExitCode {
@@ -56,6 +64,9 @@ fn main() -> ExitCode {
         Command::Demo(daemon) => run_demo(daemon.lab()),
         Command::Test { selection, daemon } => test::run(&selection, &daemon.lab()),
         Command::Bench { selection, daemon } => bench::run(&selection, &daemon.lab()),
+        Command::Package { arguments, daemon } => {
+            package::run(arguments, daemon.lab().daemon.as_deref())
+        }
     };
     let Err(error) = result else {
         return ExitCode::SUCCESS;

@@ -41,7 +41,8 @@ impl Tree {
         Ok(Self { root })
     }
 
-    /// This tree with more packages. The two share the files of `/usr`.
+    /// This tree with more packages, each a name or the absolute path of a `.deb`. The two share
+    /// the files of `/usr`.
     pub fn with(&self, packages: &[impl AsRef<str>]) -> Result<Self> {
         let packages: BTreeSet<_> = packages.iter().map(AsRef::as_ref).collect();
         let packages = Vec::from_iter(packages);
@@ -50,7 +51,8 @@ impl Tree {
             return Ok(Self { root });
         }
         for package in &packages {
-            ensure!(is_package_name(package), "{package:?} is no package name");
+            let is_valid = is_package_name(package) || is_package_file(package);
+            ensure!(is_valid, "{package:?} is no package name");
         }
         self.install(&packages, None)
     }
@@ -67,7 +69,11 @@ impl Tree {
 
     fn install(&self, packages: &[&str], release: Option<&str>) -> Result<Self> {
         let list = packages.join(" ");
-        let entry = self.derive("tree-with").input(&list);
+        let files = || packages.iter().filter(|package| is_package_file(package));
+        let mut entry = self.derive("tree-with").input(&list);
+        for file in files() {
+            entry = entry.input(fs::read(file).with_context(|| format!("cannot read {file:?}"))?);
+        }
         let root = entry.get(&format!("a tree with {list}"), |build| {
             // dpkg replaces files in /usr by renaming; elsewhere they are edited in place.
             for top in fs::read_dir(&self.root)? {
@@ -84,6 +90,9 @@ impl Tree {
                 let mut command = enter("--bind", &build.out);
                 for file in ["/etc/hosts", "/etc/resolv.conf"] {
                     command.args(["--ro-bind-try", file, file]);
+                }
+                for file in files() {
+                    command.args(["--ro-bind", file, file]);
                 }
                 // Packages give files away to system users, which one mapped user cannot.
                 command
@@ -157,6 +166,10 @@ fn enter(bind: &str, root: &Path) -> Command {
         .args(["--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"])
         .args(["--chdir", "/"]);
     command
+}
+
+fn is_package_file(name: &str) -> bool {
+    name.starts_with('/') && name.ends_with(".deb")
 }
 
 /// Keeps apt from taking a name for an option or a pattern.

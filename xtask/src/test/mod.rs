@@ -2,6 +2,7 @@
 
 mod guests;
 mod hosts;
+mod installed;
 mod kernels;
 mod native;
 
@@ -51,6 +52,7 @@ pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
     hosts::run(selection, lab, &mut tally)?;
     if selection.slow {
         kernels::run(selection, lab, &mut tally)?;
+        installed::run(selection, lab, &mut tally)?;
     }
 
     let (passed, failed, skipped) = (tally.passed, tally.failed.len(), tally.skipped);

@@ -1,0 +1,3 @@
+#!/bin/sh
+# One ping-pong between two guests.
+exec sh /share/check.sh pingpong rc-polling
