@@ -67,14 +67,14 @@ impl Holdings {
     }
 
     /// Those of a daemon that has finished starting, and has no VMM.
-    pub fn at_rest(daemon: &Daemon, devices: usize) -> Result<Self> {
-        let thread_name = format!("device{}\n", devices - 1);
-        wait_for("the daemon's last thread", || {
-            let mut threads = fs::read_dir(daemon.proc_path("task"))?.flatten();
-            let name = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("comm"));
-            Ok(threads
-                .any(|thread| name(thread).is_ok_and(|name| name == thread_name))
-                .then_some(()))
+    pub fn at_rest(daemon: &Daemon) -> Result<Self> {
+        // The control thread starts last. Asking it would leave a connection open for a moment.
+        wait_for("all of the daemon's threads to sleep", || {
+            let threads = fs::read_dir(daemon.proc_path("task"))?.flatten();
+            let stat = |thread: fs::DirEntry| fs::read_to_string(thread.path().join("stat"));
+            let stats: Vec<_> = threads.flat_map(stat).collect();
+            let has_started = stats.iter().any(|stat| stat.contains("(control)"));
+            Ok((has_started && stats.iter().all(|stat| stat.contains(") S "))).then_some(()))
         })?;
         Ok(Self::of(daemon)?)
     }

@@ -51,7 +51,7 @@ fn exchange(
 fn thousands_of_qps_each_carry_traffic_with_no_more_threads_or_descriptors() -> Result<()> {
     let count = scaled(30_000, 3000);
     let daemon = host::daemon(2, 2)?;
-    let at_rest = Holdings::at_rest(&daemon, 2)?;
+    let at_rest = Holdings::at_rest(&daemon)?;
     let (mut a, mut b) = (daemon.node(0)?, daemon.node(1)?);
     let mut connections = vec![a.pair_with(&mut b, |config| config.depth(1))?];
     exchange(&mut a, &mut b, &connections, 0)?;
@@ -82,7 +82,7 @@ fn thousands_of_qps_each_carry_traffic_with_no_more_threads_or_descriptors() -> 
 fn sixty_four_guests_talk_all_to_all_while_others_join_and_leave() -> Result<()> {
     const RESIDENTS: usize = 64;
     let daemon = host::daemon(RESIDENTS + 2, 3)?;
-    let at_rest = Holdings::at_rest(&daemon, RESIDENTS + 2)?;
+    let at_rest = Holdings::at_rest(&daemon)?;
     let finished = AtomicBool::new(false);
     let come_and_go = || -> Result<u64> {
         let mut visits = 0;

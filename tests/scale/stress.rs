@@ -364,7 +364,7 @@ fn setting(name: &str, default: u64) -> Result<u64> {
 fn work_races_teardown() -> Result<()> {
     let (seed, seconds) = (setting("STRESS_SEED", 1)?, setting("STRESS_SECONDS", 5)?);
     let daemon = host::daemon(GUESTS, 3)?;
-    let at_rest = Holdings::at_rest(&daemon, GUESTS)?;
+    let at_rest = Holdings::at_rest(&daemon)?;
     let (offers, until) = (
         Mutex::default(),
         Instant::now() + Duration::from_secs(seconds),

@@ -31,7 +31,7 @@ impl Barrage {
     fn start(timeout: u8) -> Result<Self> {
         let (size, writes) = scaled((8 << 20, 2048), (256 << 10, 256));
         let daemon = host::daemon(4, 2)?;
-        let at_rest = Holdings::at_rest(&daemon, 4)?;
+        let at_rest = Holdings::at_rest(&daemon)?;
         let (mut writer, mut victim) = (daemon.node(0)?, daemon.node(1)?);
         let create = |node: &mut Node| {
             node.guest

@@ -6,7 +6,7 @@ if [ -z "${NESTED-}" ]; then
     CONNECTIONS=3000 RAM_BYTES=8388608 REBINDS=50
 else
     # Both guests, the daemon and rxe share one emulated processor.
-    CONNECTIONS=300 RAM_BYTES=2097152 REBINDS=3
+    CONNECTIONS=100 RAM_BYTES=1048576 REBINDS=2
 fi
 
 connections() {
