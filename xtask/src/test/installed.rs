@@ -115,17 +115,24 @@ fn from_deb(package: &Path) -> Result<()> {
     works_on_its_own(&root.join("usr/bin/pvrdmad"))
 }
 
-/// The last commit. It shares our target directory, where its dependencies may be built already.
+/// The last commit.
 fn from_git() -> Result<()> {
     host::install(host::RUST_BUILD)?;
-    let (sh, root) = (Shell::new()?, TempDir::new()?);
-    let (checkout, target, root) = (workspace::path(""), workspace::target_dir()?, root.path());
-    sh.change_dir(&checkout);
+    let (sh, root) = (workspace::shell()?, TempDir::new()?);
+    let (checkout, root) = (workspace::path(""), root.path());
+    // Only dependencies are kept from run to run: cargo would take our crates for up to date,
+    // whichever commit or checkout they were built from.
+    let target = workspace::target_dir()?.join("from-git");
     cmd!(
         sh,
-        "cargo install --locked --git file://{checkout} --root {root} --target-dir {target} pvrdmad"
+        "cargo clean --release --workspace --target-dir {target}"
     )
     .run()?;
+    let install = cmd!(
+        sh,
+        "cargo install --locked --git file://{checkout} --root {root} pvrdmad"
+    );
+    install.arg("--target-dir").arg(target).run()?;
     works_on_its_own(&root.join("bin/pvrdmad"))
 }
 
