@@ -63,18 +63,8 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
 
     for (name, test) in ON_THE_HOST {
         let name = format!("{PREFIX}installed/{name}");
-        if !selection.includes(&name) {
-            continue;
-        }
-        match test(&host_package) {
-            Ok(()) => {
-                println!("test {name} ... ok");
-                tally.passed += 1;
-            }
-            Err(error) => {
-                println!("test {name} ... FAILED ({error:#})");
-                tally.failed.push(name);
-            }
+        if selection.includes(&name) {
+            tally.record(name, test(&host_package));
         }
     }
     Ok(())

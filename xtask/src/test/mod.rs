@@ -43,6 +43,22 @@ struct Tally {
     skipped: usize,
 }
 
+impl Tally {
+    /// Prints and counts the verdict of a test that ran on the host.
+    fn record(&mut self, name: String, outcome: Result<()>) {
+        match outcome {
+            Ok(()) => {
+                println!("test {name} ... ok");
+                self.passed += 1;
+            }
+            Err(error) => {
+                println!("test {name} ... FAILED ({error:#})");
+                self.failed.push(name);
+            }
+        }
+    }
+}
+
 pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
     let mut tally = Tally::default();
     if !selection.is_guests_only() {
