@@ -28,7 +28,8 @@ pub fn run(bytes: &[u8]) -> Result<()> {
     let input = &mut Input(bytes);
     let ram = GuestRam::new(GuestMemoryMmap::from_ranges(&REGIONS)?);
     for _ in 0..input.below(16) {
-        let _ = ram.write(page(input) + 8 * input.below(4) as u64, &page(input));
+        let entry = page(input).wrapping_add(8 * input.below(4) as u64);
+        let _ = ram.write(entry, &page(input));
     }
     let mut count = input.pick(&[2, 3, 4, 513]);
     input.spoil(&mut count);
