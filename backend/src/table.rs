@@ -104,6 +104,11 @@ impl<T> Table<T> {
             .filter_map(|slot| slot.value.as_deref_mut())
     }
 
+    /// No handle from this one on has ever been used.
+    pub fn end(&self) -> u32 {
+        self.slots.len() as u32
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }

@@ -27,9 +27,7 @@ impl Device {
                 return None;
             }
             let (table, now, mut reads) = (table(&state.objects), pace.now(), 0);
-            // The bound of its iterator is the number of handles that were ever used.
-            let used = table.iter().size_hint().1.filter(|_| !table.is_empty());
-            let end = used.unwrap_or(0) as u32;
+            let end = if table.is_empty() { 0 } else { table.end() };
             while handle < end && reads < READS_PER_SLICE {
                 reads += match table.get(handle) {
                     Some(_) => visit(&state, handle, now),
