@@ -348,6 +348,15 @@ impl<'a> Span<'a> {
         let _ = offset;
     }
 
+    /// Starts moving as many of the first lines to this core as can travel at once.
+    #[inline]
+    pub fn prefetch_start(&self) {
+        const BYTES: usize = 768;
+        if self.len >= BYTES {
+            (0..BYTES / 64).for_each(|line| self.prefetch(64 * line));
+        }
+    }
+
     /// Starts moving the cache line at `offset` to this core.
     #[inline]
     pub fn prefetch(&self, offset: usize) {

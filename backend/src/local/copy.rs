@@ -96,20 +96,29 @@ pub(super) fn copy(
 ) -> Result<(), Fault> {
     let mut left = bytes;
     let (mut from, mut to) = (Span::EMPTY, Span::EMPTY);
+    // Copying stays a piece behind, so that its first lines arrive while the next is looked up.
+    let (mut found_from, mut found_to) = (Span::EMPTY, Span::EMPTY);
     while left > 0 {
+        found_from.prefetch_start();
+        found_to.prefetch_start();
         if from.is_empty() {
             from = source.next_span(left).ok_or(Fault::Source)?;
         }
         if to.is_empty() {
             to = target.next_span(left).ok_or(Fault::Target)?;
         }
-        let copied = if ends_message && from.len().min(to.len()) as u64 == left {
-            to.copy_last_byte_last(from)
-        } else {
-            to.copy_piece(from)
-        };
-        (from, to) = (from.after(copied), to.after(copied));
-        left -= copied as u64;
+        if !found_to.is_empty() {
+            found_to.copy_piece(found_from);
+        }
+        (found_from, found_to) = (from, to);
+        let length = from.len().min(to.len());
+        (from, to) = (from.after(length), to.after(length));
+        left -= length as u64;
+    }
+    if ends_message {
+        found_to.copy_last_byte_last(found_from);
+    } else {
+        found_to.copy_piece(found_from);
     }
     Ok(())
 }
