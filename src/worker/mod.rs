@@ -23,6 +23,9 @@ const BUDGET_ALONE: u64 = 2 << 20;
 const BUDGET_SHARED: u64 = 32 << 10;
 /// How often a spinning worker looks for kicks from queues that it is not watching.
 const KICK_CHECK_INTERVAL: Duration = Duration::from_micros(40);
+/// The same, for a while after a kick: more are likely, and some guest is being kept waiting.
+const KICK_CHECK_INTERVAL_AFTER_KICK: Duration = Duration::from_micros(4);
+const AFTER_KICK: Duration = Duration::from_micros(200);
 /// Reading the clock takes longer than a look at an empty queue.
 const EMPTY_ROUNDS_PER_CLOCK_READ: u32 = 16;
 /// The epoll token of the worker's own eventfd. All others hold a seat's number.
@@ -119,6 +122,7 @@ impl Worker {
             desk: desk.clone(),
             active: Vec::new(),
             timers: Vec::new(),
+            last_kick: Instant::now(),
         };
         let thread = std::thread::Builder::new()
             .name(name)
@@ -174,6 +178,7 @@ struct Rounds {
     active: Vec<Arc<Seat>>,
     /// When sleeping seats want their next turn. At most one entry per seat.
     timers: Vec<(Instant, usize)>,
+    last_kick: Instant,
 }
 
 impl Rounds {
@@ -191,7 +196,11 @@ impl Rounds {
             }
             if self.active.is_empty() || now >= next_kick_check {
                 now = self.wait_for_kicks(now);
-                next_kick_check = now + KICK_CHECK_INTERVAL;
+                next_kick_check = now
+                    + match now < self.last_kick + AFTER_KICK {
+                        true => KICK_CHECK_INTERVAL_AFTER_KICK,
+                        false => KICK_CHECK_INTERVAL,
+                    };
             }
             empty_rounds += 1;
             if self.round(now) || empty_rounds == EMPTY_ROUNDS_PER_CLOCK_READ {
@@ -267,6 +276,9 @@ impl Rounds {
             }
         }
         let now = Instant::now();
+        if count > 0 {
+            self.last_kick = now;
+        }
         while let Some(index) = self.timers.iter().position(|&(due, _)| due <= now) {
             if let Some(seat) = self.desk.seat(self.timers.swap_remove(index).1) {
                 self.activate(seat);
