@@ -105,7 +105,7 @@ pub struct ServeArgs {
     /// Give up system calls, files and capabilities that serving does not need
     #[arg(long, value_enum, ignore_case = true, default_value = "on")]
     sandbox: Switch,
-    /// Threads that move data; devices are dealt to them in turn
+    /// Threads that move data; a device goes to the one that has the fewest
     #[arg(long, value_name = "N", default_value = "1")]
     workers: NonZeroUsize,
     /// Warn after this many consecutive empty polls of a CQ; 0 is off
