@@ -13,18 +13,8 @@ use crate::workspace;
 
 pub fn run(selection: &Selection, lab: &Lab, tally: &mut Tally) {
     let name = full_name("host", "doctor/qemu");
-    if !selection.includes(&name) {
-        return;
-    }
-    match finds_both_devices(lab) {
-        Ok(()) => {
-            println!("test {name} ... ok");
-            tally.passed += 1;
-        }
-        Err(error) => {
-            println!("test {name} ... FAILED ({error:#})");
-            tally.failed.push(name);
-        }
+    if selection.includes(&name) {
+        tally.record(name, finds_both_devices(lab));
     }
 }
 
