@@ -54,9 +54,10 @@ pub fn idle_cpu(cores: Cores) -> Result<Figures> {
     pair.add_idle_connections(3000)?;
     settle(&daemon)?;
     let clock = clock_getcpuclockid(daemon.process.pid())?;
-    median_round(3, || {
+    // One long round, since a median would hide the daemon's rare looks at the queues' ages.
+    median_round(1, || {
         let (start, before) = (Instant::now(), clock.now()?);
-        std::thread::sleep(Duration::from_secs(1));
+        std::thread::sleep(Duration::from_secs(30));
         let used = Duration::from(clock.now()? - before);
         Ok([used.div_duration_f64(start.elapsed()), 1.0])
     })
