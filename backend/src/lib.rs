@@ -22,7 +22,7 @@ use pvrdma_ring::abi::{Gid, Mtu, PortState, QpAttrMask, QpAttributes, VERSION_MI
 pub use address_set::AddressSet;
 pub use mailbox::Mailbox;
 pub use objects::Objects;
-pub use shared::Shared;
+pub use shared::{Claimed, Shared};
 pub use table::Table;
 
 /// Why a command was refused.

@@ -14,6 +14,7 @@ mod sweep;
 mod testbed;
 mod throughput;
 mod ucx;
+mod watching;
 
 use std::path::PathBuf;
 
@@ -40,6 +41,8 @@ const BENCHMARKS: &[Benchmark] = &[
     ("latency_after_idle", "us", "an eventfd wake-up, one way", latency::after_idle),
     ("latency_3000_idle_qps", "us", "the same with one QP", latency::among_idle_qps),
     ("latency_beside_flood", "us", "memcpy of 256 KiB", flood::worst_99th_percentile),
+    ("latency_while_watched", "us", "the same, not watched", watching::latency),
+    ("rate_while_watched", "M/s", "the same, not watched", watching::rate),
     ("message_rate_8b", "M/s", "a bare ring of 128-byte entries", throughput::message_rate),
     ("wakeups_per_message", "count", "messages", throughput::wakeups),
     ("bandwidth_64k", "MiB/s", "memcpy over the same buffers", throughput::at_64k),

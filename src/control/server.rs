@@ -1,6 +1,6 @@
 //! The daemon's side of the control socket. It answers one client at a time.
 
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::{Request, Status};
 use crate::config::Setting;
+use crate::inspection::GentleWriter;
 use crate::socket::Stopper;
 
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
@@ -69,7 +70,9 @@ fn answer(client: &UnixStream, service: &mut impl Service) -> io::Result<()> {
     }
 }
 
-fn reply<T: Serialize>(mut client: &UnixStream, answer: Result<T>) -> io::Result<()> {
+fn reply<T: Serialize>(client: &UnixStream, answer: Result<T>) -> io::Result<()> {
     let answer = answer.map_err(|error| format!("{error:#}"));
-    client.write_all(&serde_json::to_vec(&answer)?)
+    let mut writer = BufWriter::new(GentleWriter::new(client));
+    serde_json::to_writer(&mut writer, &answer)?;
+    writer.flush()
 }

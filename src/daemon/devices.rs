@@ -9,11 +9,10 @@ use parking_lot::Mutex;
 
 use super::backend::Backend;
 use super::job::Job;
-use super::pace::Gentle;
 use crate::config::{Config, DeviceConfig, Setting, SocketSource};
 use crate::control::{ServedDevice, Service, Status};
 use crate::device::{Device, DeviceState};
-use crate::inspection::{Ages, Queues};
+use crate::inspection::{Ages, Gentle, Queues};
 use crate::socket::{Endpoint, SocketFile, SocketFolder};
 use crate::transport;
 use crate::worker::{Seat, Worker};

@@ -3,7 +3,6 @@
 mod backend;
 mod devices;
 mod job;
-mod pace;
 
 use std::sync::Arc;
 

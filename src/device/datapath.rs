@@ -38,7 +38,7 @@ pub enum StockDoorbell {
 }
 
 impl Device {
-    /// One turn, in which about `budget` bytes may be copied. It never waits for a lock.
+    /// One turn, in which about `budget` bytes may be copied. It leaves a locked device alone.
     #[inline]
     pub fn run(&self, now: Instant, budget: u64) -> Activity {
         let Some(mut state) = self.state.lock_if_free() else {

@@ -1,8 +1,9 @@
-//! How much of the time the daemon gives to looking at queues.
+//! How much of the time the daemon gives to looking at queues, and to saying what it saw.
 
+use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
-use crate::inspection::Pace;
+use super::Pace;
 
 /// After each slice, the device is left alone for this many times as long.
 const REST: u32 = 9;
@@ -42,5 +43,35 @@ impl Pace for Gentle {
         self.credit = (self.credit + start.elapsed())
             .saturating_sub(owed)
             .min(MOST_CREDIT);
+    }
+}
+
+/// Takes what is done between two writes for a slice. A worker may be waiting for the core.
+pub struct GentleWriter<W> {
+    inner: W,
+    pace: Gentle,
+    began: Instant,
+}
+
+impl<W> GentleWriter<W> {
+    pub fn new(inner: W) -> Self {
+        Self {
+            inner,
+            pace: Gentle::default(),
+            began: Instant::now(),
+        }
+    }
+}
+
+impl<W: Write> Write for GentleWriter<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.inner.write(bytes)?;
+        self.pace.slice_ended(self.began, false);
+        self.began = Instant::now();
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.inner.flush()
     }
 }
