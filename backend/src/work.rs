@@ -72,10 +72,7 @@ impl SendWork {
         const BODY: usize = size_of::<SendHeader>();
         self.header = slot.read(0).map_err(|_| Status::LOCAL_QP_OPERATION)?;
         let SendHeader {
-            opcode,
-            num_sge,
-            send_flags,
-            ..
+            opcode, num_sge, ..
         } = self.header;
         if !is_allowed(opcode, qp) {
             return Err(Status::LOCAL_QP_OPERATION);
@@ -83,10 +80,7 @@ impl SendWork {
         if qp.kind != QpType::RC {
             self.keep_within_reach(qp);
         }
-        // The stock provider passes the inline flag on, with ordinary SGEs behind it.
-        let inline = send_flags.contains(SendFlags::INLINE)
-            && qp.send.ring().layout() == Layout::Fast
-            && carries_payload(opcode);
+        let inline = is_inline(&self.header, qp);
         self.inline_bytes = inline.then_some(num_sge);
         if inline && num_sge as usize > slot.len() - BODY {
             return Err(Status::LOCAL_LENGTH);
@@ -116,6 +110,15 @@ impl SendWork {
     pub fn is_solicited(&self) -> bool {
         self.header.send_flags.contains(SendFlags::SOLICITED)
     }
+}
+
+/// Whether the payload follows the header in the slot, with its length in `num_sge`.
+#[inline]
+pub(crate) fn is_inline(header: &SendHeader, qp: &Qp) -> bool {
+    // The stock provider passes the flag on, with ordinary SGEs behind it.
+    header.send_flags.contains(SendFlags::INLINE)
+        && qp.send.ring().layout() == Layout::Fast
+        && carries_payload(header.opcode)
 }
 
 #[inline]

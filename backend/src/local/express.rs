@@ -3,12 +3,13 @@
 //! These are writes and sends that lie in one piece at both ends, and that succeed. Any other
 //! request is left as it was found, and [`super::connected`] reads it afresh.
 
+use pvrdma_ring::Span;
 use pvrdma_ring::abi::{Access, Opcode, QpState, RdmaOperands, SendFlags, SendHeader, Sge};
-use pvrdma_ring::{Layout, Span};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::requester::Requester;
 use super::{pace, responder};
+use crate::work::is_inline;
 use crate::{Objects, Turn};
 
 /// Of a header, these requests use no more than this, which lies in its first cache line.
@@ -47,13 +48,16 @@ fn send_one(
     header.as_mut_bytes()[..start.len()].copy_from_slice(&start);
 
     let (qp, peer) = (&local.qps[requester.qp], &remote.qps[responder]);
+    let is_write = match header.opcode {
+        Opcode::WRITE if (peer.attributes.qp_access_flags).contains(Access::REMOTE_WRITE) => true,
+        Opcode::SEND | Opcode::SEND_WITH_IMM => false,
+        _ => return None,
+    };
     if !peer.can_receive() || peer.awaits_first_message() {
         return None;
     }
     let body = size_of::<SendHeader>();
-    let source = if header.send_flags.contains(SendFlags::INLINE)
-        && qp.send.ring().layout() == Layout::Fast
-    {
+    let source = if is_inline(&header, qp) {
         slot.part(body, header.num_sge as usize).ok()?
     } else if header.num_sge == 1 && qp.attributes.sizes.max_send_sge > 0 {
         let sge: Sge = slot.read(body).ok()?;
@@ -67,27 +71,22 @@ fn send_one(
     };
     let bytes = source.len() as u32;
 
-    match header.opcode {
-        Opcode::WRITE if (peer.attributes.qp_access_flags).contains(Access::REMOTE_WRITE) => {
-            let operands: RdmaOperands = header.operands.get();
-            let sge = Sge {
-                addr: operands.remote_addr,
-                length: bytes,
-                lkey: operands.rkey,
-            };
-            one_piece(remote, peer.pd, &sge, Access::REMOTE_WRITE, bytes)?
-                .copy_last_byte_last(source);
-        }
-        Opcode::SEND | Opcode::SEND_WITH_IMM => {
-            let (wr_id, sge) = remote.peek_plain_receive(responder)?;
-            let pd = remote.recv_pd(responder);
-            one_piece(remote, pd, &sge, Access::LOCAL_WRITE, bytes)?.copy_last_byte_last(source);
-            remote.recv_queue(responder).0.ring.take();
-            let cqe = responder::completion(wr_id, &header, qp.number, bytes.into());
-            let solicited = header.send_flags.contains(SendFlags::SOLICITED);
-            remote.complete_receive(responder, cqe, solicited);
-        }
-        _ => return None,
+    if is_write {
+        let operands: RdmaOperands = header.operands.get();
+        let sge = Sge {
+            addr: operands.remote_addr,
+            length: bytes,
+            lkey: operands.rkey,
+        };
+        one_piece(remote, peer.pd, &sge, Access::REMOTE_WRITE, bytes)?.copy_last_byte_last(source);
+    } else {
+        let (wr_id, sge) = remote.peek_plain_receive(responder)?;
+        let pd = remote.recv_pd(responder);
+        one_piece(remote, pd, &sge, Access::LOCAL_WRITE, bytes)?.copy_last_byte_last(source);
+        remote.recv_queue(responder).0.ring.take();
+        let cqe = responder::completion(wr_id, &header, qp.number, bytes.into());
+        let solicited = header.send_flags.contains(SendFlags::SOLICITED);
+        remote.complete_receive(responder, cqe, solicited);
     }
     remote.counters.count_received(bytes.into());
     turn.spend(bytes.into());
