@@ -11,6 +11,8 @@ use parking_lot::Mutex;
 
 const LINES_PER_WINDOW: u32 = 10;
 const WINDOW: Duration = Duration::from_secs(5);
+/// A call site that has been silent for so long is forgotten, since its device may be gone.
+const MEMORY: Duration = Duration::from_secs(3600);
 
 /// Admits a few lines per window, and counts the rest.
 #[derive(Debug, Default)]
@@ -37,9 +39,22 @@ impl Throttle {
 
 type CallSite = (Option<&'static str>, Option<u32>, String);
 
+#[derive(Default)]
+struct Throttles(HashMap<CallSite, Throttle>);
+
+impl Throttles {
+    fn admit(&mut self, site: CallSite, now: Instant) -> Option<u64> {
+        if !self.0.contains_key(&site) && self.0.len() == self.0.capacity() {
+            (self.0)
+                .retain(|_, throttle| throttle.window_end.is_some_and(|end| now < end + MEMORY));
+        }
+        self.0.entry(site).or_default().admit(now)
+    }
+}
+
 struct ThrottledLogger {
     output: env_logger::Logger,
-    throttles: Mutex<HashMap<CallSite, Throttle>>,
+    throttles: Mutex<Throttles>,
 }
 
 impl Log for ThrottledLogger {
@@ -52,12 +67,7 @@ impl Log for ThrottledLogger {
             return;
         }
         let site = (record.file_static(), record.line(), record.target().into());
-        let admitted = self
-            .throttles
-            .lock()
-            .entry(site)
-            .or_default()
-            .admit(Instant::now());
+        let admitted = self.throttles.lock().admit(site, Instant::now());
         match admitted {
             None => {}
             Some(0) => self.output.log(record),
@@ -104,5 +114,18 @@ mod tests {
         assert_eq!((0..1000).filter_map(|_| throttle.admit(start)).count(), 10);
         assert_eq!(throttle.admit(start + WINDOW), Some(990));
         assert_eq!(throttle.admit(start + WINDOW), Some(0));
+    }
+
+    #[test]
+    fn devices_that_come_and_go_leave_nothing_behind() {
+        let (mut throttles, mut now) = (Throttles::default(), Instant::now());
+        let site = |device: &str| (None, None, device.to_owned());
+        for job in 0..1000 {
+            now += MEMORY / 2;
+            let lines = (0..20).filter_map(|_| throttles.admit(site("lasting"), now));
+            assert_eq!(lines.sum::<u64>(), if job == 0 { 0 } else { 10 });
+            assert_eq!(throttles.admit(site(&format!("job{job}")), now), Some(0));
+        }
+        assert!(throttles.0.len() < 20);
     }
 }

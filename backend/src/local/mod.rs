@@ -42,6 +42,8 @@ pub struct LocalFabric {
 impl Fabric for LocalFabric {
     fn attach(&self, attachment: Attachment) -> Box<dyn Backend> {
         let mut networks = self.networks.lock();
+        // Those whose devices have all been removed.
+        networks.retain(|_, network| Arc::strong_count(network) > 1);
         let network = networks.entry(attachment.network.clone()).or_default();
         Box::new(Local {
             routes: Routes::new(network.clone(), attachment.name, attachment.device),
