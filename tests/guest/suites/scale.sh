@@ -37,30 +37,49 @@ ask_until_migrated() {
 
 listeners_are() { [ "$(rdma resource show cm_id | busybox grep -c 'state LISTEN')" = "$1" ]; }
 
+# Usage: receive_vm NUMBER. It asks nothing until told that all is sent: in a nested guest, the
+# programs that polling starts take most of the processor.
+receive_vm() {
+    { read -r _ <"/tmp/sent$1" && ask_until_migrated "$1"; } |
+        small_vm "$1" -incoming "rdma:192.0.2.2:500$1" >"/tmp/monitor$1" 2>&1
+}
+
+# Usage: send_vm NUMBER. The monitor reads on only once the migration has ended.
+send_vm() {
+    printf '%s\n' "migrate rdma:192.0.2.2:500$1" 'info migrate' quit |
+        small_vm "$1" >"/tmp/monitor$1" 2>&1
+}
+
 # QEMU's own RDMA migration waits on separate send and receive CQs through one channel.
 migrations() {
+    sent_before=$(lab-counter bytes_sent 1)
     for vm in $MIGRATIONS; do
-        : >"/tmp/monitor$vm"
         if is_client; then
-            ask_until_migrated "$vm" |
-                small_vm "$vm" -incoming "rdma:192.0.2.2:500$vm" >"/tmp/monitor$vm" 2>&1 &
+            busybox mkfifo "/tmp/sent$vm"
+            receive_vm "$vm" &
         else
             pattern "$vm" >"/tmp/ram$vm"
         fi
     done
     on_client await listeners_are 4
     lab-barrier
+    echo 'the receivers listen'
     for vm in $MIGRATIONS; do
-        if is_server; then
-            { echo "migrate -d rdma:192.0.2.2:500$vm" && ask_until_migrated "$vm"; } |
-                small_vm "$vm" >"/tmp/monitor$vm" 2>&1 &
-        fi
+        if is_server; then send_vm "$vm" & fi
+    done
+    on_server wait
+    lab-barrier
+    echo 'the senders have ended'
+    for vm in $MIGRATIONS; do
+        if is_client; then echo >"/tmp/sent$vm"; fi
     done
     wait
     for vm in $MIGRATIONS; do
         prints '[Ss]tatus:\s+completed' busybox tail -n 40 "/tmp/monitor$vm"
         pattern "$vm" | busybox cmp - "/tmp/ram$vm"
     done
+    # Not the receiver's count: on the verbs backend it misses RDMA writes.
+    counter_reaches bytes_sent $((sent_before + 4 * RAM_BYTES)) 1 || fail 'the device sent too little'
     lab-barrier
 }
 
@@ -79,5 +98,5 @@ rebinding() {
 }
 
 check connections moves $((400 * CONNECTIONS)) connections
-check migrations moves $((4 * RAM_BYTES)) migrations
+check migrations migrations
 check rebinding rebinding
