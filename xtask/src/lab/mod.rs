@@ -12,6 +12,7 @@ mod bridge;
 mod cloud_hypervisor;
 mod daemon;
 mod guest;
+mod ingredients;
 mod interrupt;
 mod kit;
 mod libvirt;

@@ -11,8 +11,9 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::ingredients::Ingredients;
 use super::machine::has_kvm;
-use super::{Backend, Job, Lab, Output, Source, Vmm, cloud_hypervisor, session};
+use super::{Backend, Job, Lab, Output, Source, Vmm, cloud_hypervisor};
 use crate::programs::Programs;
 use crate::{cache, workspace};
 
@@ -46,7 +47,7 @@ pub fn run(inner: &Lab, lacking: &str, job: &Job, output: &mut Output) -> Result
     let script = job.script()?;
     let script = script.with_context(|| format!("this host has no {lacking}, so use --run"))?;
     // The outer guest cannot build anything.
-    let daemon = session::Ingredients::build(inner)?.daemon;
+    let daemon = Ingredients::build(inner)?.daemon;
     let programs = Programs::new()?;
     programs.add(&env::current_exe()?, "xtask")?;
     if let Some(daemon) = daemon {

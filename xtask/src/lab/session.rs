@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -13,13 +13,12 @@ use anyhow::{Context, Result, bail, ensure};
 use super::barrier::{Barriers, Meeting};
 use super::daemon::Daemon;
 use super::guest::Guest;
+use super::ingredients::Ingredients;
 use super::interrupt::InterruptWatch;
 use super::machine::Machine;
 use super::process::{Event, Process, forward_lines};
 use super::vmm::Launcher;
 use super::{Job, Lab, Output, Rxe, Source, Vmm, kit, nested};
-use crate::tree::Tree;
-use crate::{parts, workspace};
 
 /// Starts a request among a guest's output: `@@lab@@ CALLER VERB ARGUMENTS`.
 const REQUEST_MARK: &str = "@@lab@@ ";
@@ -29,39 +28,6 @@ const TICK: Duration = Duration::from_millis(100);
 const BOOT_TIME_PER_GUEST: Duration = Duration::from_secs(120);
 
 const NO_DAEMON: &str = "no daemon is running";
-
-/// All that a lab needs to have built.
-pub struct Ingredients {
-    tree: Tree,
-    initramfs: PathBuf,
-    layers: Vec<Vec<PathBuf>>,
-    pub daemon: Option<PathBuf>,
-}
-
-impl Ingredients {
-    pub fn build(lab: &Lab) -> Result<Self> {
-        let base = lab.kernel.tree()?;
-        let packages = lab.packages.iter().map(String::as_str);
-        let packages: Vec<_> = packages.chain(lab.vmm.packages().iter().copied()).collect();
-        let tree = base.with(&packages)?;
-        let initramfs = parts::initramfs(&base)?;
-        let layers = lab
-            .guest_transports()
-            .map(|transport| kit::layers(&base, transport.filter(|_| !lab.clean)));
-        let layers = layers.collect::<Result<Vec<_>>>()?;
-        let daemon = match (&lab.daemon, lab.rxe) {
-            (_, Rxe::Instead) => None,
-            (Some(program), _) => Some(program.clone()),
-            (None, _) => Some(workspace::release_daemon()?),
-        };
-        Ok(Self {
-            tree,
-            initramfs,
-            layers,
-            daemon,
-        })
-    }
-}
 
 pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
     // Built first: until the run folder exists, Ctrl-C leaves nothing to clean up.

@@ -6,13 +6,13 @@ use std::os::unix::fs::PermissionsExt;
 use anyhow::{Result, ensure};
 use xshell::cmd;
 
-use super::{Selection, Tally, full_name};
+use super::{PREFIX, Selection, Tally};
 use crate::lab::{self, Lab};
 use crate::tree::Tree;
 use crate::workspace;
 
 pub fn run(selection: &Selection, lab: &Lab, tally: &mut Tally) {
-    let name = full_name("host", "doctor/qemu");
+    let name = format!("{PREFIX}host/doctor/qemu");
     if selection.includes(&name) {
         tally.record(name, finds_both_devices(lab));
     }

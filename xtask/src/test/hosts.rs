@@ -7,8 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use xshell::cmd;
 
-use super::guests::PREFIX;
-use super::{Selection, Tally};
+use super::{PREFIX, Selection, Tally};
 use crate::lab::{self, Interrupted, Job, Lab, Source};
 use crate::programs::Programs;
 use crate::workspace;

@@ -9,8 +9,7 @@ use anyhow::{Result, ensure};
 use tempfile::TempDir;
 use xshell::{Shell, cmd};
 
-use super::guests::{self, PREFIX};
-use super::{Selection, Tally};
+use super::{PREFIX, Selection, Tally, checks};
 use crate::lab::{Lab, Rxe};
 use crate::tree::Tree;
 use crate::{host, package, workspace};
@@ -40,7 +39,7 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
         ..base.clone()
     };
     let mut run_suite = |suite, lab: &dyn Fn() -> Result<Lab>| {
-        guests::run_checks("installed", &[suite], CHECK_SECONDS, lab, selection, tally)
+        checks::run("installed", &[suite], CHECK_SECONDS, lab, selection, tally)
     };
     // Installed before the boot, as into a disk image, so that DKMS's compiler is not emulated.
     run_suite("guest-package", &|| {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{Selection, Tally, guests};
+use super::{Selection, Tally, checks};
 use crate::kernel::Kernel;
 use crate::lab::Lab;
 
@@ -29,7 +29,7 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
                 ..base.clone()
             })
         };
-        guests::run_checks(name, SUITES, 180, lab, selection, tally)?;
+        checks::run(name, SUITES, 180, lab, selection, tally)?;
     }
     Ok(())
 }

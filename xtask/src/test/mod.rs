@@ -1,5 +1,7 @@
 //! `cargo xtask test`: cargo's tests, then the checks in real guests.
 
+mod checks;
+mod doctor;
 mod guests;
 mod hosts;
 mod installed;
@@ -10,6 +12,9 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use crate::lab::Lab;
+
+/// Starts the name of every test that cargo does not run.
+const PREFIX: &str = "guest/";
 
 #[derive(Args)]
 pub struct Selection {
@@ -31,7 +36,7 @@ impl Selection {
 
     fn is_guests_only(&self) -> bool {
         let mut filters = self.filters.iter();
-        !self.filters.is_empty() && filters.all(|filter| filter.starts_with(guests::PREFIX))
+        !self.filters.is_empty() && filters.all(|filter| filter.starts_with(PREFIX))
     }
 }
 
@@ -64,6 +69,7 @@ pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
     if !selection.is_guests_only() {
         native::run(&selection.filters, &mut tally)?;
     }
+    doctor::run(selection, lab, &mut tally);
     guests::run(selection, lab, &mut tally)?;
     hosts::run(selection, lab, &mut tally)?;
     if selection.slow {
