@@ -17,6 +17,7 @@ use pvrdma_driver::{
     DaemonProcess, Error, Guest, Node, Payload, Placement, QpConfig, RecvWr, SendWr, TIMEOUT,
     numbered_gid, wait_for,
 };
+use support::holdings::Holdings;
 use support::{Daemon, MESSAGE_SIZE, Objects, RAM_SIZE, binary, send_between};
 use tempfile::TempDir;
 
@@ -170,29 +171,17 @@ fn several_devices_have_their_own_names_addresses_and_counters() -> Result<()> {
 fn a_vmm_leaves_nothing_behind_and_the_next_can_connect() -> Result<()> {
     let daemon = Daemon::start(2, &[])?;
     let mut stayer = daemon.node(0)?;
-    let holdings = || -> pvrdma_driver::Result<_> {
-        let mappings = fs::read_to_string(daemon.proc_path("maps"))?;
-        let count = |folder| fs::read_dir(daemon.proc_path(folder)).map(Iterator::count);
-        Ok((
-            mappings.matches("guest-ram").count(),
-            count("fd")?,
-            count("task")?,
-        ))
-    };
     let mut first_holdings = None;
     for _ in 0..5 {
         let mut visitor = daemon.node(1)?;
         assert_eq!(daemon.status(1)?.objects.qps, 0);
         send_between(&mut visitor, &mut stayer)?;
         send_between(&mut stayer, &mut visitor)?;
-        let (mappings, descriptors, threads) = *first_holdings.get_or_insert(holdings()?);
-        wait_for("the earlier VMM's resources to be freed", || {
-            let now = holdings()?;
-            Ok((now.0 <= mappings && now.1 <= descriptors && now.2 <= threads).then_some(()))
-        })?;
+        let first = first_holdings.get_or_insert(Holdings::of(&daemon)?);
+        first.await_no_more(&daemon)?;
     }
     wait_for("the last VMM's RAM to be unmapped", || {
-        Ok((holdings()?.0 == 1).then_some(()))
+        Ok((Holdings::of(&daemon)?.guest_ram_mappings == 1).then_some(()))
     })?;
     let status = daemon.status(1)?;
     assert_eq!((status.objects, status.gids), (Objects::default(), vec![]));

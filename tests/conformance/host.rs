@@ -11,7 +11,7 @@ use pvrdma_driver::{Context, Node, numbered_gid};
 use tempfile::NamedTempFile;
 
 use crate::endpoint::GuestEndpoint;
-use crate::support::Daemon;
+use crate::support::{Daemon, ib_device, verbs_args};
 
 /// How a guest is set up.
 #[derive(Clone, Default)]
@@ -51,7 +51,7 @@ impl Host {
     pub fn guest(&self, role: &Role) -> Result<(GuestEndpoint, Option<Loss>)> {
         let mut key = NamedTempFile::new()?;
         key.write_all(&[0x5a; 32])?;
-        let mut args = daemon_args(&self.device);
+        let mut args = verbs_args(&self.device);
         args.push(format!("--peer={}", self.peer));
         args.push(format!("--peer-key={}", key.path().display()));
         let args: Vec<_> = args.iter().map(String::as_str).collect();
@@ -72,16 +72,8 @@ impl Host {
     }
 }
 
-pub fn ib_device() -> Option<String> {
-    env::var("CONFORMANCE_IB_DEVICE").ok()
-}
-
 pub fn has_rxe() -> bool {
     ib_device().is_some_and(|device| device.starts_with("rxe"))
-}
-
-pub fn daemon_args(device: &str) -> Vec<String> {
-    vec!["--backend=verbs".into(), format!("--ib-device={device}")]
 }
 
 /// Runs a program with arguments, and returns its output.

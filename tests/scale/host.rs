@@ -9,11 +9,8 @@ use nix::sys::socket::{Shutdown, shutdown};
 use pvrdma_driver::link::VhostUser;
 use pvrdma_driver::{Node, wait_for};
 
-use crate::support::Daemon;
-
-pub fn ib_device() -> Option<String> {
-    std::env::var("CONFORMANCE_IB_DEVICE").ok()
-}
+use crate::support::holdings::Holdings;
+use crate::support::{Daemon, ib_device, verbs_args};
 
 /// `local`, or `verbs` where the host device is in use: an emulated rxe is a thousand times slower.
 pub fn scaled<T>(local: T, verbs: T) -> T {
@@ -23,7 +20,7 @@ pub fn scaled<T>(local: T, verbs: T) -> T {
 pub fn daemon(devices: usize, workers: usize) -> Result<Daemon> {
     let mut args = vec![format!("--workers={workers}")];
     if let Some(device) = ib_device() {
-        args.extend(["--backend=verbs".into(), format!("--ib-device={device}")]);
+        args.extend(verbs_args(&device));
     }
     Daemon::start(
         devices,
@@ -37,37 +34,14 @@ pub fn hang_up(node: &mut Node) -> Result<()> {
     Ok(shutdown(link.frontend().as_raw_fd(), Shutdown::Both)?)
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Holdings {
-    pub threads: usize,
-    pub descriptors: usize,
-    /// Mappings of guest RAM.
-    pub mappings: usize,
-    /// How many of each kind of object the host device has.
-    pub host_objects: Option<String>,
+/// What a daemon holds when it has finished starting, and has no VMM.
+pub struct AtRest {
+    holdings: Holdings,
+    host_objects: Option<String>,
 }
 
-impl Holdings {
-    pub fn of(daemon: &Daemon) -> std::io::Result<Self> {
-        let maps = fs::read_to_string(daemon.proc_path("maps"))?;
-        let summary = ib_device().map(|device| {
-            Command::new("rdma")
-                .args(["resource", "show", &device])
-                .output()
-        });
-        Ok(Self {
-            threads: fs::read_dir(daemon.proc_path("task"))?.count(),
-            descriptors: fs::read_dir(daemon.proc_path("fd"))?.count(),
-            mappings: maps.lines().filter(|line| line.contains("/memfd:")).count(),
-            host_objects: summary.transpose()?.map(|output| {
-                assert!(output.status.success(), "{output:?}");
-                String::from_utf8_lossy(&output.stdout).into()
-            }),
-        })
-    }
-
-    /// Those of a daemon that has finished starting, and has no VMM.
-    pub fn at_rest(daemon: &Daemon) -> Result<Self> {
+impl AtRest {
+    pub fn of(daemon: &Daemon) -> Result<Self> {
         // The control thread starts last. Asking it would leave a connection open for a moment.
         wait_for("all of the daemon's threads to sleep", || {
             let threads = fs::read_dir(daemon.proc_path("task"))?.flatten();
@@ -76,14 +50,26 @@ impl Holdings {
             let has_started = stats.iter().any(|stat| stat.contains("(control)"));
             Ok((has_started && stats.iter().all(|stat| stat.contains(") S "))).then_some(()))
         })?;
-        Ok(Self::of(daemon)?)
+        Ok(Self {
+            holdings: Holdings::of(daemon)?,
+            host_objects: host_objects(),
+        })
     }
 
-    /// Waits until `daemon` is back to these.
+    /// Waits until `daemon` is back to this.
     pub fn assert_restored(&self, daemon: &Daemon) {
-        let restored = || Ok((Self::of(daemon)? == *self).then_some(()));
-        if wait_for("the daemon to let go", restored).is_err() {
-            assert_eq!(Self::of(daemon).unwrap(), *self);
+        self.holdings.await_no_more(daemon).unwrap();
+        let restored = || Ok((host_objects() == self.host_objects).then_some(()));
+        if wait_for("the host's objects to be freed", restored).is_err() {
+            assert_eq!(host_objects(), self.host_objects);
         }
     }
+}
+
+/// How many of each kind of object the host's device has, if one is in use.
+fn host_objects() -> Option<String> {
+    let arguments = ["resource", "show", &ib_device()?];
+    let output = Command::new("rdma").args(arguments).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    Some(String::from_utf8_lossy(&output.stdout).into())
 }

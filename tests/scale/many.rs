@@ -7,7 +7,8 @@ use anyhow::Result;
 use pvrdma_driver::abi::{CqeOpcode, Status};
 use pvrdma_driver::{Node, Placement, Qp, RecvWr, SendWr, pattern};
 
-use crate::host::{self, Holdings, scaled};
+use crate::host::{self, AtRest, scaled};
+use crate::support::holdings::Holdings;
 
 const SIZE: usize = 64;
 
@@ -51,7 +52,7 @@ fn exchange(
 fn thousands_of_qps_each_carry_traffic_with_no_more_threads_or_descriptors() -> Result<()> {
     let count = scaled(30_000, 3000);
     let daemon = host::daemon(2, 2)?;
-    let at_rest = Holdings::at_rest(&daemon)?;
+    let at_rest = AtRest::of(&daemon)?;
     let (mut a, mut b) = (daemon.node(0)?, daemon.node(1)?);
     let mut connections = vec![a.pair_with(&mut b, |config| config.depth(1))?];
     exchange(&mut a, &mut b, &connections, 0)?;
@@ -82,7 +83,7 @@ fn thousands_of_qps_each_carry_traffic_with_no_more_threads_or_descriptors() -> 
 fn sixty_four_guests_talk_all_to_all_while_others_join_and_leave() -> Result<()> {
     const RESIDENTS: usize = 64;
     let daemon = host::daemon(RESIDENTS + 2, 3)?;
-    let at_rest = Holdings::at_rest(&daemon)?;
+    let at_rest = AtRest::of(&daemon)?;
     let finished = AtomicBool::new(false);
     let come_and_go = || -> Result<u64> {
         let mut visits = 0;

@@ -15,7 +15,7 @@ use pvrdma_driver::{
     Remote, SendWr,
 };
 
-use crate::host::{self, Holdings, scaled};
+use crate::host::{self, AtRest, scaled};
 use crate::model::QueueModel;
 use crate::support::Daemon;
 
@@ -364,7 +364,7 @@ fn setting(name: &str, default: u64) -> Result<u64> {
 fn work_races_teardown() -> Result<()> {
     let (seed, seconds) = (setting("STRESS_SEED", 1)?, setting("STRESS_SECONDS", 5)?);
     let daemon = host::daemon(GUESTS, 3)?;
-    let at_rest = Holdings::at_rest(&daemon)?;
+    let at_rest = AtRest::of(&daemon)?;
     let (offers, until) = (
         Mutex::default(),
         Instant::now() + Duration::from_secs(seconds),

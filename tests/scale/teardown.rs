@@ -7,7 +7,7 @@ use pvrdma_driver::{
     Buffer, Connection, FULL_ACCESS, Mr, Node, Placement, Qp, QpConfig, Region, SendWr, wait_for,
 };
 
-use crate::host::{self, Holdings, scaled};
+use crate::host::{self, AtRest, scaled};
 use crate::support::{Daemon, Objects};
 
 const POISON: u8 = 0xdb;
@@ -22,7 +22,7 @@ struct Barrage {
     target: Buffer,
     mr: Mr,
     writes: u64,
-    at_rest: Holdings,
+    at_rest: AtRest,
     daemon: Daemon,
 }
 
@@ -31,7 +31,7 @@ impl Barrage {
     fn start(timeout: u8) -> Result<Self> {
         let (size, writes) = scaled((8 << 20, 2048), (256 << 10, 256));
         let daemon = host::daemon(4, 2)?;
-        let at_rest = Holdings::at_rest(&daemon)?;
+        let at_rest = AtRest::of(&daemon)?;
         let (mut writer, mut victim) = (daemon.node(0)?, daemon.node(1)?);
         let create = |node: &mut Node| {
             node.guest
@@ -213,7 +213,7 @@ fn a_five_second_pause_under_load_touches_only_its_peers() -> Result<()> {
     );
     barrage.victim.guest.resume()?;
 
-    if host::ib_device().is_some() {
+    if crate::support::ib_device().is_some() {
         return barrage.assert_cut_off(UNANSWERED);
     }
     assert_eq!(barrage.outcome()?, [Status::SUCCESS]);

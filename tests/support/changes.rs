@@ -1,26 +1,13 @@
 //! Adding and removing devices beside traffic, which must work alike on each backend.
 
-use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{Error, Node, Payload, RecvWr, SendWr, wait_for};
 
+use super::holdings::Holdings;
 use super::{Daemon, send_between};
-
-/// Threads, descriptors, mappings of files and files beside the control socket.
-fn holdings(daemon: &Daemon) -> pvrdma_driver::Result<[usize; 4]> {
-    let count = |folder| fs::read_dir(folder).map(Iterator::count);
-    Ok([
-        count(daemon.proc_path("task"))?,
-        count(daemon.proc_path("fd"))?,
-        fs::read_to_string(daemon.proc_path("maps"))?
-            .matches(" /")
-            .count(),
-        count(daemon.control_socket().with_file_name(""))?,
-    ])
-}
 
 /// Exchanges messages until `done`, and returns how many.
 fn chat(mut from: Node, mut to: Node, done: &AtomicBool) -> Result<u64> {
@@ -67,14 +54,9 @@ pub fn devices_come_and_go_beside_traffic(args: &[&str]) -> Result<()> {
                 let status = daemon.status(0).map_err(std::io::Error::other)?;
                 Ok((status.counters.messages_sent > 0).then_some(()))
             })?;
-            let before = holdings(&daemon)?;
+            let before = Holdings::of(&daemon)?;
             (0..5).try_for_each(|_| come_and_go(&daemon, &mut stayer))?;
-            let mut after = before;
-            let freed = wait_for("the devices' resources to be freed", || {
-                after = holdings(&daemon)?;
-                Ok((after.iter().zip(&before).all(|(now, before)| now <= before)).then_some(()))
-            });
-            freed.with_context(|| format!("{before:?} became {after:?}"))
+            before.await_no_more(&daemon)
         });
         let changed = changer.join();
         done.store(true, Relaxed);

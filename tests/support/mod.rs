@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test program uses its own part")]
 
 pub mod changes;
+pub mod holdings;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -21,6 +22,15 @@ pub const RAM_SIZE: u64 = 8 << 30;
 /// The daemon under test: `$PVRDMAD`, or else the one that cargo built.
 pub fn binary() -> OsString {
     std::env::var_os("PVRDMAD").unwrap_or_else(|| env!("CARGO_BIN_EXE_pvrdmad").into())
+}
+
+/// The host's device that the verbs backend is tested on, if it is.
+pub fn ib_device() -> Option<String> {
+    std::env::var("CONFORMANCE_IB_DEVICE").ok()
+}
+
+pub fn verbs_args(device: &str) -> Vec<String> {
+    vec!["--backend=verbs".into(), format!("--ib-device={device}")]
 }
 
 pub const MESSAGE_SIZE: usize = 5000;

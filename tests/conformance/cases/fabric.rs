@@ -198,7 +198,7 @@ fn port_goes_down_under_load(a: &mut End, b: &mut End) -> Result<()> {
 
 fn device_is_removed_under_load(a: &mut End, b: &mut End) -> Result<()> {
     let script = "rdma link delete \"$0\" && rdma link add \"$0\" type rxe netdev \"$1\"";
-    let device = host::ib_device().expect("there is a device");
+    let device = crate::support::ib_device().expect("there is a device");
     let mut replacement = None;
     write_until_failure(a, b, || {
         let mut shell = Command::new("sh");

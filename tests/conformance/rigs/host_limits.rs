@@ -6,8 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use pvrdma_driver::{Node, Placement};
 
-use crate::host::daemon_args;
-use crate::support::{self, Daemon};
+use crate::support::{self, Daemon, verbs_args};
 
 type Check = fn(&str) -> Result<()>;
 
@@ -19,7 +18,7 @@ pub const CHECKS: &[(&str, Check)] = &[
 ];
 
 fn start(command: Command, device: &str) -> Result<(Daemon, Node)> {
-    let args = daemon_args(device);
+    let args = verbs_args(device);
     let args: Vec<_> = args.iter().map(String::as_str).collect();
     let daemon = Daemon::launch(command, &[""], &args)?;
     let node = daemon.node(0)?;
@@ -56,7 +55,7 @@ fn too_few_mappings(device: &str) -> Result<()> {
 }
 
 fn devices_come_and_go(device: &str) -> Result<()> {
-    let args = daemon_args(device);
+    let args = verbs_args(device);
     let args: Vec<_> = args.iter().map(String::as_str).collect();
     support::changes::devices_come_and_go_beside_traffic(&args)
 }

@@ -15,7 +15,8 @@ use libtest_mimic::Trial;
 use crate::cases::{self, Case};
 use crate::end::End;
 use crate::endpoint::Endpoint;
-use crate::host::{Host, ib_device};
+use crate::host::Host;
+use crate::support::ib_device;
 
 pub trait Rig: Send + Sync {
     fn name(&self) -> String;

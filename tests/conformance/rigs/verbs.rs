@@ -9,16 +9,16 @@ use super::Rig;
 use super::spawned::{Spawned, VHOST_USER};
 use crate::cases::{self, Case, Need, host_device};
 use crate::endpoint::Endpoint;
-use crate::host::{self, daemon_args};
+use crate::host;
 use crate::native::NativeEndpoint;
-use crate::support;
+use crate::support::{self, verbs_args};
 
 pub struct OneHost(Spawned);
 
 pub fn on_one_host(device: &str) -> OneHost {
     OneHost(Spawned {
         name: "verbs".into(),
-        daemon_args: daemon_args(device),
+        daemon_args: verbs_args(device),
         transports: [VHOST_USER; 2],
         objection,
     })
@@ -45,7 +45,7 @@ impl Rig for OneHost {
 
 pub fn selftest(device: &str) -> Result<(), Failed> {
     let mut command = Command::new(support::binary());
-    let output = command.arg("selftest").args(daemon_args(device)).output()?;
+    let output = command.arg("selftest").args(verbs_args(device)).output()?;
     let report = String::from_utf8_lossy(&output.stdout);
     match output.status.success() && report.contains("every byte arrived") {
         true => Ok(()),

@@ -102,22 +102,20 @@ impl Actor {
     }
 
     fn register(&mut self, pd: Pd, range: Range<usize>, access: Access) -> Option<()> {
-        let (start, len, buffer) = (range.start, range.len(), &self.memory.buffer);
-        let mr = self
-            .node
-            .guest
-            .register_range(pd, buffer, range, access)
-            .ok()?;
-        self.grants.insert(
-            0,
-            Grant {
-                mr,
-                start,
-                len,
-                access,
-            },
-        );
+        let (guest, buffer) = (&mut self.node.guest, &self.memory.buffer);
+        let mr = guest.register_range(pd, buffer, range.clone(), access);
+        self.grant(mr.ok()?, range, access);
         Some(())
+    }
+
+    fn grant(&mut self, mr: Mr, range: Range<usize>, access: Access) {
+        let grant = Grant {
+            mr,
+            start: range.start,
+            len: range.len(),
+            access,
+        };
+        self.grants.insert(0, grant);
     }
 
     pub fn create(&mut self, input: &mut Input<'_>) -> Option<()> {
@@ -134,18 +132,9 @@ impl Actor {
                     .ok()?,
             ),
             3 => {
-                let (start, len, access) = (0, WHOLE.end, Access::LOCAL_WRITE);
-                let mut mr = guest.create_dma_mr(pd, access).ok()?;
+                let mut mr = guest.create_dma_mr(pd, Access::LOCAL_WRITE).ok()?;
                 mr.address = self.memory.buffer.physical(0);
-                self.grants.insert(
-                    0,
-                    Grant {
-                        mr,
-                        start,
-                        len,
-                        access,
-                    },
-                );
+                self.grant(mr, WHOLE, Access::LOCAL_WRITE);
             }
             _ => {
                 let start = input.below(FAST_ZONE.start);
