@@ -35,6 +35,7 @@ pub fn hang_up(node: &mut Node) -> Result<()> {
 }
 
 /// What a daemon holds when it has finished starting, and has no VMM.
+#[derive(Debug, PartialEq, Eq)]
 pub struct AtRest {
     holdings: Holdings,
     host_objects: Option<String>,
@@ -50,6 +51,10 @@ impl AtRest {
             let has_started = stats.iter().any(|stat| stat.contains("(control)"));
             Ok((has_started && stats.iter().all(|stat| stat.contains(") S "))).then_some(()))
         })?;
+        Ok(Self::as_it_is(daemon)?)
+    }
+
+    fn as_it_is(daemon: &Daemon) -> std::io::Result<Self> {
         Ok(Self {
             holdings: Holdings::of(daemon)?,
             host_objects: host_objects(),
@@ -58,10 +63,9 @@ impl AtRest {
 
     /// Waits until `daemon` is back to this.
     pub fn assert_restored(&self, daemon: &Daemon) {
-        self.holdings.await_no_more(daemon).unwrap();
-        let restored = || Ok((host_objects() == self.host_objects).then_some(()));
-        if wait_for("the host's objects to be freed", restored).is_err() {
-            assert_eq!(host_objects(), self.host_objects);
+        let restored = || Ok((Self::as_it_is(daemon)? == *self).then_some(()));
+        if wait_for("the daemon to let go", restored).is_err() {
+            assert_eq!(Self::as_it_is(daemon).unwrap(), *self);
         }
     }
 }
