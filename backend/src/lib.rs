@@ -7,6 +7,7 @@ mod address_set;
 pub mod link;
 pub mod local;
 mod mailbox;
+mod noted_core;
 pub mod objects;
 mod shared;
 mod table;
@@ -21,6 +22,7 @@ use pvrdma_ring::abi::{Gid, Mtu, PortState, QpAttrMask, QpAttributes, VERSION_MI
 
 pub use address_set::AddressSet;
 pub use mailbox::Mailbox;
+pub use noted_core::NotedCore;
 pub use objects::Objects;
 pub use shared::{Claimed, Shared};
 pub use table::Table;

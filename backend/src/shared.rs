@@ -5,24 +5,24 @@
 //! scheduler's next tick. The worker then sleeps, briefly and once for each claim.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use nix::sched::sched_getcpu;
 use parking_lot::{Mutex, MutexGuard};
+
+use crate::NotedCore;
 
 /// About as long as one turn can take.
 const PEER_SPINS: u32 = 1000;
 /// Enough for a command or a slice of an inspection. A longer claim must not hold up other devices.
 const PATIENCE: Duration = Duration::from_micros(100);
-const NO_CORE: usize = usize::MAX;
 
 pub struct Shared<T: ?Sized> {
     waiters: AtomicU32,
     /// Held by a caller of [`Self::lock`], from before it waits until it has let go.
     claim: Mutex<()>,
     /// Where the last claim was made, until a worker has slept for it.
-    claimant_core: AtomicUsize,
+    claimant_core: NotedCore,
     state: Mutex<T>,
 }
 
@@ -51,7 +51,7 @@ impl<T> Shared<T> {
         Self {
             waiters: AtomicU32::new(0),
             claim: Mutex::new(()),
-            claimant_core: AtomicUsize::new(NO_CORE),
+            claimant_core: NotedCore::default(),
             state: Mutex::new(state),
         }
     }
@@ -61,7 +61,7 @@ impl<T: ?Sized> Shared<T> {
     /// Waits for the lock. The caller must hold no other device's.
     pub fn lock(&self) -> Claimed<'_, T> {
         let _claim = self.claim.lock();
-        (self.claimant_core).store(sched_getcpu().unwrap_or(NO_CORE), Relaxed);
+        self.claimant_core.note_this();
         self.waiters.fetch_add(1, Relaxed);
         let state = self.state.lock();
         self.waiters.fetch_sub(1, Relaxed);
@@ -84,10 +84,10 @@ impl<T: ?Sized> Shared<T> {
 
     #[cold]
     fn lock_after_claimant(&self) -> Option<MutexGuard<'_, T>> {
-        if sched_getcpu() != Ok(self.claimant_core.load(Relaxed)) {
+        if !self.claimant_core.is_this() {
             return None;
         }
-        self.claimant_core.store(NO_CORE, Relaxed);
+        self.claimant_core.forget();
         let _claim = self.claim.try_lock_for(PATIENCE)?;
         self.try_lock()
     }
@@ -125,7 +125,7 @@ impl<T: ?Sized> Shared<T> {
 mod tests {
     use std::time::Instant;
 
-    use nix::sched::{CpuSet, sched_setaffinity};
+    use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
     use nix::unistd::Pid;
 
     use super::*;
@@ -136,17 +136,17 @@ mod tests {
         cores.set(core).unwrap();
         sched_setaffinity(Pid::from_raw(0), &cores).unwrap();
         let shared = Shared::new(());
-        let claimant_core = || shared.claimant_core.load(Relaxed);
+        let claimant_core = || shared.claimant_core.get();
 
         let (claimed, start) = (shared.lock(), Instant::now());
-        assert_eq!(claimant_core(), core);
+        assert_eq!(claimant_core(), Some(core));
         assert!(shared.lock_if_free().is_none());
         assert!(start.elapsed() >= PATIENCE);
-        assert_eq!(claimant_core(), NO_CORE);
+        assert_eq!(claimant_core(), None);
 
-        shared.claimant_core.store(core + 1, Relaxed);
+        shared.claimant_core.note(core + 1);
         assert!(shared.lock_if_free().is_none());
-        assert_eq!(claimant_core(), core + 1);
+        assert_eq!(claimant_core(), Some(core + 1));
         drop(claimed);
         assert!(shared.lock_if_free().is_some());
     }

@@ -3,19 +3,18 @@
 //! The scheduler would let a flood of commands keep that core for milliseconds, and every guest of
 //! the worker would wait. A thread on another core, or beside a sleeping worker, is never held up.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use nix::sched::sched_getcpu;
 use parking_lot::{Condvar, Mutex};
+use pvrdma_backend::NotedCore;
 
-const NO_CORE: usize = usize::MAX;
 /// A worker that is itself kept from running is not awaited for longer.
 const PATIENCE: Duration = Duration::from_millis(1);
 
 pub(super) struct Turnstile {
-    worker_core: AtomicUsize,
+    worker_core: NotedCore,
     /// A thread has done a step on the worker's core since the worker's last round.
     taken: AtomicBool,
     lock: Mutex<()>,
@@ -25,7 +24,7 @@ pub(super) struct Turnstile {
 impl Turnstile {
     pub fn new() -> Self {
         Self {
-            worker_core: AtomicUsize::new(NO_CORE),
+            worker_core: NotedCore::default(),
             taken: AtomicBool::new(false),
             lock: Mutex::new(()),
             opened: Condvar::new(),
@@ -34,7 +33,7 @@ impl Turnstile {
 
     /// For other threads, before each step of a few microseconds.
     pub fn pass(&self) {
-        if sched_getcpu() == Ok(self.worker_core.load(Relaxed)) {
+        if self.worker_core.is_this() {
             let mut guard = self.lock.lock();
             if self.taken.swap(true, SeqCst) {
                 self.opened.wait_for(&mut guard, PATIENCE);
@@ -54,12 +53,11 @@ impl Turnstile {
     }
 
     pub fn note_worker_awake(&self) {
-        let core = sched_getcpu().unwrap_or(NO_CORE);
-        self.worker_core.store(core, Relaxed);
+        self.worker_core.note_this();
     }
 
     pub fn note_worker_asleep(&self) {
-        self.worker_core.store(NO_CORE, Relaxed);
+        self.worker_core.forget();
         self.open();
     }
 }
@@ -68,7 +66,7 @@ impl Turnstile {
 mod tests {
     use std::time::Instant;
 
-    use nix::sched::{CpuSet, sched_setaffinity};
+    use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
     use nix::unistd::Pid;
 
     use super::*;
