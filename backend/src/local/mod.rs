@@ -163,3 +163,31 @@ impl Backend for Local {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Weak;
+
+    use super::*;
+    use crate::{Mailbox, Shared};
+
+    #[test]
+    fn a_network_is_forgotten_once_its_last_device_has_gone() {
+        let fabric = LocalFabric::default();
+        let attach = |network: &str| {
+            fabric.attach(Attachment {
+                name: "guest".into(),
+                network: network.into(),
+                device: Weak::<Shared<Box<Objects>>>::new(),
+                mailbox: Arc::new(Mailbox::new(|| {})),
+            })
+        };
+        let _stays = attach("half-left");
+        drop([attach("half-left"), attach("left")]);
+        let _newcomer = attach("new");
+
+        let mut names: Vec<_> = fabric.networks.lock().keys().cloned().collect();
+        names.sort();
+        assert_eq!(names, ["half-left".into(), "new".into()]);
+    }
+}
