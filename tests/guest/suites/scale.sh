@@ -1,17 +1,23 @@
 # shellcheck shell=sh
 # Thousands of connections, parallel users of one completion channel each, and endless rebinding.
 
+CONNECTIONS=3000
 MIGRATIONS='1 2 3 4'
-if [ -z "${NESTED-}" ]; then
-    CONNECTIONS=3000 RAM_BYTES=8388608 REBINDS=50
-else
-    # Both guests, the daemon and rxe share one emulated processor.
-    CONNECTIONS=100 RAM_BYTES=1048576 REBINDS=2
-fi
+RAM_BYTES=8388608
+# A round takes half a minute where both guests, the daemon and rxe share one emulated processor.
+if [ -z "${CRAWLING-}" ]; then REBINDS=50; else REBINDS=2; fi
+
+# How many of this guest's messages the other has not received.
+unreceived() { echo $(($(lab-counter messages_sent) - $(lab-counter messages_received $((3 - GUEST))))); }
+unreceived_are() { [ "$(unreceived)" = "$1" ]; }
 
 connections() {
+    unreceived_before=$(unreceived) dropped_before=$(lab-counter dropped_datagrams)
     serve cm prints 'return status 0' ucmatose -c $CONNECTIONS -C 2
     connect prints 'return status 0' ucmatose -c $CONNECTIONS -C 2 -s "$SERVER"
+    # The connection manager repeats what is lost, so success alone would not show this.
+    await unreceived_are "$unreceived_before"
+    [ "$(lab-counter dropped_datagrams)" = "$dropped_before" ] || fail 'the device dropped datagrams'
 }
 
 # Usage: pattern NUMBER. Bytes that differ in every page of every VM.

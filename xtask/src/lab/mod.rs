@@ -120,6 +120,8 @@ pub struct Lab {
     /// Each guest's RAM, such as 512M or 2G.
     pub memory: String,
     pub cpus: u8,
+    /// Whether time passes ten to twenty times slower for the guests. Only under QEMU with KVM.
+    pub slow_clock: bool,
     /// Host folders, and where the guests see each, read-only.
     pub shares: Vec<(PathBuf, String)>,
     /// Variables for the job.
@@ -143,6 +145,7 @@ impl Default for Lab {
             packages: Vec::new(),
             memory: "1G".into(),
             cpus: 1,
+            slow_clock: false,
             shares: Vec::new(),
             environment: Vec::new(),
             timeout: None,

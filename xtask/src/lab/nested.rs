@@ -39,6 +39,11 @@ pub fn host_lacks(lab: &Lab) -> Option<&'static str> {
     (lab.vmm == Vmm::CloudHypervisor && !has_kvm()).then_some("usable KVM")
 }
 
+/// Whether the guests of `lab`, its daemon and their host all share one emulated processor.
+pub fn is_under_emulation(lab: &Lab) -> bool {
+    host_lacks(lab).is_some() && !has_kvm()
+}
+
 pub fn run(inner: &Lab, lacking: &str, job: &Job, output: &mut Output) -> Result<()> {
     ensure!(
         !is_inside(),

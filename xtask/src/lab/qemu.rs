@@ -9,6 +9,9 @@ use super::Transport;
 use super::machine::{Folder, KERNEL_ARGUMENTS, Machine, has_kvm, tree_program};
 use crate::tree::Tree;
 
+/// The kernel takes its TSC for one of 40 GHz, and keeps its time and timers by that.
+const SLOW_CLOCK_ARGUMENTS: &str = "no-kvmclock tsc_early_khz=40000000";
+
 /// The tree's QEMU, as yet without a machine.
 pub fn program(tree: &Tree) -> Command {
     let root = &tree.root;
@@ -41,10 +44,12 @@ fn add_board(machine: &Machine, qemu: &mut Command) -> Result<()> {
     let cpus = machine.lab.cpus;
     let (accelerator, cpu) = match has_kvm() {
         // An emulated host is slow at all that a richer CPU makes the guest try.
-        true if super::nested::is_inside() => ("kvm", "qemu64"),
+        true if super::nested::is_inside() => ("kvm", "qemu64,+tsc-deadline"),
         true => ("kvm", "host"),
         false => ("tcg", "max,la57=off"),
     };
+    let mut kernel_arguments = vec!["console=ttyS0", KERNEL_ARGUMENTS];
+    kernel_arguments.extend(machine.lab.slow_clock.then_some(SLOW_CLOCK_ARGUMENTS));
     let qmp = escape(&machine.guest.path("monitor"));
     qemu.args(["-nodefaults", "-no-user-config", "-display", "none"])
         .args(["-machine", "q35,sata=off,smbus=off"])
@@ -57,7 +62,7 @@ fn add_board(machine: &Machine, qemu: &mut Command) -> Result<()> {
         .arg(machine.tree.kernel()?)
         .arg("-initrd")
         .arg(machine.initramfs)
-        .args(["-append", &format!("console=ttyS0 {KERNEL_ARGUMENTS}")])
+        .args(["-append", &kernel_arguments.join(" ")])
         .args(["-qmp", &format!("unix:{qmp},server=on,wait=off")]);
     Ok(())
 }

@@ -20,6 +20,8 @@ struct Plan {
     slow: bool,
     /// When a check is taken to hang.
     check_seconds: u32,
+    /// Whether guests that are nested under emulation would miss their kernel's own deadlines.
+    needs_speed: bool,
 }
 
 const fn quick(
@@ -37,6 +39,7 @@ const fn quick(
         suites,
         slow: false,
         check_seconds: 180,
+        needs_speed: false,
     }
 }
 
@@ -99,6 +102,7 @@ const PLANS: &[Plan] = &[
         slow: true,
         backend: Backend::Verbs,
         check_seconds: 900,
+        needs_speed: true,
         ..quick("verbs", &[VhostUser], &["scale"])
     },
     Plan {
@@ -136,6 +140,9 @@ const fn libvirt(name: &'static str, transports: &'static [Transport]) -> Plan {
     }
 }
 
+/// Nearly three times what it takes on an idle host.
+const CRAWLING_LAB_TIME: Duration = Duration::from_secs(80 * 60);
+
 const SLOW_PACKAGES: &[&str] = &[
     "fio",
     "libfabric-bin",
@@ -172,8 +179,10 @@ impl Plan {
             timeout: Some(Duration::from_secs(lab_seconds)),
             ..base.clone()
         };
-        if lab::nested::host_lacks(&lab).is_some() {
-            lab.environment.push(("NESTED".into(), "1".into()));
+        if self.needs_speed && lab::nested::is_under_emulation(&lab) {
+            lab.slow_clock = true;
+            lab.timeout = Some(CRAWLING_LAB_TIME);
+            lab.environment.push(("CRAWLING".into(), "1".into()));
         }
         if self.slow && self.backend == Backend::Local && self.vmm == Vmm::Qemu {
             lab.packages = SLOW_PACKAGES.iter().map(|&name| name.into()).collect();
