@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
+/// Not `env::current_exe`, whose file is gone once `cargo test` has put its own build there.
+pub const THIS_PROGRAM: &str = "/proc/self/exe";
+
 /// A path inside the checkout.
 pub fn path(relative: &str) -> PathBuf {
     let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));

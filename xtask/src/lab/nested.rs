@@ -54,7 +54,7 @@ pub fn run(inner: &Lab, lacking: &str, job: &Job, output: &mut Output) -> Result
     // The outer guest cannot build anything.
     let daemon = Ingredients::build(inner)?.daemon;
     let programs = Programs::new()?;
-    programs.add(&env::current_exe()?, "xtask")?;
+    programs.add(Path::new(workspace::THIS_PROGRAM), "xtask")?;
     if let Some(daemon) = daemon {
         programs.add(&daemon, "pvrdmad")?;
     }

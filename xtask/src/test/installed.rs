@@ -1,7 +1,6 @@
 //! What a user installs: both Debian packages, and the daemon by `cargo install`.
 
 use std::cell::OnceCell;
-use std::env;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -126,7 +125,7 @@ fn from_git() -> Result<()> {
 }
 
 fn works_on_its_own(daemon: &Path) -> Result<()> {
-    let (sh, xtask) = (Shell::new()?, env::current_exe()?);
+    let (sh, xtask) = (Shell::new()?, workspace::THIS_PROGRAM);
     let script = workspace::path("tests/guest/pingpong.sh");
     sh.change_dir("/");
     cmd!(sh, "{daemon} selftest").run()?;
