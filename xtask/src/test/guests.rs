@@ -140,7 +140,7 @@ const fn libvirt(name: &'static str, transports: &'static [Transport]) -> Plan {
     }
 }
 
-/// Nearly three times what it takes on an idle host.
+/// An idle host needs about 22 minutes, and a busy one up to three times as long.
 const CRAWLING_LAB_TIME: Duration = Duration::from_secs(80 * 60);
 
 const SLOW_PACKAGES: &[&str] = &[
