@@ -14,6 +14,9 @@
 
 #include "pvrdmad-uverbs.h"
 
+/* The features that this driver asks the device for */
+#define PVRDMAD_FEATURES PVRDMAD_FEATURE_FAST_RINGS
+
 /* One array of entries within a ring's pages */
 struct pvrdmad_array {
 	__u32 first_page;

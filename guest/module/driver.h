@@ -88,6 +88,7 @@ struct vpr_port {
 struct vpr_dev {
 	struct ib_device ib;
 	struct virtio_device *vdev;
+	u64 features;			/* those that the device accepted */
 	struct pvrdmad_caps caps;
 	struct pvrdmad_limits limits;
 	struct pvrdmad_status *status;

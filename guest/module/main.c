@@ -91,7 +91,7 @@ static u32 ring_limit(u32 entries)
 
 static int say_hello(struct vpr_dev *dev)
 {
-	struct pvrdmad_hello request = { .features = PVRDMAD_FEATURE_FAST_RINGS };
+	struct pvrdmad_hello request = { .features = PVRDMAD_FEATURES };
 	struct pvrdmad_hello_response response;
 	int err = vpr_ask(dev, PVRDMAD_CMD_HELLO, &request, &response);
 
@@ -102,6 +102,7 @@ static int say_hello(struct vpr_dev *dev)
 		return dev_err_probe(&dev->vdev->dev, -EOPNOTSUPP,
 				     "needs fast rings and RoCE v2\n");
 
+	dev->features = response.features;
 	dev->caps = response.caps;
 	dev->limits = (struct pvrdmad_limits){
 		.max_qp_wr = ring_limit(dev->caps.max_qp_wr),

@@ -167,6 +167,7 @@ impl DeviceConfig {
             name: self.name.clone(),
             network: self.network.clone(),
             guid,
+            mac: self.mac.map(MacAddr6::into_array),
         }
     }
 }

@@ -6,6 +6,7 @@ mod walk;
 use std::net::IpAddr;
 
 use pvrdma_backend::objects::Counters;
+use pvrdma_ring::abi::PAGE_SIZE;
 use serde::{Deserialize, Serialize};
 
 use super::Device;
@@ -39,6 +40,9 @@ pub struct DeviceStatus {
     pub state: DeviceState,
     pub gids: Vec<IpAddr>,
     pub objects: ObjectCounts,
+    /// What counts against `max-registered`.
+    #[serde(default)]
+    pub registered_bytes: u64,
     pub counters: Counters,
 }
 
@@ -64,6 +68,7 @@ impl Device {
                 srqs: objects.srqs.len(),
                 qps: objects.qps.len(),
             },
+            registered_bytes: state.listed_pages * PAGE_SIZE,
             counters: objects.counters,
         }
     }
