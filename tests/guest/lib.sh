@@ -37,8 +37,9 @@ prints() {
     pattern=$1
     shift
     output=$(busybox mktemp)
-    # shellcheck disable=SC3040 # the guests' dash has it
-    (set -o pipefail && "$@" 2>&1 | busybox tee "$output") || fail "exit status $?: $*"
+    # Debian 12's dash has no pipefail.
+    { ("$@") 2>&1 || echo $? >"$output.failed"; } | busybox tee "$output"
+    [ ! -e "$output.failed" ] || fail "exit status $(cat "$output.failed"): $*"
     busybox grep -Eq -e "$pattern" "$output" || fail "no line matches: $pattern"
 }
 

@@ -8,7 +8,8 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, value_parser};
 
-use crate::lab::{self, Backend, Job, Lab, Rxe, Transport, Vmm};
+use crate::lab::{self, Backend, Job, Lab, Qemu, Rxe, Transport, Vmm};
+use crate::tree::Release;
 use crate::workspace;
 
 #[derive(Args)]
@@ -39,6 +40,12 @@ pub struct LabArguments {
     /// What runs them
     #[arg(long, default_value = "qemu")]
     vmm: Vmm,
+    /// Which QEMU [default: 10.0, or 11.1 for vfio-user]
+    #[arg(long, value_name = "VERSION")]
+    qemu: Option<Qemu>,
+    /// Whose kernel and programs the guests run
+    #[arg(long, default_value = "debian13")]
+    release: Release,
     /// How guests reach the device; a list is dealt to them in turn
     #[arg(long, value_delimiter = ',', default_value = "vhost-user")]
     transport: Vec<Transport>,
@@ -65,6 +72,8 @@ pub fn run_lab(arguments: LabArguments) -> Result<()> {
     let lab = Lab {
         guests: arguments.guests,
         vmm: arguments.vmm,
+        qemu: arguments.qemu,
+        release: arguments.release,
         transports: arguments.transport,
         backend: arguments.backend,
         rxe: if arguments.rxe {

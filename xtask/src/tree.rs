@@ -1,4 +1,4 @@
-//! The Debian 13 tree: QEMU's home, the guests' root, and where guest code is compiled.
+//! A Debian tree: QEMU's home, the guests' root, and where guest code is compiled.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -7,37 +7,56 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use nix::unistd::Uid;
+use serde::{Deserialize, Serialize};
 
 use crate::cache::Entry;
 use crate::{host, workspace};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum Release {
+    Debian12,
+    #[default]
+    Debian13,
+}
 
 pub struct Tree {
     pub root: PathBuf,
 }
 
 impl Tree {
-    /// The tree that `xtask/tree` describes.
+    /// The Debian 13 tree, which `xtask/tree` describes.
     pub fn base() -> Result<Self> {
+        Self::of(Release::Debian13)
+    }
+
+    /// A release's own programs, kernel and headers, and the source of its rdma-core.
+    pub fn of(release: Release) -> Result<Self> {
         if !crate::lab::nested::is_inside() {
             host::install(host::LAB)?;
         }
-        let recipe = workspace::path("xtask/tree");
-        let what = "the Debian 13 tree, once, in a few minutes";
-        let root =
-            Entry::new("tree")
-                .input_folder(&recipe)?
-                .get(what, |build| {
-                    let mut bootstrap = Command::new(recipe.join("bootstrap.sh"));
-                    bootstrap.arg(&build.out);
-                    if Uid::effective().is_root() {
-                        return build.run(&mut bootstrap);
-                    }
-                    host::install(host::UNPRIVILEGED_LAB)?;
-                    build
+        let (name, recipe, entry) = match release {
+            Release::Debian12 => {
+                let packages = fs::read(workspace::path("xtask/tree/packages"))?;
+                let entry = Entry::new("tree-debian12").input(packages);
+                ("Debian 12", "xtask/tree-debian12", entry)
+            }
+            Release::Debian13 => ("Debian 13", "xtask/tree", Entry::new("tree")),
+        };
+        let recipe = workspace::path(recipe);
+        let what = format!("the {name} tree, once, in a few minutes");
+        let root = entry.input_folder(&recipe)?.get(&what, |build| {
+            let mut bootstrap = Command::new(recipe.join("bootstrap.sh"));
+            bootstrap.arg(&build.out);
+            if Uid::effective().is_root() {
+                return build.run(&mut bootstrap);
+            }
+            host::install(host::UNPRIVILEGED_LAB)?;
+            build
                 .run(bootstrap.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"))
                 .context("without root, the lab needs user namespaces and a range in /etc/subuid")
-                })?;
+        })?;
         Ok(Self { root })
     }
 

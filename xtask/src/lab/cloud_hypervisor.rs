@@ -85,7 +85,7 @@ fn tag_socket(tag: &str) -> String {
 fn file_server(machine: &Machine, folder: &Folder) -> Command {
     // The daemon's log grows, and is the only folder that changes.
     let live = Some(folder.path.as_path()) == machine.shares.first().map(|s| s.folder.as_path());
-    let mut server = tree_program(machine.tree, "usr/libexec/virtiofsd");
+    let mut server = tree_program(machine.vmm_tree, "usr/libexec/virtiofsd");
     server
         .args(["--readonly", "--sandbox=none", "--log-level=error"])
         .arg("--inode-file-handles=never")

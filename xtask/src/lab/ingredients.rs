@@ -4,12 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{Lab, Rxe, kit};
-use crate::tree::Tree;
+use super::{Lab, Rxe, Vmm, kit};
+use crate::tree::{Release, Tree};
 use crate::{parts, workspace};
 
 pub struct Ingredients {
     pub tree: Tree,
+    /// Where the VMM and its helpers are installed.
+    pub vmm_tree: Tree,
     pub initramfs: PathBuf,
     pub layers: Vec<Vec<PathBuf>>,
     pub daemon: Option<PathBuf>,
@@ -17,10 +19,15 @@ pub struct Ingredients {
 
 impl Ingredients {
     pub fn build(lab: &Lab) -> Result<Self> {
-        let base = lab.kernel.tree()?;
-        let packages = lab.packages.iter().map(String::as_str);
-        let packages: Vec<_> = packages.chain(lab.vmm.packages().iter().copied()).collect();
-        let tree = base.with(&packages)?;
+        let base = match lab.release {
+            Release::Debian12 => Tree::of(lab.release)?,
+            Release::Debian13 => lab.kernel.tree()?,
+        };
+        let tree = base.with(&lab.packages)?;
+        let vmm_tree = match lab.vmm {
+            Vmm::Qemu => lab.qemu().tree()?,
+            other => Tree::base()?.with(other.packages())?,
+        };
         let initramfs = parts::initramfs(&base)?;
         let layers = lab
             .guest_transports()
@@ -33,6 +40,7 @@ impl Ingredients {
         };
         Ok(Self {
             tree,
+            vmm_tree,
             initramfs,
             layers,
             daemon,

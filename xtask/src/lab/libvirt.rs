@@ -45,7 +45,7 @@ pub fn command(machine: &Machine) -> Result<Command> {
         command.args(["--dev-bind", "/dev/kvm", "/dev/kvm"]);
     }
     for top in ["usr", "etc"] {
-        let folder = machine.tree.root.join(top);
+        let folder = machine.vmm_tree.root.join(top);
         command.arg("--ro-bind").arg(folder).arg(format!("/{top}"));
     }
     let folders = machine.folders();

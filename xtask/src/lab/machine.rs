@@ -19,6 +19,7 @@ pub const KERNEL_ARGUMENTS: &str =
 
 pub struct Machine<'a> {
     pub tree: &'a Tree,
+    pub vmm_tree: &'a Tree,
     pub initramfs: &'a Path,
     pub daemon: Option<&'a Path>,
     pub lab: &'a Lab,

@@ -35,9 +35,10 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::Kernel;
+use crate::tree::Release;
 
 pub use interrupt::Interrupted;
-pub use qemu::program as qemu;
+pub use qemu::{Qemu, program as qemu};
 pub use vmm::Vmm;
 
 /// Guest K has the address 192.0.2.K.
@@ -105,6 +106,8 @@ impl Job {
 pub struct Lab {
     pub guests: u8,
     pub vmm: Vmm,
+    /// Without one, the oldest of Debian 13's that has the transports.
+    pub qemu: Option<Qemu>,
     /// Dealt to the guests in turn.
     pub transports: Vec<Transport>,
     pub backend: Backend,
@@ -112,6 +115,9 @@ pub struct Lab {
     /// The daemon to run; without one, the checkout's is built.
     pub daemon: Option<PathBuf>,
     pub daemon_arguments: Vec<String>,
+    /// Whose programs the guests run.
+    pub release: Release,
+    /// For Debian 13's programs. Debian 12's run on its own.
     pub kernel: Kernel,
     /// Whether the guests boot without an RDMA driver, and have none of ours to load.
     pub clean: bool,
@@ -135,11 +141,13 @@ impl Default for Lab {
         Self {
             guests: 2,
             vmm: Vmm::Qemu,
+            qemu: None,
             transports: vec![Transport::VhostUser],
             backend: Backend::Local,
             rxe: Rxe::Off,
             daemon: None,
             daemon_arguments: Vec::new(),
+            release: Release::default(),
             kernel: Kernel::default(),
             clean: false,
             packages: Vec::new(),
@@ -160,12 +168,29 @@ impl Lab {
     pub fn run(&self, job: &Job, output: &mut Output) -> Result<()> {
         self.vmm.find()?;
         self.memory_mebibytes()?;
+        if self.has_stock_guests() {
+            let has_device = self.qemu() == Qemu::V11_1;
+            ensure!(has_device, "vfio-user needs --qemu 11.1");
+            let has_driver = self.release == Release::Debian13;
+            ensure!(has_driver, "vfio-user needs guests of Debian 13");
+        }
+        let is_for_qemu = self.qemu.is_none() || self.vmm == Vmm::Qemu;
+        ensure!(is_for_qemu, "--qemu needs --vmm qemu");
         let has_terminal = self.vmm == Vmm::Qemu || !matches!(job, Job::Shell);
         ensure!(has_terminal, "only QEMU gives a shell; use --run");
         match nested::host_lacks(self) {
             Some(lacking) => nested::run(self, lacking, job, output),
             None => session::run(self, job, output),
         }
+    }
+
+    fn has_stock_guests(&self) -> bool {
+        self.guest_transports()
+            .any(|transport| transport == Some(Transport::VfioUser))
+    }
+
+    fn qemu(&self) -> Qemu {
+        self.qemu.unwrap_or(Qemu::V11_1)
     }
 
     fn memory_mebibytes(&self) -> Result<u64> {

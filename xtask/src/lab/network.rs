@@ -17,14 +17,15 @@ const HEADER: usize = 4;
 const QUEUE_FRAMES: usize = 4096;
 
 /// Wires up one LAN and returns the `-netdev` of each guest, whose id is `lan<number>`.
-pub fn connect(guests: &[Guest], lan: usize) -> Result<Vec<String>> {
+/// A QEMU that `can_retry` a connection may start before the other end listens.
+pub fn connect(guests: &[Guest], lan: usize, can_retry: bool) -> Result<Vec<String>> {
     let id = format!("lan{lan}");
     let netdev = |end: &Guest, role: &str| {
         let path = escape(&end.path(&id));
         format!("stream,id={id},addr.type=unix,addr.path={path},{role}")
     };
     // A plain cable where one will do, so that no switch slows the rxe that we compare with.
-    if let [first, _] = guests {
+    if let ([first, _], true) = (guests, can_retry) {
         let roles = ["server=on", "reconnect-ms=100"];
         return Ok(roles.map(|role| netdev(first, role)).into());
     }
@@ -96,7 +97,7 @@ mod tests {
             ..Lab::default()
         };
         let guests = Guest::all(&lab, folder.path());
-        connect(&guests, 0)?;
+        connect(&guests, 0, true)?;
         let mut nics = Vec::new();
         for guest in &guests {
             let nic = UnixStream::connect(guest.path("lan0"))?;

@@ -4,13 +4,40 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
 
 use super::Transport;
 use super::machine::{Folder, KERNEL_ARGUMENTS, Machine, has_kvm, tree_program};
-use crate::tree::Tree;
+use crate::tree::{Release, Tree};
 
 /// The kernel takes its TSC for one of 40 GHz, and keeps its time and timers by that.
 const SLOW_CLOCK_ARGUMENTS: &str = "no-kvmclock tsc_early_khz=40000000";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum Qemu {
+    /// Debian 12's
+    #[value(name = "7.2")]
+    V7_2,
+    /// Debian 13's
+    #[value(name = "10.0")]
+    V10_0,
+    /// From Debian 13's backports
+    #[value(name = "11.1")]
+    V11_1,
+}
+
+impl Qemu {
+    /// A tree in which it is installed.
+    pub fn tree(self) -> Result<Tree> {
+        let packages = ["qemu-system-x86", "qemu-system-common", "qemu-system-data"];
+        match self {
+            Self::V7_2 => Tree::of(Release::Debian12)?.with(&packages),
+            Self::V10_0 => Tree::base()?.with_from("trixie", &packages),
+            Self::V11_1 => Tree::base(),
+        }
+    }
+}
 
 /// The tree's QEMU, as yet without a machine.
 pub fn program(tree: &Tree) -> Command {
@@ -28,7 +55,7 @@ pub fn program(tree: &Tree) -> Command {
 
 /// `netdevs` has the `-netdev` for each LAN.
 pub fn command(machine: &Machine, netdevs: &[&str]) -> Result<Command> {
-    let mut qemu = program(machine.tree);
+    let mut qemu = program(machine.vmm_tree);
     add_board(machine, &mut qemu)?;
     add_folders(machine, &mut qemu);
     add_serial_ports(machine, &mut qemu);

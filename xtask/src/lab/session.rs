@@ -34,6 +34,7 @@ pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
     let script = job.script()?;
     let Ingredients {
         tree,
+        vmm_tree,
         initramfs,
         layers,
         daemon,
@@ -45,7 +46,7 @@ pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
     let log_folder = folder.path().join("log");
     let shares = kit::shares(lab, script.as_deref(), &log_folder);
     let lans = if lab.rxe == Rxe::Beside { 2 } else { 1 };
-    let launcher = Launcher::new(lab.vmm, &tree, &guests, lans)?;
+    let launcher = Launcher::new(lab, &vmm_tree, &guests, lans)?;
 
     let mut session = Session::new(lab, &guests, &log_folder, interrupt, output)?;
     let mut boot_and_serve = || {
@@ -59,6 +60,7 @@ pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
             kit::assemble(&layers[index], lab, job, guest, &shares)?;
             let machine = Machine {
                 tree: &tree,
+                vmm_tree: &vmm_tree,
                 initramfs: &initramfs,
                 daemon: daemon.as_deref(),
                 lab,

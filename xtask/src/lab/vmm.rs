@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 use super::bridge::Bridges;
 use super::guest::Guest;
 use super::machine::Machine;
-use super::{cloud_hypervisor, libvirt, network, qemu, qmp};
+use super::{Lab, Qemu, cloud_hypervisor, libvirt, network, qemu, qmp};
 use crate::tree::Tree;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum Vmm {
-    /// The Debian tree's own
+    /// Debian's
     Qemu,
     /// From PATH; inside a guest if the host has no KVM
     CloudHypervisor,
@@ -62,10 +62,11 @@ pub(super) enum Launcher {
 }
 
 impl Launcher {
-    pub fn new(vmm: Vmm, tree: &Tree, guests: &[Guest], lans: usize) -> Result<Self> {
-        Ok(match vmm {
+    pub fn new(lab: &Lab, tree: &Tree, guests: &[Guest], lans: usize) -> Result<Self> {
+        Ok(match lab.vmm {
             Vmm::Qemu => {
-                let lans = (0..lans).map(|lan| network::connect(guests, lan));
+                let can_retry = lab.qemu() != Qemu::V7_2;
+                let lans = (0..lans).map(|lan| network::connect(guests, lan, can_retry));
                 Self::Qemu(lans.collect::<Result<_>>()?)
             }
             Vmm::CloudHypervisor => Self::CloudHypervisor(Bridges::new(tree, guests, lans)?, lans),
