@@ -7,9 +7,12 @@
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, compiler_fence, fence};
 
-use vm_memory::{GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, MmapRegion};
+use vm_memory::{
+    GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap,
+    MmapRegion,
+};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Error, Result};
@@ -41,6 +44,7 @@ pub struct GuestRam {
     regions: Box<[Region]>,
     memory: GuestMemoryMmap,
     windows: Vec<Window>,
+    is_lost: Arc<AtomicBool>,
 }
 
 // SAFETY: the pointers lead into mappings that `memory` and `windows` keep alive, and which are
@@ -64,7 +68,7 @@ impl GuestRam {
         Self {
             regions,
             memory,
-            windows: Vec::new(),
+            ..Self::default()
         }
     }
 
@@ -85,6 +89,26 @@ impl GuestRam {
         regions.sort_unstable_by_key(|region| region.start);
         self.regions = regions.into();
         self
+    }
+
+    /// `is_lost` must be set before any of the mappings is replaced with blank pages.
+    pub fn with_loss_flag(self, is_lost: Arc<AtomicBool>) -> Self {
+        Self { is_lost, ..self }
+    }
+
+    /// Unless this holds, every earlier access of this thread has reached the guest's own pages.
+    #[inline(always)]
+    pub fn is_lost(&self) -> bool {
+        // The flag is set by a signal handler, which one of those accesses may have started.
+        compiler_fence(Ordering::SeqCst);
+        fence(Ordering::Acquire);
+        self.is_lost.load(Ordering::Relaxed)
+    }
+
+    /// Every mapping, those of windows included.
+    pub fn mappings(&self) -> impl Iterator<Item = Arc<MmapRegion>> {
+        let of_windows = self.windows.iter().map(|window| window.mapping.clone());
+        (self.memory.iter().map(GuestRegionMmap::get_mmap)).chain(of_windows)
     }
 
     /// The mappings, with the files behind them. Windows are not among them.
@@ -387,7 +411,7 @@ unsafe fn copy_by_vectors(source: *const u8, target: *mut u8, len: usize) {
             // SAFETY: as for the loads.
             unsafe { _mm256_storeu_si256(target.add(at).cast(), vector) };
             // Keeps the stores in ascending order, and the loop from becoming a call of memcpy.
-            std::sync::atomic::compiler_fence(Ordering::SeqCst);
+            compiler_fence(Ordering::SeqCst);
         }
     };
     (0..len - STEP).step_by(STEP).for_each(copy_block);

@@ -167,7 +167,13 @@ impl DeviceConfig {
             name: self.name.clone(),
             network: self.network.clone(),
             guid,
+        }
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy {
             mac: self.mac.map(MacAddr6::into_array),
+            ..self.policy.clone()
         }
     }
 }

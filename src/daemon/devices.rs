@@ -76,7 +76,7 @@ impl Devices {
         let (fabric, tuning) = (self.backend.fabric(), self.config.tuning);
         let seat =
             self.workers[worker].seat(|wake| Device::new(config.identity(), fabric, tuning, wake));
-        seat.device.set_policy(config.policy.clone());
+        seat.device.set_policy(config.policy());
         let job = seat.listen_to_backend().map_err(Into::into).and_then(|()| {
             let (device, seat) = (config.clone(), seat.clone());
             Job::start(&config.name, move |stopper| {

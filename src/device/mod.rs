@@ -38,8 +38,6 @@ pub struct Identity {
     pub name: Arc<str>,
     pub network: Arc<str>,
     pub guid: [u8; 8],
-    /// The guest's NIC, if the operator has named it.
-    pub mac: Option<[u8; 6]>,
 }
 
 #[derive(Clone, Copy, Debug)]

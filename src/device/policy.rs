@@ -8,6 +8,8 @@ use super::State;
 /// The default allows all that the device can do.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
+    /// The guest's NIC, if the operator has named it.
+    pub mac: Option<[u8; 6]>,
     /// The GIDs that it may bind.
     pub addresses: AddressSet,
     /// The GIDs that it may send to.

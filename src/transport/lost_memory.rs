@@ -1,7 +1,8 @@
 //! Surviving a VMM that takes back memory which it has shared, as by shrinking its file.
 //!
 //! Touching such memory raises SIGBUS. The handler puts zeros in place of the mapping, so that the
-//! access goes on, and hangs up on that VMM. Until then this costs nothing.
+//! access goes on, and hangs up on that VMM. It first marks the RAM as lost, which the data path
+//! checks after each copy, so that no request succeeds with those zeros.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
@@ -12,6 +13,7 @@ use std::sync::{Arc, Once, Weak};
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 use parking_lot::Mutex;
+use pvrdma_ring::GuestRam;
 use vm_memory::MmapRegion;
 
 use crate::socket::Stopper;
@@ -30,7 +32,7 @@ static WATCHED: Mutex<Vec<Watched>> = Mutex::new(Vec::new());
 /// Looks after the memory of one VMM.
 pub(super) struct Watch {
     stopper: Stopper,
-    is_lost: AtomicBool,
+    is_lost: Arc<AtomicBool>,
 }
 
 impl Watch {
@@ -39,17 +41,21 @@ impl Watch {
         INSTALLED.call_once(|| set_handler(SigHandler::SigAction(on_bus_error)));
         Arc::new(Self {
             stopper: stopper.clone(),
-            is_lost: AtomicBool::new(false),
+            is_lost: Arc::default(),
         })
     }
 
-    /// Must be given each mapping before anything touches it.
-    pub fn cover(self: &Arc<Self>, mappings: impl IntoIterator<Item = Arc<MmapRegion>>) {
+    /// Must be given each memory map before anything touches it. It also keeps the guest's RAM
+    /// out of the daemon's core dumps.
+    pub fn cover(self: &Arc<Self>, ram: GuestRam) -> GuestRam {
         let mut all = WATCHED.lock();
         all.retain(|watched| watched.mapping.strong_count() > 0);
-        for mapping in mappings {
+        for mapping in ram.mappings() {
             let (start, weak) = (mapping.as_ptr().addr(), Arc::downgrade(&mapping));
             if !all.iter().any(|watched| watched.mapping.ptr_eq(&weak)) {
+                if let Err(error) = for_its_page_size(&mapping, exclude_from_dumps) {
+                    log::warn!("a core dump would hold a guest's RAM: madvise: {error}");
+                }
                 all.push(Watched {
                     addresses: start..start + mapping.size(),
                     mapping: weak,
@@ -57,6 +63,7 @@ impl Watch {
                 });
             }
         }
+        ram.with_loss_flag(self.is_lost.clone())
     }
 
     pub fn check(&self) -> anyhow::Result<()> {
@@ -91,18 +98,35 @@ fn rescue(address: usize) -> bool {
         .filter(|watched| watched.addresses.contains(&address))
         .find_map(|watched| Some((watched.mapping.upgrade()?, watched.watch.clone())));
     found.is_some_and(|(mapping, watch)| {
-        watch.is_lost.store(true, Ordering::Release);
+        watch.is_lost.store(true, Ordering::SeqCst);
         watch.stopper.hang_up();
-        let mut attempts = PAGE_SIZES.iter().map(|&size| blank(&mapping, size));
-        attempts.find(|&result| result != Err(Errno::EINVAL)) == Some(Ok(()))
+        for_its_page_size(&mapping, blank).is_ok()
     })
 }
 
-/// Fails with EINVAL if the mapping has larger pages.
-fn blank(mapping: &MmapRegion, page_size: usize) -> nix::Result<()> {
-    let len = mapping.size().next_multiple_of(page_size);
+/// `change` gets the mapping's length in whole pages, and fails with EINVAL if they are larger.
+fn for_its_page_size(
+    mapping: &MmapRegion,
+    change: fn(&MmapRegion, usize) -> nix::Result<()>,
+) -> nix::Result<()> {
+    let lengths = PAGE_SIZES.map(|size| mapping.size().next_multiple_of(size));
+    let mut attempts = lengths.into_iter().map(|len| change(mapping, len));
+    let outcome = attempts.find(|&result| result != Err(Errno::EINVAL));
+    outcome.unwrap_or(Err(Errno::EINVAL))
+}
+
+fn exclude_from_dumps(mapping: &MmapRegion, len: usize) -> nix::Result<()> {
+    // SAFETY: this advice changes no contents and no rights.
+    Errno::result(unsafe { libc::madvise(mapping.as_ptr().cast(), len, libc::MADV_DONTDUMP) })
+        .map(drop)
+}
+
+fn blank(mapping: &MmapRegion, len: usize) -> nix::Result<()> {
     let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     // SAFETY: this replaces only `mapping`, which is alive, and whose bytes may change at any time.
     let start = unsafe { libc::mmap(mapping.as_ptr().cast(), len, mapping.prot(), flags, -1, 0) };
-    Errno::result(start).map(drop)
+    Errno::result(start)?;
+    // The rest of a peer's message still lands here. The access can go on even if this fails.
+    let _ = exclude_from_dumps(mapping, len);
+    Ok(())
 }

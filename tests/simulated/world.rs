@@ -66,7 +66,6 @@ impl World {
             name: format!("device{}", SERIAL.fetch_add(1, Ordering::Relaxed)).into(),
             network: "simulated".into(),
             guid: [1; 8],
-            mac: None,
         };
         let device = Arc::new(Device::new(identity, &self.fabric, self.tuning, || {}));
         let queues = Arc::new(Queues::default());

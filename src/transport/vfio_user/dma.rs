@@ -32,10 +32,6 @@ impl Ranges {
         GuestRam::new(memory).with_windows(parts.cloned())
     }
 
-    pub fn mappings(&self) -> impl Iterator<Item = Arc<MmapRegion>> {
-        self.0.iter().map(|window| window.mapping.clone())
-    }
-
     /// ROMs and other devices' memory come too, without a file or read-only. They are left out.
     pub fn map(&mut self, range: DmaMap, file: Option<OwnedFd>) -> anyhow::Result<()> {
         let Some(file) = file.filter(|_| range.permissions.contains(Permissions::all())) else {

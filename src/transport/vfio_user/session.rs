@@ -123,8 +123,7 @@ impl<'a> Session<'a> {
             log::warn!(target: self.device.name(), "cannot {verb} the range at {address:#x}: {error:#}");
             Errno::INVAL
         })?;
-        self.watch.cover(self.ranges.mappings());
-        self.device.set_memory(self.ranges.ram());
+        self.device.set_memory(self.watch.cover(self.ranges.ram()));
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use vhost::vhost_user::{VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost_user_backend::{VhostUserBackend, VringEpollHandler, VringT};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_queue::QueueT;
-use vm_memory::{GuestAddressSpace, GuestMemoryBackend, GuestRegionMmap};
+use vm_memory::GuestAddressSpace;
 use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::event::{
     EventConsumer, EventFlag, EventNotifier, new_event_consumer_and_notifier,
@@ -218,9 +218,7 @@ impl VhostUserBackend for Session {
     fn update_memory(&self, memory: Memory) -> io::Result<()> {
         let _no_command = self.phase.lock();
         let memory = (*memory.memory()).clone();
-        self.watch
-            .cover(memory.iter().map(GuestRegionMmap::get_mmap));
-        self.seat.device.set_memory(GuestRam::new(memory));
+        (self.seat.device).set_memory(self.watch.cover(GuestRam::new(memory)));
         Ok(())
     }
 

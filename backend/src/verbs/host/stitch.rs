@@ -161,6 +161,10 @@ impl<'a> Stitched<'a> {
             if mapped == libc::MAP_FAILED {
                 return Err(mapping_failed());
             }
+            // SAFETY: this advice changes no contents and no rights.
+            if unsafe { libc::madvise(mapped, len, libc::MADV_DONTDUMP) } != 0 {
+                return Err(mapping_failed());
+            }
             next = next.wrapping_add(len);
         }
         Ok(stitched)
