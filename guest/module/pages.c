@@ -73,7 +73,7 @@ int vpr_directory_of_umem(struct vpr_directory *directory, struct ib_umem *umem)
 
 	if (err)
 		return err;
-	for_each_sgtable_dma_page(&umem->sgt_append.sgt, &page, 0)
+	for_each_sg_dma_page(vpr_umem_list(umem), &page, vpr_umem_mapped(umem), 0)
 		vpr_directory_append(directory, sg_page_iter_dma_address(&page));
 	return 0;
 }
@@ -130,7 +130,7 @@ void *vpr_ring_page0(const struct vpr_ring *ring)
 {
 	static_assert(!IS_ENABLED(CONFIG_HIGHMEM), "user pages must be addressable");
 
-	return ring->kernel ?: sg_virt(ring->umem->sgt_append.sgt.sgl);
+	return ring->kernel ?: sg_virt(vpr_umem_list(ring->umem));
 }
 
 void vpr_ring_put(struct vpr_ring *ring)

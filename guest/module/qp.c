@@ -302,11 +302,10 @@ static int query_qp(struct ib_qp *ib, struct ib_qp_attr *attr, int mask,
 	return 0;
 }
 
+VPR_DEFINE_QP_ALLOCATION
+
 const struct ib_device_ops vpr_qp_ops = {
-	.create_qp = create_qp,
-	.destroy_qp = destroy_qp,
+	VPR_QP_ALLOCATION_OPS,
 	.modify_qp = modify_qp,
 	.query_qp = query_qp,
-
-	INIT_RDMA_OBJ_SIZE(ib_qp, vpr_qp, ib),
 };
