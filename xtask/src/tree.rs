@@ -31,7 +31,7 @@ impl Tree {
         Self::of(Release::Debian13)
     }
 
-    /// A release's own programs, kernel and headers, and the source of its rdma-core.
+    /// A release's own programs, kernel and headers.
     pub fn of(release: Release) -> Result<Self> {
         if !crate::lab::nested::is_inside() {
             host::install(host::LAB)?;
