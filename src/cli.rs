@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{Context, anyhow};
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 use log::LevelFilter;
@@ -45,7 +45,7 @@ pub enum Command {
         #[arg(required = true, value_name = "NAME|KEY=VALUE")]
         settings: Vec<String>,
         #[command(flatten)]
-        daemon: ControlArgs,
+        daemon: ChangeArgs,
     },
     /// Remove a device from a running daemon
     Remove {
@@ -54,7 +54,7 @@ pub enum Command {
         #[arg(long)]
         force: bool,
         #[command(flatten)]
-        daemon: ControlArgs,
+        daemon: ChangeArgs,
     },
     /// Print a shell's completions for this program
     Completions { shell: Shell },
@@ -74,6 +74,25 @@ pub struct ControlArgs {
     )]
     #[arg(default_value = "/run/pvrdmad/control.sock")]
     pub control: PathBuf,
+}
+
+#[derive(Args)]
+pub struct ChangeArgs {
+    #[command(flatten)]
+    pub socket: ControlArgs,
+    /// Give up, with nothing changed, if the daemon has not started on it by then
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds)]
+    pub timeout: Duration,
+}
+
+pub fn parse_seconds(text: &str) -> anyhow::Result<Duration> {
+    let seconds = text
+        .parse()
+        .ok()
+        .filter(|seconds| (0.1..=86_400.0).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .context("write it like 0.5, from 0.1 to 86400")
 }
 
 #[derive(Args)]

@@ -7,6 +7,7 @@ pub mod control;
 pub mod daemon;
 pub mod device;
 pub mod inspection;
+mod limits;
 pub mod logging;
 pub mod peers;
 mod readiness;

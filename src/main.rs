@@ -6,6 +6,7 @@ mod reference;
 mod setup;
 mod watch;
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -14,20 +15,17 @@ use pvrdmad::{control, daemon, logging};
 use crate::cli::{Cli, Command};
 
 fn main() -> ExitCode {
-    match run(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("pvrdmad: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    let failure = run(Cli::parse()).err().map(|error| format!("{error:#}"));
+    let code = ExitCode::from(u8::from(failure.is_some()));
+    logging::finish(failure);
+    code
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {
     let output = match cli.command {
         Some(Command::Watch(command)) => return watch::run(command),
         Some(Command::Add { settings, daemon }) => {
-            let socket = control::request_add(&daemon.control, &settings)?;
+            let socket = control::request_add(&daemon.socket.control, &settings, daemon.timeout)?;
             socket.display().to_string()
         }
         Some(Command::Remove {
@@ -35,7 +33,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
             force,
             daemon,
         }) => {
-            return control::request_remove(&daemon.control, name, force);
+            return control::request_remove(&daemon.socket.control, name, force, daemon.timeout);
         }
         Some(Command::Completions { shell }) => reference::completions(shell)?,
         Some(Command::Manual) => reference::manual()?,
@@ -43,7 +41,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
         None if cli.serve.print_capabilities => serde_json::json!({ "type": "rdma" }).to_string(),
         None => {
             let (config, log_level) = cli.serve.resolve()?;
-            logging::start(log_level)?;
+            logging::set_level(log_level);
             exit_on_panic();
             return daemon::run(&config);
         }
@@ -53,9 +51,13 @@ fn run(cli: Cli) -> anyhow::Result<()> {
 
 /// A daemon that lost a thread would leave guests waiting for ever. One that is gone is noticed.
 fn exit_on_panic() {
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
+    std::panic::set_hook(Box::new(|panic| {
+        let (thread, trace) = (std::thread::current(), Backtrace::capture());
+        let mut report = format!("thread {} {panic}", thread.name().unwrap_or_default());
+        if trace.status() == BacktraceStatus::Captured {
+            report += &format!("\n{trace}");
+        }
+        logging::finish(Some(report));
         std::process::abort();
     }));
 }

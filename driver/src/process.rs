@@ -1,6 +1,7 @@
 //! A daemon as a child process.
 
 use std::io;
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::time::Instant;
@@ -21,7 +22,7 @@ impl DaemonProcess {
         for socket in sockets {
             wait_for("the daemon's sockets", || match daemon.0.try_wait()? {
                 Some(status) => Err(io::Error::other(format!("the daemon ended: {status}")).into()),
-                None => Ok((socket.exists() && listens(socket)?).then_some(())),
+                None => Ok(listens(socket)?.then_some(())),
             })?;
         }
         Ok(daemon)
@@ -50,18 +51,10 @@ impl Drop for DaemonProcess {
     }
 }
 
-/// A socket's file appears a moment before it takes connections. Trying one would pass for a VMM.
+/// The file may be a dead daemon's. A datagram tells, whereas a connection would pass for a VMM.
 fn listens(socket: &Path) -> io::Result<bool> {
-    /// The flags, type and state of a stream socket that listens.
-    const LISTENING: &str = " 00010000 0001 01 ";
-    let table = std::fs::read("/proc/net/unix")?;
-    // The table has the path as the daemon gave it, which may be relative to the socket's folder.
-    let spellings = [socket.as_os_str(), socket.file_name().unwrap_or_default()];
-    let endings = spellings.map(|name| format!(" {}", name.display()));
-    let table = String::from_utf8_lossy(&table);
-    Ok(table
-        .lines()
-        .any(|line| line.contains(LISTENING) && endings.iter().any(|end| line.ends_with(end))))
+    let refusal = UnixDatagram::unbound()?.connect(socket).err();
+    Ok(refusal.and_then(|error| error.raw_os_error()) == Some(nix::libc::EPROTOTYPE))
 }
 
 /// Repeats `attempt` until it yields a value. `what` names that value in a timeout.

@@ -1,6 +1,10 @@
 //! The control socket: one JSON request line per connection, and one JSON answer.
+//!
+//! The daemon sends a space before it starts on a request, and leaves it undone if it cannot. So a
+//! client that shuts its reading side, and finds no space, knows that nothing will happen.
 
 mod client;
+mod connection;
 mod server;
 
 use std::path::PathBuf;

@@ -1,21 +1,28 @@
-//! The daemon's side of the control socket. It answers one client at a time.
+//! The daemon's side of the control socket. It carries out one request at a time, as each is
+//! complete, and waits for no client.
 
-use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::poll::{PollFd, PollFlags};
 use serde::Serialize;
 
+use super::connection::Connection;
 use super::{Request, Status};
 use crate::config::Setting;
 use crate::inspection::GentleWriter;
+use crate::limits;
 use crate::socket::Stopper;
 
-const MAX_REQUEST_BYTES: u64 = 64 << 10;
-/// How long a client may hold the others up.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// A client that neither sends nor takes anything for so long is dropped.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Beyond these, a new client takes the place of the one that has been idle longest.
+const MAX_CLIENTS: usize = 256;
+const MAX_CLIENTS_WHEN_SHORT_OF_DESCRIPTORS: usize = 4;
 
 /// What the requests are about.
 pub trait Service {
@@ -34,6 +41,7 @@ pub trait Service {
 
 pub fn serve(listener: &UnixListener, stopper: &Stopper, mut service: impl Service) -> Result<()> {
     let mut next_sample = Instant::now();
+    let mut clients: Vec<Connection> = Vec::new();
     while !stopper.is_stopped() {
         if next_sample <= Instant::now() {
             let interval = service.sample();
@@ -41,38 +49,65 @@ pub fn serve(listener: &UnixListener, stopper: &Stopper, mut service: impl Servi
         }
         // The wait is rounded down to milliseconds.
         let wait = next_sample.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
-        if !stopper.await_connection_for(listener, wait)? {
-            continue;
-        }
-        let answered = listener.accept().and_then(|(client, _)| {
-            let connection = client.try_clone()?;
-            let hang_up = move || drop(connection.shutdown(std::net::Shutdown::Both));
-            stopper.interruptible(hang_up, || answer(&client, &mut service))
+        let mut interests: Vec<_> = clients.iter().map(Connection::interest).collect();
+        interests.push(PollFd::new(listener.as_fd(), PollFlags::POLLIN));
+        let mut ready = match stopper.await_any(&interests, wait) {
+            // The limit on open files was lowered below their number.
+            Err(_) if !clients.is_empty() => {
+                clients.clear();
+                continue;
+            }
+            ready => ready?.into_iter(),
+        };
+        let now = Instant::now();
+        clients.retain_mut(|client| match ready.next() {
+            Some(true) if !stopper.is_stopped() => {
+                client.advance(|line| answer(line, &mut service))
+            }
+            _ => now < client.last_active + IDLE_TIMEOUT,
         });
-        if let Err(error) = answered {
-            log::debug!("a control client went unanswered: {error}");
+        if ready.next() == Some(true) {
+            admit(listener, &mut clients);
         }
     }
     Ok(())
 }
 
-fn answer(client: &UnixStream, service: &mut impl Service) -> io::Result<()> {
-    client.set_read_timeout(Some(PATIENCE))?;
-    client.set_write_timeout(Some(PATIENCE))?;
-    let mut line = Vec::new();
-    BufReader::new(client.take(MAX_REQUEST_BYTES)).read_until(b'\n', &mut line)?;
-    match serde_json::from_slice(&line).context("bad request") {
-        Ok(Request::Status) => reply(client, Ok(service.status())),
-        Ok(Request::Inspect { device }) => reply(client, service.inspect(device.as_deref())),
-        Ok(Request::Add { settings }) => reply(client, service.add(settings)),
-        Ok(Request::Remove { name, force }) => reply(client, service.remove(&name, force)),
-        Err(error) => reply::<()>(client, Err(error)),
+fn admit(listener: &UnixListener, clients: &mut Vec<Connection>) {
+    let most = match limits::has_spare_descriptors(1) {
+        true => MAX_CLIENTS,
+        false => MAX_CLIENTS_WHEN_SHORT_OF_DESCRIPTORS,
+    };
+    let idlest = (0..clients.len()).min_by_key(|&index| clients[index].last_active);
+    if let Some(index) = idlest.filter(|_| clients.len() >= most) {
+        clients.remove(index);
+    }
+    match listener.accept() {
+        Ok((client, _)) => clients.extend(Connection::new(client)),
+        Err(error) => {
+            let error = limits::explain(error.into());
+            log::warn!("refused a control client: {error:#}");
+            let refusal = encode::<()>(Err(error)).unwrap_or_default();
+            limits::turn_away(listener, |mut client| drop(client.write_all(&refusal)));
+        }
     }
 }
 
-fn reply<T: Serialize>(client: &UnixStream, answer: Result<T>) -> io::Result<()> {
-    let answer = answer.map_err(|error| format!("{error:#}"));
-    let mut writer = BufWriter::new(GentleWriter::new(client));
+fn answer(line: &[u8], service: &mut impl Service) -> io::Result<Vec<u8>> {
+    match serde_json::from_slice(line).context("bad request") {
+        Ok(Request::Status) => encode(Ok(service.status())),
+        Ok(Request::Inspect { device }) => encode(service.inspect(device.as_deref())),
+        Ok(Request::Add { settings }) => encode(service.add(settings).map_err(limits::explain)),
+        Ok(Request::Remove { name, force }) => encode(service.remove(&name, force)),
+        Err(error) => encode::<()>(Err(error)),
+    }
+}
+
+fn encode<T: Serialize>(answer: Result<T>) -> io::Result<Vec<u8>> {
+    let (answer, mut bytes) = (answer.map_err(|error| format!("{error:#}")), Vec::new());
+    let mut writer = BufWriter::new(GentleWriter::new(&mut bytes));
     serde_json::to_writer(&mut writer, &answer)?;
-    writer.flush()
+    writer.flush()?;
+    drop(writer);
+    Ok(bytes)
 }

@@ -37,6 +37,14 @@ impl Backend {
         Ok(())
     }
 
+    /// Its socket and its thread's alarm, and on the verbs backend its context of the host's device.
+    pub fn descriptors_per_device(&self) -> u64 {
+        match self {
+            Self::Local(_) => 2,
+            Self::Verbs(_) => 6,
+        }
+    }
+
     pub fn fabric(&self) -> &dyn Fabric {
         match self {
             Self::Local(fabric) => fabric,

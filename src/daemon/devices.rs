@@ -13,6 +13,7 @@ use crate::config::{Config, DeviceConfig, Setting, SocketSource};
 use crate::control::{ServedDevice, Service, Status};
 use crate::device::{Device, DeviceState};
 use crate::inspection::{Ages, Gentle, Queues};
+use crate::limits::Claim;
 use crate::socket::{Endpoint, SocketFile, SocketFolder};
 use crate::transport;
 use crate::worker::{Seat, Worker};
@@ -24,6 +25,7 @@ struct Served {
     seat: Arc<Seat>,
     worker: usize,
     ages: Ages,
+    _descriptors: Claim,
 }
 
 impl Served {
@@ -71,6 +73,7 @@ impl Devices {
         endpoint: Endpoint,
         file: Option<SocketFile>,
     ) -> Result<()> {
+        let descriptors = Claim::new(self.backend.descriptors_per_device())?;
         let load = |worker: &usize| self.served.iter().filter(|it| it.worker == *worker).count();
         let worker = (0..self.workers.len()).min_by_key(load).unwrap_or(0);
         let (fabric, tuning) = (self.backend.fabric(), self.config.tuning);
@@ -92,6 +95,7 @@ impl Devices {
             seat,
             worker,
             ages: Ages::default(),
+            _descriptors: descriptors,
         });
         Ok(())
     }

@@ -7,7 +7,6 @@ mod job;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 use parking_lot::Mutex;
@@ -17,23 +16,25 @@ use self::backend::Backend;
 use self::devices::Devices;
 use self::job::Job;
 use crate::config::{BackendConfig, Config, DeviceConfig, SocketSource};
-use crate::control;
 use crate::readiness::Herald;
 use crate::sandbox::{self, Needs};
 use crate::socket::{self, Endpoint, SocketFile, SocketFolder};
+use crate::{control, limits, logging};
 
 /// Serves a checked `config` until SIGTERM or SIGINT, or until the VMM of a connected `--fd` leaves.
 pub fn run(config: &Config) -> Result<()> {
+    serve(config).map_err(limits::explain)
+}
+
+fn serve(config: &Config) -> Result<()> {
     // Blocked before any thread starts, so that all of them inherit it.
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
     signals.thread_block()?;
     // Whoever can open a socket can reach every guest in its network.
     umask(Mode::S_IXUSR | Mode::S_IRWXG | Mode::S_IRWXO);
-    // Each VMM brings a dozen descriptors, and one more per memory region.
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
 
     let mut inherited = inherit(config)?;
+    limits::raise().context("cannot raise the limits on files, threads and address space")?;
     let folder = (config.socket_folder.as_deref())
         .map(|path| SocketFolder::open(path, config.socket_group))
         .transpose()?;
@@ -66,6 +67,7 @@ pub fn run(config: &Config) -> Result<()> {
         sandbox::enter_with(&needs, || backend.fabric().reopen())
             .context("cannot enter the sandbox; --sandbox off does without")?;
     }
+    logging::start_writer().context("cannot start a thread")?;
     let mut devices = Devices::new(config, backend, folder)?;
     // Whoever connects from now on waits in a socket's queue until it is served.
     herald.announce();

@@ -29,6 +29,8 @@ const ALWAYS: &[c_long] = &[
     libc::SYS_recvmsg,
     libc::SYS_sendto,
     libc::SYS_sendmsg,
+    libc::SYS_getsockname,
+    libc::SYS_getsockopt,
     libc::SYS_setsockopt,
     libc::SYS_shutdown,
     // Waiting and waking.
@@ -79,9 +81,7 @@ const TO_REMOVE_SOCKETS: &[c_long] = &[
 const FOR_VERBS: &[c_long] = &[
     libc::SYS_bind,
     libc::SYS_connect,
-    libc::SYS_getsockname,
     libc::SYS_getpeername,
-    libc::SYS_getsockopt,
     libc::SYS_getdents64,
     libc::SYS_pselect6,
     libc::SYS_timerfd_create,
@@ -126,6 +126,8 @@ fn conditional(needs: &Needs, has_landlock: bool) -> Vec<(c_long, Vec<Demand>)> 
         (libc::SYS_prctl, vec![is(0, libc::PR_SET_NAME)]),
         (libc::SYS_sched_getattr, vec![is(0, this_thread)]),
         (libc::SYS_sched_setattr, vec![is(0, this_thread)]),
+        // To stay within its limits, and to name the one that it has met.
+        (libc::SYS_prlimit64, vec![is(0, this_thread)]),
         (libc::SYS_kill, vec![is(0, process)]),
         (libc::SYS_tgkill, vec![is(0, process)]),
         (libc::SYS_ioctl, vec![is(1, libc::FIONBIO)]),
@@ -145,8 +147,6 @@ fn conditional(needs: &Needs, has_landlock: bool) -> Vec<(c_long, Vec<Demand>)> 
             (libc::SYS_ioctl, vec![masked(1, IOCTL_FAMILY, RDMA_IOCTLS)]),
             (libc::SYS_ioctl, vec![is(1, libc::SIOCGIFINDEX)]),
             (libc::SYS_openat, vec![masked(2, changes, libc::O_RDONLY)]),
-            // To name the limit that a registration has met.
-            (libc::SYS_prlimit64, vec![is(0, this_thread)]),
             (libc::SYS_socket, vec![is(0, libc::AF_INET)]),
             (libc::SYS_socket, vec![is(0, libc::AF_INET6)]),
             (libc::SYS_socket, netlink(libc::NETLINK_ROUTE)),

@@ -1,19 +1,19 @@
 //! The Unix sockets that the daemon listens on.
 
+mod file;
 mod folder;
 mod stopper;
 
 use std::fs::Permissions;
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
-use std::os::unix::fs::{FileTypeExt, PermissionsExt, lchown};
-use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::{UnixListener, UnixStream};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use nix::sys::socket::{getsockopt, sockopt};
-use nix::unistd::Gid;
 
+pub use self::file::{SocketFile, listen};
 pub use self::folder::SocketFolder;
 pub use self::stopper::Stopper;
 
@@ -68,61 +68,4 @@ fn adopt(fd: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: it is open, and was handed to the daemon for this use alone. The daemon has opened
     // nothing of its own yet.
     Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(fd) })
-}
-
-/// A socket's file, by its absolute path. It is removed when this is dropped.
-pub struct SocketFile(PathBuf);
-
-impl SocketFile {
-    pub fn path(&self) -> &Path {
-        &self.0
-    }
-
-    pub fn folder(&self) -> PathBuf {
-        self.0.with_file_name("")
-    }
-
-    fn share_with(&self, group: Gid) -> anyhow::Result<()> {
-        lchown(&self.0, None, Some(group.as_raw()))
-            .and_then(|()| std::fs::set_permissions(&self.0, Permissions::from_mode(0o660)))
-            .with_context(|| {
-                format!(
-                    "cannot give {:?} to group {group}, of which the daemon must be a member",
-                    self.0
-                )
-            })
-    }
-}
-
-impl Drop for SocketFile {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.0);
-    }
-}
-
-/// Listens at `path`, replacing a socket that nobody has any more, and nothing else. The owner and
-/// `group` may connect.
-pub fn listen(path: &Path, group: Option<Gid>) -> anyhow::Result<(UnixListener, SocketFile)> {
-    let absolute =
-        std::path::absolute(path).with_context(|| format!("cannot listen at {path:?}"))?;
-    if let Ok(metadata) = path.symlink_metadata() {
-        if !metadata.file_type().is_socket() {
-            bail!("{path:?} exists and is not a socket; choose another path");
-        }
-        // A datagram probe is refused only by a dead socket, and does not disturb a live one.
-        match UnixDatagram::unbound()?.connect(path) {
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                std::fs::remove_file(path)
-                    .with_context(|| format!("cannot remove the stale socket {path:?}"))?;
-            }
-            _ => bail!("{path:?} is in use; stop its server or choose another path"),
-        }
-    }
-    let listener =
-        UnixListener::bind(path).with_context(|| format!("cannot listen at {path:?}"))?;
-    let file = SocketFile(absolute);
-    if let Some(group) = group {
-        file.share_with(group)?;
-    }
-    Ok((listener, file))
 }

@@ -52,27 +52,29 @@ impl Stopper {
 
     /// Waits until `listener` has a connection to accept. False if stopped instead.
     pub fn await_connection(&self, listener: &UnixListener) -> io::Result<bool> {
-        self.await_connection_for(listener, Duration::MAX)
-    }
-
-    /// The same, and false too once `patience` has passed.
-    pub fn await_connection_for(
-        &self,
-        listener: &UnixListener,
-        patience: Duration,
-    ) -> io::Result<bool> {
-        let Some(alarm) = self.0.lock().alarm.clone() else {
-            return Ok(false);
-        };
-        let timeout = PollTimeout::try_from(patience).unwrap_or(PollTimeout::NONE);
-        let mut fds =
-            [alarm.as_fd(), listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        loop {
-            match poll(&mut fds, timeout) {
-                Err(nix::Error::EINTR) => {}
-                ready => return Ok(ready? > 0 && !self.is_stopped()),
+        while !self.is_stopped() {
+            let fds = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
+            if self.await_any(&fds, Duration::MAX)?[0] {
+                return Ok(!self.is_stopped());
             }
         }
+        Ok(false)
+    }
+
+    /// Waits for one of `fds`, a stop or the end of `timeout`. Returns which are ready.
+    pub fn await_any(&self, fds: &[PollFd<'_>], timeout: Duration) -> io::Result<Vec<bool>> {
+        let Some(alarm) = self.0.lock().alarm.clone() else {
+            return Ok(vec![false; fds.len()]);
+        };
+        let mut all = fds.to_vec();
+        all.push(PollFd::new(alarm.as_fd(), PollFlags::POLLIN));
+        let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::NONE);
+        match poll(&mut all, timeout) {
+            Ok(_) | Err(nix::Error::EINTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        let is_ready = |fd: &PollFd<'_>| fd.any() != Some(false);
+        Ok(all[..fds.len()].iter().map(is_ready).collect())
     }
 
     /// Runs `serve`, which must return soon after `hang_up` is called by a stop.

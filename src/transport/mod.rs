@@ -1,5 +1,6 @@
 //! Transports: the socket protocols by which a VMM gives its guest a device.
 
+mod arrival;
 mod backlog;
 mod lost_memory;
 mod vfio_user;
@@ -7,8 +8,10 @@ mod vhost_user;
 
 use std::sync::Arc;
 
+use self::arrival::Arrival;
 use self::lost_memory::Watch;
 use crate::config::{DeviceConfig, Transport};
+use crate::limits;
 use crate::socket::{Endpoint, Stopper};
 use crate::worker::Seat;
 
@@ -20,16 +23,18 @@ pub fn serve(
     stopper: &Stopper,
 ) -> anyhow::Result<()> {
     let serve_one = |endpoint: &Endpoint| {
-        log::info!(target: &config.name, "a VMM has connected");
-        let watch = Watch::new(stopper);
-        let result = match config.transport {
-            Transport::VhostUser => vhost_user::serve(config, endpoint, seat, stopper, &watch),
-            Transport::VfioUser => vfio_user::serve(endpoint, seat, stopper, &watch),
-        };
+        let (mut arrival, watch) = (Arrival::new(endpoint, seat), Watch::new(stopper));
+        let result = limits::claim_for_vmm().and_then(|_claim| match config.transport {
+            Transport::VhostUser => vhost_user::serve(config, &mut arrival, seat, stopper, &watch),
+            Transport::VfioUser => vfio_user::serve(&mut arrival, seat, stopper, &watch),
+        });
         seat.device.disconnect();
-        match watch.check().and(result) {
+        match watch.check().and(result).map_err(limits::explain) {
             Ok(()) => log::info!(target: &config.name, "the VMM has left"),
-            Err(error) => log::warn!(target: &config.name, "dropped the VMM: {error:#}"),
+            Err(error) if arrival.is_accepted() => {
+                log::warn!(target: &config.name, "dropped the VMM: {error:#}");
+            }
+            Err(error) => log::warn!(target: &config.name, "refused a VMM: {error:#}"),
         }
     };
     match &endpoint {

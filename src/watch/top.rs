@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Args;
 use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use crossterm::terminal::{self, Clear, ClearType};
@@ -14,7 +14,7 @@ use pvrdmad::control::{Status, request_status};
 
 use super::text::Column::{Number, Text, Word};
 use super::text::{amount, state, table};
-use crate::cli::ControlArgs;
+use crate::cli::{ControlArgs, parse_seconds};
 use crate::output::print;
 
 /// The first screen comes after this long at most.
@@ -23,23 +23,13 @@ const FIRST_INTERVAL: Duration = Duration::from_millis(250);
 #[derive(Args)]
 pub struct Options {
     /// The time between two updates
-    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = parse_interval)]
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = parse_seconds)]
     interval: Duration,
     /// Print this many updates, one below the other, and exit
     #[arg(long, value_name = "N")]
     count: Option<NonZeroU64>,
     #[command(flatten)]
     daemon: ControlArgs,
-}
-
-fn parse_interval(text: &str) -> Result<Duration> {
-    let seconds = text
-        .parse()
-        .ok()
-        .filter(|seconds| (0.1..=86_400.0).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .context("write it like 0.5, from 0.1 to 86400")
 }
 
 struct Reading {

@@ -72,9 +72,19 @@ pub struct Seat {
     /// It is in `Desk::woken`, which therefore stays short.
     woken: Arc<AtomicBool>,
     desk: Arc<Desk>,
+    vmm_process: Mutex<Option<u32>>,
 }
 
 impl Seat {
+    /// The ID of the process that is connected to the device, if that is known.
+    pub fn vmm_process(&self) -> Option<u32> {
+        *self.vmm_process.lock()
+    }
+
+    pub fn set_vmm_process(&self, process: Option<u32>) {
+        *self.vmm_process.lock() = process;
+    }
+
     /// Kicks the device each time that `eventfd` is written. The worker never reads it.
     pub fn listen(&self, eventfd: impl AsFd) -> io::Result<()> {
         let event = EpollEvent::new(
@@ -153,6 +163,7 @@ impl Worker {
             number,
             woken,
             desk: self.desk.clone(),
+            vmm_process: Mutex::default(),
         });
         match vacant {
             Some(number) => seats[number] = Arc::downgrade(&seat),

@@ -2,6 +2,10 @@
 
 mod changes;
 mod config_file;
+mod control_socket;
+mod limits;
+mod log;
+mod sockets;
 #[path = "../support/mod.rs"]
 mod support;
 mod watching;

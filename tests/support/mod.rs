@@ -12,12 +12,17 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use pvrdma_driver::abi::Status;
-use pvrdma_driver::{DaemonProcess, Guest, Node, Placement, RecvWr, SendWr, numbered_gid, pattern};
+use pvrdma_driver::{
+    DaemonProcess, Guest, Node, Placement, RecvWr, SendWr, numbered_gid, pattern, wait_for,
+};
+use pvrdmad::config::Transport;
 use serde::Deserialize;
 use tempfile::TempDir;
 
 /// The RAM of a test guest. It is sparse, so only what is touched counts.
 pub const RAM_SIZE: u64 = 8 << 30;
+
+pub const TRANSPORTS: [Transport; 2] = [Transport::VhostUser, Transport::VfioUser];
 
 /// The daemon under test: `$PVRDMAD`, or else the one that cargo built.
 pub fn binary() -> OsString {
@@ -114,7 +119,8 @@ impl Daemon {
         Self::launch_in(folder, command, &vec![""; count], args)
     }
 
-    fn launch_in(
+    /// Like [`Self::launch`], with its sockets and its log in `folder`.
+    pub fn launch_in(
         folder: TempDir,
         mut command: Command,
         devices: &[&str],
@@ -148,7 +154,14 @@ impl Daemon {
         Ok(Guest::connect(self.socket(device), RAM_SIZE)?)
     }
 
-    /// The same, set up with the GID that has the device's number.
+    pub fn guest_over(&self, transport: Transport, device: usize) -> Result<Guest> {
+        match transport {
+            Transport::VhostUser => self.guest(device),
+            Transport::VfioUser => Ok(Guest::connect_stock(self.socket(device), RAM_SIZE)?),
+        }
+    }
+
+    /// A guest on a vhost-user device, set up with the GID that has the device's number.
     pub fn node(&self, device: usize) -> Result<Node> {
         Ok(Node::new(self.guest(device)?, numbered_gid(device))?)
     }
@@ -172,9 +185,24 @@ impl Daemon {
         devices.into_iter().nth(device).context("no such device")
     }
 
+    /// All that it has logged so far.
     pub fn log(&self) -> String {
+        // The thread that writes the log sleeps only when no line is waiting.
+        let is_writing = |task: fs::DirEntry| {
+            let stat = fs::read_to_string(task.path().join("stat")).unwrap_or_default();
+            stat.contains("(log) R") || stat.contains("(log) D")
+        };
+        let _ = wait_for("the log to be written", || {
+            let mut tasks = fs::read_dir(self.proc_path("task"))?.flatten();
+            Ok((!tasks.any(is_writing)).then_some(()))
+        });
         let bytes = fs::read(self.folder.path().join("log")).expect("the log is readable");
         String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    pub fn await_log(&self, words: &str) -> Result<()> {
+        let found = wait_for("a line", || Ok(self.log().contains(words).then_some(())));
+        found.with_context(|| format!("no {words:?} in:\n{}", self.log()))
     }
 
     pub fn proc_path(&self, name: &str) -> PathBuf {

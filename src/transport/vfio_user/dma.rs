@@ -47,6 +47,7 @@ impl Ranges {
         );
         let place = self.overlapping(&addresses(range.address, range.size)?);
         ensure!(place.is_empty(), "it overlaps another");
+        crate::limits::check_spare()?;
         self.0.insert(place.start, open_window(range, file.into())?);
         Ok(())
     }

@@ -16,21 +16,19 @@ use std::thread;
 use self::channel::Channel;
 use self::interrupts::Signals;
 use self::session::Session;
+use super::arrival::Arrival;
 use super::lost_memory::Watch;
-use crate::socket::{Endpoint, Stopper};
+use crate::socket::Stopper;
 use crate::worker::{Seat, time_slice};
 
-/// Serves the VMM that is at `endpoint`, until it leaves.
+/// Serves the VMM that has arrived, until it leaves.
 pub(super) fn serve(
-    endpoint: &Endpoint,
+    arrival: &mut Arrival<'_>,
     seat: &Seat,
     stopper: &Stopper,
     watch: &Arc<Watch>,
 ) -> anyhow::Result<()> {
-    let socket = Arc::new(match endpoint {
-        Endpoint::Listening(listener) => listener.accept()?.0,
-        Endpoint::Connected(vmm, _) => vmm.try_clone()?,
-    });
+    let socket = Arc::new(arrival.accept()?);
     socket.set_nonblocking(false)?;
     let hang_up = {
         let socket = socket.clone();
@@ -41,10 +39,13 @@ pub(super) fn serve(
     device.connect(signals.clone());
     time_slice::shorten();
     thread::scope(|scope| {
-        thread::Builder::new()
-            .name("backlog".into())
-            .spawn_scoped(scope, || signals.retry_until_closed(device))?;
+        // Its end also ends the backlog's thread.
         let mut session = Session::new(device, &signals, watch);
-        stopper.interruptible(hang_up, || session.serve(&mut Channel::new(&socket)))
+        let thread = |name: &str| thread::Builder::new().name(name.into());
+        thread("backlog").spawn_scoped(scope, || signals.retry_until_closed(device))?;
+        thread("listener").spawn_scoped(scope, || arrival.refuse_others(&socket))?;
+        let result = stopper.interruptible(hang_up, || session.serve(&mut Channel::new(&socket)));
+        let _ = socket.shutdown(Shutdown::Both);
+        result
     })
 }

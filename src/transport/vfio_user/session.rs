@@ -119,7 +119,7 @@ impl<'a> Session<'a> {
     }
 
     fn publish_ranges(&self, outcome: anyhow::Result<()>, verb: &str, address: u64) -> Outcome {
-        outcome.map_err(|error| {
+        outcome.map_err(crate::limits::explain).map_err(|error| {
             log::warn!(target: self.device.name(), "cannot {verb} the range at {address:#x}: {error:#}");
             Errno::INVAL
         })?;

@@ -12,38 +12,49 @@ use anyhow::anyhow;
 use vhost::vhost_user::{Error as VhostError, Listener};
 use vhost_user_backend::{Error as DaemonError, VhostUserDaemon};
 use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
+use vmm_sys_util::event::{EventFlag, new_event_consumer_and_notifier};
 
 use self::session::Session;
+use super::arrival::Arrival;
 use super::lost_memory::Watch;
 use crate::config::DeviceConfig;
 use crate::socket::{Endpoint, Stopper};
 use crate::worker::Seat;
 
-/// Serves the VMM that is at `endpoint`, until it leaves.
+/// Serves the VMM that has arrived, until it leaves.
 pub(super) fn serve(
     config: &DeviceConfig,
-    endpoint: &Endpoint,
+    arrival: &mut Arrival<'_>,
     seat: &Arc<Seat>,
     stopper: &Stopper,
     watch: &Arc<Watch>,
 ) -> anyhow::Result<()> {
     let describe = |error: DaemonError| anyhow!("{error}");
-    let session = Session::new(config, seat.clone(), watch.clone());
+    // The crate would start a thread without it, and then wait for that thread's end for ever.
+    let exit_event = new_event_consumer_and_notifier(EventFlag::NONBLOCK)?;
+    let session = Session::new(config, seat.clone(), watch.clone(), exit_event);
     let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
     // The crate's daemon cannot take a second connection, so each gets its own.
     let mut daemon =
         VhostUserDaemon::new(config.name.to_string(), session.clone(), memory).map_err(describe)?;
     session.set_event_loop(&daemon.get_epoll_handlers()[0]);
-    let (listener, _relay) = match endpoint {
+    let (listener, _relay) = match arrival.endpoint() {
         Endpoint::Listening(listener) => (listener, None),
         Endpoint::Connected(vmm, loopback) => (
             &loopback.listener,
             Some(relay::start(vmm, &loopback.client)?),
         ),
     };
-    daemon
-        .start(&mut Listener::from(listener.try_clone()?))
-        .map_err(describe)?;
+    let vmm = arrival.accept_through(listener, |listener, is_accepted| {
+        let started = daemon.start(&mut Listener::from(listener));
+        *is_accepted = !matches!(started, Err(DaemonError::CreateBackendListener(_)));
+        started.map_err(describe)
+    });
+    let vmm = vmm.inspect_err(|_| {
+        daemon.request_shutdown();
+        let _ = daemon.wait();
+        session.stop();
+    })?;
     let connection = daemon.shutdown_handle();
     let hang_up = move || {
         connection
@@ -55,6 +66,7 @@ pub(super) fn serve(
         if watch.check().is_err() {
             stopper.hang_up();
         }
+        arrival.refuse_others(&vmm);
         daemon.wait()
     });
     session.stop();

@@ -17,9 +17,7 @@ use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_queue::QueueT;
 use vm_memory::GuestAddressSpace;
 use vmm_sys_util::epoll::EventSet;
-use vmm_sys_util::event::{
-    EventConsumer, EventFlag, EventNotifier, new_event_consumer_and_notifier,
-};
+use vmm_sys_util::event::{EventConsumer, EventNotifier};
 use zerocopy::IntoBytes;
 
 use super::link::Virtqueues;
@@ -53,10 +51,17 @@ pub(super) struct Session {
     phase: Mutex<Phase>,
     /// The wake-up queue's kick, while the worker listens to it.
     wake_kick: Mutex<Option<OwnedFd>>,
+    /// Until the crate takes it for its one event loop.
+    exit_event: Mutex<Option<(EventConsumer, EventNotifier)>>,
 }
 
 impl Session {
-    pub fn new(config: &DeviceConfig, seat: Arc<Seat>, watch: Arc<Watch>) -> Arc<Self> {
+    pub fn new(
+        config: &DeviceConfig,
+        seat: Arc<Seat>,
+        watch: Arc<Watch>,
+        exit_event: (EventConsumer, EventNotifier),
+    ) -> Arc<Self> {
         let queues = Arc::new(Virtqueues::default());
         seat.device.connect(queues.clone());
         seat.device.freeze();
@@ -74,6 +79,7 @@ impl Session {
             event_loop: OnceLock::new(),
             phase: Mutex::new(Phase::Stopped(None)),
             wake_kick: Mutex::default(),
+            exit_event: Mutex::new(Some(exit_event)),
         })
     }
 
@@ -219,11 +225,11 @@ impl VhostUserBackend for Session {
         let _no_command = self.phase.lock();
         let memory = (*memory.memory()).clone();
         (self.seat.device).set_memory(self.watch.cover(GuestRam::new(memory)));
-        Ok(())
+        crate::limits::check_spare()
     }
 
     fn exit_event(&self, _thread: usize) -> Option<(EventConsumer, EventNotifier)> {
-        new_event_consumer_and_notifier(EventFlag::NONBLOCK).ok()
+        self.exit_event.lock().take()
     }
 
     fn handle_event(

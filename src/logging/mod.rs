@@ -1,18 +1,31 @@
-//! The log: one line per event on stderr, which no guest can flood.
+//! The log: one line per event on stderr, which no guest can flood and no guest waits for.
 //!
 //! A line about a device has the device's name as its target. The limit is applied here, per
 //! call site and target, so it covers dependencies too, and one guest cannot mute another.
 
+mod queue;
+
 use std::collections::HashMap;
+use std::io;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use log::{LevelFilter, Log, Metadata, Record};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
+
+use self::queue::LineQueue;
 
 const LINES_PER_WINDOW: u32 = 10;
 const WINDOW: Duration = Duration::from_secs(5);
 /// A call site that has been silent for so long is forgotten, since its device may be gone.
 const MEMORY: Duration = Duration::from_secs(3600);
+/// How long the daemon's end waits for a reader of the log.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+static LOGGER: OnceLock<ThrottledLogger> = OnceLock::new();
+static QUEUE: LineQueue = LineQueue::new();
+static HAS_WRITER: AtomicBool = AtomicBool::new(false);
 
 /// Admits a few lines per window, and counts the rest.
 #[derive(Debug, Default)]
@@ -53,25 +66,26 @@ impl Throttles {
 }
 
 struct ThrottledLogger {
-    output: env_logger::Logger,
+    output: RwLock<env_logger::Logger>,
     throttles: Mutex<Throttles>,
 }
 
 impl Log for ThrottledLogger {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        self.output.enabled(metadata)
+        self.output.read().enabled(metadata)
     }
 
     fn log(&self, record: &Record<'_>) {
-        if !self.output.matches(record) {
+        let output = self.output.read();
+        if !output.matches(record) {
             return;
         }
         let site = (record.file_static(), record.line(), record.target().into());
         let admitted = self.throttles.lock().admit(site, Instant::now());
         match admitted {
             None => {}
-            Some(0) => self.output.log(record),
-            Some(dropped) => self.output.log(
+            Some(0) => output.log(record),
+            Some(dropped) => output.log(
                 &Record::builder()
                     .metadata(record.metadata().clone())
                     .args(format_args!(
@@ -83,25 +97,56 @@ impl Log for ThrottledLogger {
         }
     }
 
-    fn flush(&self) {
-        self.output.flush();
-    }
+    fn flush(&self) {}
 }
 
-/// Logs at `level` if given, else as `RUST_LOG` says, else at `info`.
-pub fn start(level: Option<LevelFilter>) -> anyhow::Result<()> {
-    let mut builder =
-        env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("info"));
-    if let Some(level) = level {
-        builder.filter_level(level);
-    }
-    let output = builder.build();
+/// Logs at `level` if given, else as `RUST_LOG` says, else at `info`. Lines wait for
+/// [`start_writer`].
+pub fn set_level(level: Option<LevelFilter>) {
+    let build = || {
+        let mut builder =
+            env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("info"));
+        builder.target(env_logger::Target::Pipe(Box::new(&QUEUE)));
+        if let Some(level) = level {
+            builder.filter_level(level);
+        }
+        builder.build()
+    };
+    let logger = LOGGER.get_or_init(|| ThrottledLogger {
+        output: build().into(),
+        throttles: Mutex::default(),
+    });
+    let output = build();
     log::set_max_level(output.filter());
-    let throttles = Mutex::default();
-    Ok(log::set_boxed_logger(Box::new(ThrottledLogger {
-        output,
-        throttles,
-    }))?)
+    *logger.output.write() = output;
+    // It fails when it is set already.
+    let _ = log::set_logger(logger);
+}
+
+/// Starts the thread that writes the log, which is confined as the caller is.
+pub fn start_writer() -> io::Result<()> {
+    let thread = std::thread::Builder::new().name("log".into());
+    thread.spawn(|| QUEUE.write_for_ever(io::stderr()))?;
+    HAS_WRITER.store(true, Ordering::Release);
+    Ok(())
+}
+
+/// How many lines standard error did not take. Those that the throttle dropped are not among them.
+pub fn lost_lines() -> u64 {
+    QUEUE.lost_lines()
+}
+
+/// Gives the log a moment to get out before the process ends, with `last_words` at any level.
+pub fn finish(last_words: Option<String>) {
+    if let Some(words) = last_words {
+        QUEUE.push(format!("pvrdmad: {words}\n").into());
+    }
+    if HAS_WRITER.load(Ordering::Acquire) {
+        QUEUE.await_drained(FLUSH_TIMEOUT);
+    } else {
+        // Nothing has been served yet.
+        QUEUE.write_waiting(&mut io::stderr());
+    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,76 @@
+//! A device's socket: when it appears, and whom it takes.
+
+use std::io::Read;
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use pvrdma_driver::{DaemonProcess, Guest, TIMEOUT};
+use tempfile::TempDir;
+
+use crate::support::{Daemon, RAM_SIZE, TRANSPORTS, binary};
+
+#[test]
+fn a_second_vmm_is_refused_and_the_first_carries_on() -> Result<()> {
+    for transport in TRANSPORTS {
+        let daemon = Daemon::with_devices(&[&format!("transport={transport}")], &[])?;
+        let mut first = daemon.guest_over(transport, 0)?;
+        for _ in 0..2 {
+            let mut second = UnixStream::connect(daemon.socket(0))?;
+            second.set_read_timeout(Some(TIMEOUT))?;
+            assert_eq!(second.read(&mut [0])?, 0);
+        }
+        daemon.await_log(&format!(
+            "refused a second VMM (process {})",
+            std::process::id()
+        ))?;
+        first.query_port()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_vmm_that_reconnects_at_once_is_not_taken_for_a_second() -> Result<()> {
+    for transport in TRANSPORTS {
+        let daemon = Daemon::with_devices(&[&format!("transport={transport}")], &[])?;
+        for _ in 0..30 {
+            drop(UnixStream::connect(daemon.socket(0))?);
+            daemon.guest_over(transport, 0)?.query_port()?;
+        }
+        assert!(!daemon.log().contains("refused"), "{}", daemon.log());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_sockets_file_appears_finished() -> Result<()> {
+    let folder = TempDir::new()?;
+    let watch = Inotify::init(InitFlags::IN_CLOEXEC)?;
+    let changes = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_ATTRIB | AddWatchFlags::IN_MOVED_TO;
+    watch.add_watch(folder.path(), changes)?;
+    let mut command = Command::new(binary());
+    command.arg(format!("--socket-group={}", nix::unistd::getgid()));
+    command.arg("--socket-path").arg(folder.path().join("a"));
+    let _daemon = DaemonProcess::start(command.stderr(Stdio::null()), &[folder.path().join("a")])?;
+    // `bind` would create it, and `chown` would change it.
+    let events = watch.read_events()?.into_iter();
+    let events = events.filter(|event| event.name == Some("a".into()));
+    let masks: Vec<_> = events.map(|event| event.mask).collect();
+    assert_eq!(masks, [AddWatchFlags::IN_MOVED_TO]);
+    assert_eq!(std::fs::read_dir(&folder)?.count(), 1);
+    Ok(())
+}
+
+#[test]
+fn a_path_may_be_as_long_as_a_socket_allows() -> Result<()> {
+    let top = TempDir::new()?;
+    let folder = (top.path()).join("f".repeat(107 - top.path().as_os_str().len() - "//ab".len()));
+    std::fs::create_dir(&folder)?;
+    let sockets = [folder.join("ab")];
+    let mut command = Command::new(binary());
+    command.arg("--socket-path").arg(&sockets[0]);
+    let _daemon = DaemonProcess::start(command.stderr(Stdio::null()), &sockets)?;
+    Guest::connect(&sockets[0], RAM_SIZE)?.query_port()?;
+    Ok(())
+}
