@@ -19,6 +19,9 @@
 #define PVRDMAD_VIRTIO_ID_QEMU 39
 #define PVRDMAD_MAGIC 0x44525650
 #define PVRDMAD_CONFIG_VERSION 1
+/* On a virtio block device: its block size, and where our config starts */
+#define PVRDMAD_CARRIER_BLOCK_SIZE 513
+#define PVRDMAD_CARRIER_CONFIG_OFFSET 36
 
 struct pvrdmad_config {
 	__u32 magic;

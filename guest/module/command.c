@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /* The command virtqueue: one call at a time, and the heartbeat beside it. */
 
+#include <linux/rcupdate.h>
 #include <linux/scatterlist.h>
 
 #include "driver.h"
@@ -24,7 +25,7 @@ void vpr_commands_close(struct vpr_dev *dev)
 
 void vpr_commands_interrupt(struct virtqueue *vq)
 {
-	struct vpr_dev *dev = vq->vdev->priv;
+	struct vpr_dev *dev = vpr_queue_owner(vq);
 	struct vpr_commands *commands = &dev->commands;
 	struct vpr_exchange *exchange;
 	unsigned int length;
@@ -49,7 +50,8 @@ static int submit(struct vpr_commands *commands, struct vpr_exchange *exchange,
 		  u32 cmd, size_t body_size)
 {
 	struct scatterlist request, response, *parts[] = { &request, &response };
-	int err;
+	bool added = false;
+	int err = 0;
 
 	exchange->request.header.cmd = cmd;
 	memset(&exchange->response, 0, sizeof(exchange->response));
@@ -57,16 +59,19 @@ static int submit(struct vpr_commands *commands, struct vpr_exchange *exchange,
 		    sizeof(exchange->request.header) + body_size);
 	sg_init_one(&response, &exchange->response, sizeof(exchange->response));
 
+	/* Keeps vpr_dev_close() from deleting the virtqueue. */
+	rcu_read_lock();
 	scoped_guard(spinlock_irqsave, &commands->lock) {
-		exchange->in_flight = true;
-		if (commands->closed)
-			return 0;
-		err = virtqueue_add_sgs(commands->vq, parts, 1, 1, exchange,
-					GFP_ATOMIC);
+		if (!commands->closed) {
+			err = virtqueue_add_sgs(commands->vq, parts, 1, 1,
+						exchange, GFP_ATOMIC);
+			added = !err;
+		}
 		exchange->in_flight = !err;
 	}
-	if (!err)
+	if (added)
 		virtqueue_notify(commands->vq);
+	rcu_read_unlock();
 	return err;
 }
 
@@ -78,6 +83,49 @@ static int outcome(const struct vpr_exchange *exchange)
 	return -exchange->response.header.err;
 }
 
+/* The first half of a call. Whoever has no other users needs no mutex. */
+int vpr_command_send(struct vpr_dev *dev, u32 cmd, const void *request,
+		     size_t request_size)
+{
+	struct vpr_exchange *call = &dev->commands.call;
+
+	if (WARN_ON(request_size > sizeof(call->request.body)))
+		return -EINVAL;
+	if (request_size)
+		memcpy(call->request.body, request, request_size);
+	return submit(&dev->commands, call, cmd, request_size);
+}
+
+static bool call_is_over(struct vpr_dev *dev)
+{
+	return answered(&dev->commands.call) || pvrdmad_gone(dev->status);
+}
+
+static int take_response(struct vpr_exchange *call, void *response,
+			 size_t response_size)
+{
+	int err;
+
+	if (WARN_ON(response_size > sizeof(call->response.body)))
+		return -EINVAL;
+	err = answered(call) ? outcome(call) : -EIO;
+	if (!err && response_size)
+		memcpy(response, call->response.body, response_size);
+	return err;
+}
+
+/* The second half, or -EINPROGRESS after `timeout` jiffies. */
+int vpr_command_await(struct vpr_dev *dev, long timeout, void *response,
+		      size_t response_size)
+{
+	wait_event_timeout(dev->commands.wait, call_is_over(dev), timeout);
+	/* The answer's interrupt may be late. */
+	vpr_commands_interrupt(dev->commands.vq);
+	if (!call_is_over(dev))
+		return -EINPROGRESS;
+	return take_response(&dev->commands.call, response, response_size);
+}
+
 /*
  * No signal ends the wait: the device may be using pages that the caller would
  * then free. The heartbeat bounds it instead.
@@ -85,28 +133,14 @@ static int outcome(const struct vpr_exchange *exchange)
 int vpr_command(struct vpr_dev *dev, u32 cmd, const void *request,
 		size_t request_size, void *response, size_t response_size)
 {
-	struct vpr_commands *commands = &dev->commands;
-	struct vpr_exchange *call = &commands->call;
 	int err;
 
-	if (WARN_ON(request_size > sizeof(call->request.body) ||
-		    response_size > sizeof(call->response.body)))
-		return -EINVAL;
-
-	guard(mutex)(&commands->mutex);
-	if (request_size)
-		memcpy(call->request.body, request, request_size);
-	err = submit(commands, call, cmd, request_size);
+	guard(mutex)(&dev->commands.mutex);
+	err = vpr_command_send(dev, cmd, request, request_size);
 	if (err)
 		return err;
-	wait_event(commands->wait, answered(call) || pvrdmad_gone(dev->status));
-	if (!answered(call))
-		return -EIO;
-
-	err = outcome(call);
-	if (!err && response_size)
-		memcpy(response, call->response.body, response_size);
-	return err;
+	wait_event(dev->commands.wait, call_is_over(dev));
+	return take_response(&dev->commands.call, response, response_size);
 }
 
 /* It fails only where the device no longer has the object, which is as good. */

@@ -4,7 +4,9 @@
  * the queue full waits in a backlog. Only then are interrupts wanted.
  */
 
+#include <linux/rcupdate.h>
 #include <linux/scatterlist.h>
+#include <linux/slab.h>
 
 #include "driver.h"
 
@@ -12,15 +14,12 @@ int vpr_doorbells_init(struct vpr_dev *dev, struct virtqueue *vq)
 {
 	struct vpr_doorbells *doorbells = &dev->doorbells;
 	unsigned int count = virtqueue_get_vring_size(vq);
-	struct device *owner = &dev->vdev->dev;
 
 	doorbells->vq = vq;
 	spin_lock_init(&doorbells->lock);
 	INIT_LIST_HEAD(&doorbells->backlog);
-	doorbells->buffers = devm_kcalloc(owner, count,
-					  sizeof(*doorbells->buffers), GFP_KERNEL);
-	doorbells->spare = devm_kcalloc(owner, count, sizeof(*doorbells->spare),
-					GFP_KERNEL);
+	doorbells->buffers = kcalloc(count, sizeof(*doorbells->buffers), GFP_KERNEL);
+	doorbells->spare = kcalloc(count, sizeof(*doorbells->spare), GFP_KERNEL);
 	if (!doorbells->buffers || !doorbells->spare)
 		return -ENOMEM;
 
@@ -87,23 +86,24 @@ static void deliver(struct vpr_doorbells *doorbells, struct vpr_bell *bell)
 {
 	bool notify = false;
 
+	/* Keeps vpr_dev_close() from deleting the virtqueue. */
+	rcu_read_lock();
 	scoped_guard(spinlock_irqsave, &doorbells->lock) {
-		if (doorbells->closed)
-			return;
-		if (bell && list_empty(&bell->backlog))
-			list_add_tail(&bell->backlog, &doorbells->backlog);
-		notify = drain_backlog(doorbells);
+		if (!doorbells->closed) {
+			if (bell && list_empty(&bell->backlog))
+				list_add_tail(&bell->backlog, &doorbells->backlog);
+			notify = drain_backlog(doorbells);
+		}
 	}
 	/* This leaves the VM, so it happens outside the lock. */
 	if (notify)
 		virtqueue_notify(doorbells->vq);
+	rcu_read_unlock();
 }
 
 void vpr_doorbells_interrupt(struct virtqueue *vq)
 {
-	struct vpr_dev *dev = vq->vdev->priv;
-
-	deliver(&dev->doorbells, NULL);
+	deliver(&vpr_queue_owner(vq)->doorbells, NULL);
 }
 
 void vpr_bell_init(struct vpr_bell *bell, u32 kind, u32 handle)

@@ -73,6 +73,7 @@ struct vpr_health {
 	struct vpr_task notify;
 	unsigned int last_answered;
 	unsigned int missed;
+	bool timed_out;			/* it died of the daemon's silence */
 };
 
 struct vpr_port {
@@ -88,6 +89,7 @@ struct vpr_port {
 struct vpr_dev {
 	struct ib_device ib;
 	struct virtio_device *vdev;
+	bool greeted;			/* HELLO has succeeded */
 	u64 features;			/* those that the device accepted */
 	struct pvrdmad_caps caps;
 	struct pvrdmad_limits limits;
@@ -109,6 +111,28 @@ struct vpr_dev {
 	struct vpr_health health;
 	struct vpr_port port;
 };
+
+/* A virtio device. It gets a new RDMA device for each daemon, and each resume. */
+struct vpr_binding {
+	struct virtio_device *vdev;
+	u8 mac[ETH_ALEN];
+	struct delayed_work recovery;
+	struct notifier_block pm_notifier;
+
+	struct mutex mutex;		/* all below */
+	struct vpr_dev *owner;		/* of the virtqueues */
+	struct vpr_dev *published;	/* the owner, or its dead predecessor */
+	char name[IB_DEVICE_NAME_MAX];	/* the last that was withdrawn */
+	unsigned long hello_due;	/* in jiffies */
+	bool removed;
+};
+
+static inline struct vpr_dev *vpr_queue_owner(struct virtqueue *vq)
+{
+	struct vpr_binding *binding = vq->vdev->priv;
+
+	return binding->owner;
+}
 
 /* A page directory, as the device reads it */
 struct vpr_directory {
@@ -204,10 +228,31 @@ static inline int vpr_reply(struct ib_udata *udata, void *reply, size_t size)
 				      ib_copy_to_udata(udata, reply, size);
 }
 
+/* carrier.c */
+bool vpr_carrier_reconnects(struct virtio_device *vdev);
+int vpr_carrier_identify(struct virtio_device *vdev, u8 *mac);
+
+/* binding.c */
+extern struct virtio_driver vpr_driver;
+void vpr_binding_recover(struct vpr_binding *binding);
+
+/* device.c */
+struct vpr_dev *vpr_dev_alloc(struct vpr_binding *binding);
+int vpr_dev_open(struct vpr_dev *dev);
+int vpr_dev_await_hello(struct vpr_dev *dev, long timeout);
+int vpr_dev_publish(struct vpr_dev *dev, const char *name);
+void vpr_dev_withdraw(struct vpr_dev *dev);
+void vpr_dev_close(struct vpr_dev *dev);
+void vpr_dev_free(struct vpr_dev *dev);
+
 /* command.c */
 void vpr_commands_init(struct vpr_dev *dev, struct virtqueue *vq);
 void vpr_commands_close(struct vpr_dev *dev);
 void vpr_commands_interrupt(struct virtqueue *vq);
+int vpr_command_send(struct vpr_dev *dev, u32 cmd, const void *request,
+		     size_t request_size);
+int vpr_command_await(struct vpr_dev *dev, long timeout, void *response,
+		      size_t response_size);
 int vpr_command(struct vpr_dev *dev, u32 cmd, const void *request,
 		size_t request_size, void *response, size_t response_size);
 #define vpr_ask(dev, cmd, request, response) \

@@ -2,6 +2,7 @@
 /* The event virtqueue: fired CQs and asynchronous events. */
 
 #include <linux/scatterlist.h>
+#include <linux/slab.h>
 
 #include "driver.h"
 
@@ -32,8 +33,8 @@ int vpr_events_init(struct vpr_dev *dev, struct virtqueue *vq)
 	int err = 0;
 
 	events->vq = vq;
-	events->buffers = devm_kcalloc(&dev->vdev->dev, count * EVENTS_PER_BUFFER,
-				       sizeof(*events->buffers), GFP_KERNEL);
+	events->buffers = kcalloc(count * EVENTS_PER_BUFFER,
+				  sizeof(*events->buffers), GFP_KERNEL);
 	if (!events->buffers)
 		return -ENOMEM;
 	for (unsigned int i = 0; i < count && !err; i++)
@@ -133,7 +134,7 @@ static void dispatch(struct vpr_dev *dev, struct pvrdmad_event event)
 
 void vpr_events_interrupt(struct virtqueue *vq)
 {
-	struct vpr_dev *dev = vq->vdev->priv;
+	struct vpr_dev *dev = vpr_queue_owner(vq);
 	struct pvrdmad_event *buffer;
 	unsigned int length, count;
 

@@ -34,6 +34,7 @@ static void heartbeat_tick(struct work_struct *work)
 	if (err) {
 		dev_err(&dev->vdev->dev, "pvrdmad fails the heartbeat: %pe\n",
 			ERR_PTR(err));
+		health->timed_out = err == -ETIMEDOUT;
 		vpr_task_queue(&health->give_up);
 	} else if (!pvrdmad_gone(dev->status)) {
 		schedule_delayed_work(&health->heartbeat, HEARTBEAT_SECONDS * HZ);
@@ -82,14 +83,8 @@ void vpr_announce_flushes(struct vpr_dev *dev, struct ib_cq *cq)
 	vpr_task_queue(&dev->health.notify);
 }
 
-static void give_up(struct work_struct *work)
+static void fail_all_work(struct vpr_dev *dev)
 {
-	struct vpr_dev *dev = container_of(work, struct vpr_dev, health.give_up.work);
-
-	if (pvrdmad_gone(dev->status))
-		return;
-	dev_err(&dev->vdev->dev, "the device is dead; flushing all work\n");
-
 	/*
 	 * A daemon that was only slow must not write to pages that are about to
 	 * be freed, so the reset comes before anybody is released.
@@ -105,6 +100,17 @@ static void give_up(struct work_struct *work)
 	vpr_task_queue(&dev->port.refresh);
 }
 
+static void give_up(struct work_struct *work)
+{
+	struct vpr_dev *dev = container_of(work, struct vpr_dev, health.give_up.work);
+
+	if (pvrdmad_gone(dev->status))
+		return;
+	dev_err(&dev->vdev->dev, "the device is dead; flushing all work\n");
+	fail_all_work(dev);
+	vpr_binding_recover(dev->vdev->priv);
+}
+
 void vpr_health_init(struct vpr_dev *dev)
 {
 	INIT_DELAYED_WORK(&dev->health.heartbeat, heartbeat_tick);
@@ -114,15 +120,16 @@ void vpr_health_init(struct vpr_dev *dev)
 	vpr_task_start(&dev->health.notify);
 }
 
-/* This precedes HELLO, so that an unanswered HELLO ends too. */
 void vpr_health_start(struct vpr_dev *dev)
 {
 	schedule_delayed_work(&dev->health.heartbeat, HEARTBEAT_SECONDS * HZ);
 }
 
+/* Leaves the device dead. Work that is posted later is still flushed. */
 void vpr_health_stop(struct vpr_dev *dev)
 {
 	cancel_delayed_work_sync(&dev->health.heartbeat);
 	vpr_task_stop(&dev->health.give_up);
-	vpr_task_stop(&dev->health.notify);
+	if (!pvrdmad_gone(dev->status))
+		fail_all_work(dev);
 }

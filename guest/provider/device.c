@@ -1,10 +1,8 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /* Recognising the device, opening it, and address handles. */
 
-#include <limits.h>
 #include <stdio.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "provider.h"
 
@@ -131,20 +129,16 @@ static struct verbs_context *alloc_context(struct ibv_device *device, int fd,
 }
 
 /*
- * We have no driver id, udev renames devices and the virtio id may be borrowed.
- * What does identify the device is the kernel driver that is bound to it.
+ * We have no driver id, udev renames devices and the PCI id may be borrowed.
+ * What does identify the device is its description, which cannot be changed.
  */
 static bool match_device(struct verbs_sysfs_dev *device)
 {
-	char link[PATH_MAX], driver[PATH_MAX];
-	ssize_t length;
+	char description[sizeof("pvrdmad\n") + 1];
 
-	snprintf(link, sizeof(link), "%s/device/driver", device->ibdev_path);
-	length = readlink(link, driver, sizeof(driver) - 1);
-	if (length < 0)
-		return false;
-	driver[length] = '\0';
-	return !strcmp(basename(driver), PVRDMAD_DRIVER_NAME);
+	return ibv_read_sysfs_file(device->ibdev_path, "node_desc", description,
+				   sizeof(description)) > 0 &&
+	       !strcmp(description, "pvrdmad");
 }
 
 static struct verbs_device *alloc_device(struct verbs_sysfs_dev *device)

@@ -178,6 +178,8 @@ fn check_virtio_device(checks: &mut Checks) {
     checks.constant("VIRTIO_ID_QEMU", BORROWED_VIRTIO_ID);
     checks.constant("MAGIC", CONFIG_MAGIC);
     checks.constant("CONFIG_VERSION", CONFIG_VERSION);
+    checks.constant("CARRIER_BLOCK_SIZE", CARRIER_BLOCK_SIZE);
+    checks.constant("CARRIER_CONFIG_OFFSET", CARRIER_CONFIG_OFFSET);
     checks.constant("QUEUE_COMMANDS", COMMAND_QUEUE);
     checks.constant("QUEUE_EVENTS", EVENT_QUEUE);
     checks.constant("QUEUE_WAKE", WAKE_QUEUE);

@@ -3,40 +3,40 @@
 use std::io::Write;
 use std::path::{self, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Subcommand, value_parser};
 use macaddr::MacAddr6;
-use pvrdma_ring::abi::extension::{BORROWED_VIRTIO_ID, Config, QUEUE_COUNT, VIRTIO_ID};
+use pvrdma_ring::abi::extension::{QUEUE_COUNT, VIRTIO_ID};
 use pvrdmad::config::Transport;
 use pvrdmad::control::request_status;
 use quick_xml::escape::escape as escape_xml;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::vmm_program::QemuVersion;
 use crate::cli::ControlArgs;
 
-pub const QEMU_VHOST_USER_DEVICE: &str = "vhost-user-test-device-pci";
+pub const QEMU_VHOST_USER_DEVICE: &str = "vhost-user-blk-pci";
 pub const QEMU_VFIO_USER_DEVICE: &str = "vfio-user-pci";
 pub const CLOUD_HYPERVISOR_OPTION: &str = "--generic-vhost-user";
 
-/// What the VMM calls the device and its socket.
-const ID: &str = "pvrdmad";
 const QUEUE_SIZE: u16 = 256;
+/// For the stock device and its vmxnet3, which must share a slot.
+const STOCK_SLOT: u8 = 16;
+/// The first QEMU with `reconnect-ms`. Later ones have dropped `reconnect`.
+const RECONNECT_MS_SINCE: QemuVersion = QemuVersion(9, 2);
 /// The room in a `sockaddr_un`, less the final NUL.
 const MAX_SOCKET_PATH: usize = 107;
 
 #[derive(Subcommand)]
 pub enum Vmm {
-    /// Arguments for QEMU 10.2 or later (vfio-user: 10.1)
+    /// Arguments for QEMU 7.2 or later (vfio-user: 10.1)
     Qemu {
         #[command(flatten)]
         device: DeviceArgs,
         #[command(flatten)]
         line: CommandLineArgs,
         #[command(flatten)]
-        slot: Slot,
-        /// For vfio-user: the id of your -netdev, which gets the vmxnet3 that the driver needs
-        #[arg(long, value_name = "ID")]
-        netdev: Option<String>,
+        qemu: QemuArgs,
     },
     /// Arguments for cloud-hypervisor 52 or later
     CloudHypervisor {
@@ -51,6 +51,12 @@ pub enum Vmm {
         device: DeviceArgs,
         #[command(flatten)]
         slot: Slot,
+        /// Print only the device's element, for `virsh attach-device` and `detach-device`
+        #[arg(long)]
+        device_only: bool,
+        /// For vhost-user: libvirt's name for the device, which no disk may have; the guest never sees it [default: made from the socket's path]
+        #[arg(long, value_name = "vdXYZ", value_parser = parse_target)]
+        target: Option<String>,
     },
 }
 
@@ -76,19 +82,36 @@ pub struct DeviceArgs {
 pub struct CommandLineArgs {
     /// The guest's RAM, such as 512M or 4G, which the arguments share with the daemon
     #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
-    memory: String,
+    #[arg(required_unless_present = "device_only")]
+    memory: Option<String>,
+    /// Leave the RAM out, for a guest whose RAM is shared already: a second device, or hot-plug
+    #[arg(long, conflicts_with = "memory")]
+    device_only: bool,
     /// Print a JSON array, in place of words quoted for a shell
     #[arg(long)]
     json: bool,
 }
 
-/// Left to itself, QEMU would take a slot that libvirt has promised to another device.
+#[derive(Args)]
+pub struct QemuArgs {
+    #[command(flatten)]
+    slot: Slot,
+    /// The id of the PCI bus to use, such as a pcie-root-port for hot-plug on q35
+    #[arg(long, value_name = "ID")]
+    bus: Option<String>,
+    /// Such as 7.2; the option for reconnecting changed in 9.2 [default: that of the QEMU in PATH, or else the latest]
+    #[arg(long, value_name = "VERSION")]
+    qemu_version: Option<QemuVersion>,
+    /// For vfio-user: the id of your -netdev, which gets the vmxnet3 that the driver needs
+    #[arg(long, value_name = "ID")]
+    netdev: Option<String>,
+}
+
 #[derive(Args, Clone, Copy)]
 pub struct Slot {
-    /// A free slot of the guest's first PCI bus
-    #[arg(long, value_name = "N", default_value_t = 16)]
-    #[arg(value_parser = value_parser!(u8).range(1..32))]
-    slot: u8,
+    /// A free slot of the guest's PCI bus [default: the VMM's choice, or 16 for vfio-user]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..32))]
+    slot: Option<u8>,
 }
 
 struct Device {
@@ -97,18 +120,57 @@ struct Device {
     mac: Option<MacAddr6>,
 }
 
+impl Device {
+    /// Tells it from a VM's other devices, and is the same each time.
+    fn checksum(&self) -> u32 {
+        crc32fast::hash(self.socket.as_bytes())
+    }
+
+    /// What the VMM calls the device and its socket.
+    fn id(&self) -> String {
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+        let name = self.socket.strip_prefix("/run/pvrdmad/");
+        match name.and_then(|name| name.strip_suffix(".sock")) {
+            Some(name) if name.chars().all(is_plain) => format!("pvrdmad-{name}"),
+            _ => format!("pvrdmad-{:08x}", self.checksum()),
+        }
+    }
+
+    /// A disk name far beyond those of real disks, which libvirt therefore puts first.
+    fn libvirt_target(&self) -> String {
+        let letter = |place| char::from(b'a' + (self.checksum() / 26u32.pow(place) % 26) as u8);
+        format!("vdr{}", String::from_iter((0..3).map(letter)))
+    }
+}
+
 pub fn run(vmm: Vmm) -> Result<()> {
     let text = match vmm {
-        Vmm::Qemu {
-            device,
-            line,
-            slot,
-            netdev,
-        } => line.show(&qemu(&device.resolve()?, &line.memory, slot, netdev)?),
-        Vmm::CloudHypervisor { device, line } => {
-            line.show(&cloud_hypervisor(&device.resolve()?, &line.memory)?)
+        Vmm::Qemu { device, line, qemu } => {
+            line.show(&qemu.arguments(&device.resolve()?, line.memory.as_deref())?)
         }
-        Vmm::Libvirt { device, slot } => libvirt(&device.resolve()?, slot),
+        Vmm::CloudHypervisor { device, line } => line.show(&cloud_hypervisor(
+            &device.resolve()?,
+            line.memory.as_deref(),
+        )?),
+        Vmm::Libvirt {
+            device,
+            slot: Slot { slot },
+            device_only,
+            target,
+        } => {
+            let device = device.resolve()?;
+            match (device.transport, device_only) {
+                (Transport::VhostUser, true) => libvirt_disk(&device, slot, target),
+                (Transport::VhostUser, false) => {
+                    let disk = libvirt_disk(&device, slot, target).replace('\n', "\n  ");
+                    format!("{LIBVIRT_MEMORY}<devices>\n  {disk}\n</devices>")
+                }
+                (Transport::VfioUser, true) => {
+                    bail!("libvirt has no element for a vfio-user device; leave --device-only out")
+                }
+                (Transport::VfioUser, false) => libvirt_stock(&device, slot.unwrap_or(STOCK_SLOT)),
+            }
+        }
     };
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
@@ -160,6 +222,15 @@ fn parse_memory(text: &str) -> Result<String> {
     Ok(size)
 }
 
+fn parse_target(text: &str) -> Result<String> {
+    let letters = text.strip_prefix("vd").unwrap_or_default();
+    ensure!(
+        (1..=6).contains(&letters.len()) && letters.chars().all(|c| c.is_ascii_lowercase()),
+        "write it like vdz"
+    );
+    Ok(text.into())
+}
+
 impl CommandLineArgs {
     fn show(&self, arguments: &[String]) -> String {
         if self.json {
@@ -171,58 +242,90 @@ impl CommandLineArgs {
     }
 }
 
-fn qemu(device: &Device, memory: &str, slot: Slot, netdev: Option<String>) -> Result<Vec<String>> {
-    let mut arguments = vec![
-        "-object".into(),
-        format!("memory-backend-memfd,id={ID}-ram,size={memory},share=on"),
-        "-machine".into(),
-        format!("memory-backend={ID}-ram"),
-    ];
-    if device.transport == Transport::VfioUser {
-        let netdev = netdev.context(
-            "the stock driver needs a vmxnet3 beside the device; name its -netdev with --netdev",
-        )?;
-        let (netdev, slot) = (escape_for_qemu(&netdev), slot.slot);
-        let mac = device.mac.map(|mac| format!(",mac={mac}"));
-        let mac = mac.unwrap_or_default().to_lowercase();
-        let nic = format!("vmxnet3,netdev={netdev}{mac},addr={slot:#x}.0,multifunction=on");
-        arguments.extend(["-device".into(), nic]);
+impl QemuArgs {
+    fn arguments(&self, device: &Device, memory: Option<&str>) -> Result<Vec<String>> {
+        let mut arguments = Vec::new();
+        if let Some(memory) = memory {
+            arguments.extend([
+                "-object".into(),
+                format!("memory-backend-memfd,id=pvrdmad-ram,size={memory},share=on"),
+                "-machine".into(),
+                "memory-backend=pvrdmad-ram".into(),
+            ]);
+        }
+        arguments.extend(match device.transport {
+            Transport::VhostUser => self.carrier(device),
+            Transport::VfioUser => self.stock_pair(device)?,
+        });
+        Ok(arguments)
     }
-    arguments.extend(qemu_device(device, slot));
-    Ok(arguments)
-}
 
-fn qemu_device(device: &Device, Slot { slot }: Slot) -> Vec<String> {
-    match device.transport {
-        Transport::VhostUser => vec![
+    fn bus_option(&self) -> String {
+        let bus = self.bus.as_deref().map(escape_for_qemu);
+        bus.map(|bus| format!(",bus={bus}")).unwrap_or_default()
+    }
+
+    fn carrier(&self, device: &Device) -> [String; 4] {
+        let reconnect = match self.qemu_version.or_else(QemuVersion::in_path) {
+            Some(version) if version < RECONNECT_MS_SINCE => "reconnect=1",
+            _ => "reconnect-ms=1000",
+        };
+        let (id, path, bus) = (
+            device.id(),
+            escape_for_qemu(&device.socket),
+            self.bus_option(),
+        );
+        let address = self.slot.slot.map(|slot| format!(",addr={slot:#x}"));
+        let address = address.unwrap_or_default();
+        [
             "-chardev".into(),
-            format!("socket,id={ID},path={}", escape_for_qemu(&device.socket)),
+            format!("socket,id={id},path={path},{reconnect}"),
             "-device".into(),
             format!(
-                "{QEMU_VHOST_USER_DEVICE},id={ID},chardev={ID},addr={slot:#x},\
-                 virtio-id={BORROWED_VIRTIO_ID},num_vqs={QUEUE_COUNT},vq_size={QUEUE_SIZE},\
-                 config_size={}",
-                size_of::<Config>()
+                "{QEMU_VHOST_USER_DEVICE},id={id},chardev={id},num-queues={QUEUE_COUNT},\
+                 queue-size={QUEUE_SIZE},disable-legacy=on{bus}{address}"
             ),
-        ],
-        Transport::VfioUser => {
-            let device = json!({
-                "driver": QEMU_VFIO_USER_DEVICE,
-                "id": ID,
-                "addr": format!("{slot:#x}.1"),
-                "x-no-posted-writes": true,
-                "socket": { "type": "unix", "path": device.socket },
-            });
-            vec!["-device".into(), device.to_string()]
-        }
+        ]
     }
+
+    fn stock_pair(&self, device: &Device) -> Result<[String; 4]> {
+        let netdev = self.netdev.as_deref().context(
+            "the stock driver needs a vmxnet3 beside the device; name its -netdev with --netdev",
+        )?;
+        let (netdev, bus) = (escape_for_qemu(netdev), self.bus_option());
+        // A root port has only slot 0.
+        let default_slot = if self.bus.is_some() { 0 } else { STOCK_SLOT };
+        let slot = self.slot.slot.unwrap_or(default_slot);
+        let mac = device.mac.map(|mac| format!(",mac={mac}"));
+        let mac = mac.unwrap_or_default().to_lowercase();
+        let mut stock = stock_device(device, slot);
+        if let Some(bus) = &self.bus {
+            stock["bus"] = json!(bus);
+        }
+        Ok([
+            "-device".into(),
+            format!("vmxnet3,netdev={netdev}{mac}{bus},addr={slot:#x}.0,multifunction=on"),
+            "-device".into(),
+            stock.to_string(),
+        ])
+    }
+}
+
+fn stock_device(device: &Device, slot: u8) -> Value {
+    json!({
+        "driver": QEMU_VFIO_USER_DEVICE,
+        "id": device.id(),
+        "addr": format!("{slot:#x}.1"),
+        "x-no-posted-writes": true,
+        "socket": { "type": "unix", "path": device.socket },
+    })
 }
 
 fn escape_for_qemu(value: &str) -> String {
     value.replace(',', ",,")
 }
 
-fn cloud_hypervisor(device: &Device, memory: &str) -> Result<Vec<String>> {
+fn cloud_hypervisor(device: &Device, memory: Option<&str>) -> Result<Vec<String>> {
     ensure!(
         device.transport == Transport::VhostUser,
         "cloud-hypervisor has no vmxnet3, which the stock driver needs; use vhost-user, or QEMU"
@@ -232,35 +335,50 @@ fn cloud_hypervisor(device: &Device, memory: &str) -> Result<Vec<String>> {
         socket = format!("\"{}\"", socket.replace('"', "\"\""));
     }
     let sizes = vec![QUEUE_SIZE.to_string(); QUEUE_COUNT].join(",");
-    Ok(vec![
-        "--memory".into(),
-        format!("size={memory},shared=on"),
-        CLOUD_HYPERVISOR_OPTION.into(),
-        // Version 53 prefers `device_type`, which 52 does not know.
-        format!("id={ID},socket={socket},virtio_id={VIRTIO_ID},queue_sizes=[{sizes}]"),
-    ])
+    let memory = memory.map(|size| ["--memory".into(), format!("size={size},shared=on")]);
+    let id = device.id();
+    // Version 53 prefers `device_type`, which 52 does not know.
+    let device = format!("id={id},socket={socket},virtio_id={VIRTIO_ID},queue_sizes=[{sizes}]");
+    let device = [CLOUD_HYPERVISOR_OPTION.into(), device];
+    Ok(memory.into_iter().flatten().chain(device).collect())
 }
 
-fn libvirt(device: &Device, slot: Slot) -> String {
-    let mut xml = "\
+const LIBVIRT_MEMORY: &str = "\
 <memoryBacking>
   <source type='memfd'/>
   <access mode='shared'/>
 </memoryBacking>
+";
+
+fn libvirt_disk(device: &Device, slot: Option<u8>, target: Option<String>) -> String {
+    let path = escape_xml(&device.socket);
+    let target = target.unwrap_or_else(|| device.libvirt_target());
+    let address = slot.map(|slot| format!("\n  <address type='pci' bus='0' slot='{slot:#x}'/>"));
+    let address = address.unwrap_or_default();
+    format!(
+        "\
+<disk type='vhostuser' device='disk' model='virtio-non-transitional' snapshot='no'>
+  <driver name='qemu' type='raw' queues='{QUEUE_COUNT}' queue_size='{QUEUE_SIZE}'/>
+  <source type='unix' path='{path}'>
+    <reconnect enabled='yes' timeout='1'/>
+  </source>
+  <target dev='{target}' bus='virtio'/>{address}
+</disk>"
+    )
+}
+
+fn libvirt_stock(device: &Device, slot: u8) -> String {
+    let stock = escape_xml(stock_device(device, slot).to_string());
+    let mac = device
+        .mac
+        .map(|mac| format!("\n    <mac address='{mac}'/>"));
+    let mac = mac.unwrap_or_default().to_lowercase();
+    format!(
+        "{LIBVIRT_MEMORY}\
 <qemu:commandline xmlns:qemu='http://libvirt.org/schemas/domain/qemu/1.0'>
-"
-    .to_owned();
-    for argument in qemu_device(device, slot) {
-        xml += &format!("  <qemu:arg value='{}'/>\n", escape_xml(argument));
-    }
-    xml += "</qemu:commandline>";
-    if device.transport == Transport::VfioUser {
-        let mac = device
-            .mac
-            .map(|mac| format!("\n    <mac address='{mac}'/>"));
-        let (mac, slot) = (mac.unwrap_or_default().to_lowercase(), slot.slot);
-        xml += &format!(
-            "
+  <qemu:arg value='-device'/>
+  <qemu:arg value='{stock}'/>
+</qemu:commandline>
 <devices>
   <interface type='network'>
     <source network='default'/>{mac}
@@ -268,7 +386,5 @@ fn libvirt(device: &Device, slot: Slot) -> String {
     <address type='pci' bus='0' slot='{slot:#x}' function='0' multifunction='on'/>
   </interface>
 </devices>"
-        );
-    }
-    xml
+    )
 }

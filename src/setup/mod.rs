@@ -3,6 +3,7 @@
 mod attach;
 mod doctor;
 mod selftest;
+mod vmm_program;
 
 use clap::Subcommand;
 

@@ -9,11 +9,13 @@ use std::process::Command;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use pvrdma_driver::abi::Status;
 use pvrdma_driver::abi::command::{Command as DeviceCommand, RequestHeader, ResponseHeader};
+use pvrdma_driver::abi::{EventType, Status};
+use pvrdma_driver::link::Link;
 use pvrdma_driver::{
     DaemonProcess, Guest, Memory, Node, Placement, RecvWr, SendWr, TIMEOUT, numbered_gid,
 };
+use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_RO};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::support::{Daemon, Objects, RAM_SIZE, binary, send_between};
@@ -52,7 +54,8 @@ fn load_driver(node: &mut Node) -> Result<()> {
 fn the_device_needs_no_feature_that_is_masked() -> Result<()> {
     let daemon = Daemon::start(1, &[])?;
     let vmm = CloudHypervisor::create(&daemon.socket(0), &mut Memory::new(RAM_SIZE)?)?;
-    assert_eq!(vmm.offered_features & !FEATURE_MASK, 0);
+    let for_block_drivers = 1 << VIRTIO_BLK_F_BLK_SIZE | 1 << VIRTIO_BLK_F_RO;
+    assert_eq!(vmm.offered_features & !FEATURE_MASK, for_block_drivers);
     assert_eq!(vmm.protocol, MODELLED);
     Ok(())
 }
@@ -168,6 +171,8 @@ fn after_a_reconnect_the_guest_hears_of_its_loss_and_can_start_again() -> Result
     let answer = answer.expect("the heartbeat is answered");
     let (header, _) = ResponseHeader::read_from_prefix(&answer).expect("it is whole");
     assert_ne!(header.err, 0);
+    let event = vmm.driver.next_event(&ram, TIMEOUT)?;
+    assert_eq!(event.map(|event| event.kind), Some(EventType::DEVICE_FATAL));
     assert!(first.guest.create_context().is_err());
 
     let ram = second.guest.ram().clone();

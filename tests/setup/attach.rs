@@ -1,7 +1,10 @@
 //! `pvrdmad attach-args`.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
+use std::fs::{self, Permissions};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use anyhow::Result;
@@ -39,8 +42,8 @@ fn a_shell_reads_the_same_words_as_the_json_has() {
 
 #[test]
 fn each_vmm_gets_a_path_in_its_own_quoting() -> Result<()> {
-    let chardev = "socket,id=pvrdmad,path=/a,,b=c".to_owned();
-    assert!(arguments("qemu --memory 1G", "/a,b=c").contains(&chardev));
+    let chardev = &arguments("qemu --device-only", "/a,b=c")[1];
+    assert!(chardev.contains(",path=/a,,b=c,reconnect"), "{chardev}");
 
     let stock = arguments("qemu --memory 1G --transport vfio-user --netdev n", AWKWARD);
     let device: Value = serde_json::from_str(&stock[stock.len() - 1])?;
@@ -59,26 +62,85 @@ fn each_vmm_gets_a_path_in_its_own_quoting() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn the_xml_holds_the_arguments_of_qemu() -> Result<()> {
-    for transport in ["vhost-user", "vfio-user"] {
-        let options = format!("--transport {transport} --slot 7");
-        let xml = attach(&format!("libvirt {options}"), AWKWARD).output;
-        let (mut reader, mut values) = (quick_xml::Reader::from_str(&xml), Vec::new());
-        loop {
-            match reader.read_event()? {
-                Event::Empty(element) => {
-                    if let Some(value) = element.try_get_attribute("value")? {
-                        values.push(value.unescape_value()?.into_owned());
-                    }
+/// Each value of `attribute` in the XML that `words` print.
+fn in_xml(words: &str, socket: &str, attribute: &str) -> Result<Vec<String>> {
+    let xml = attach(words, socket).output;
+    let (mut reader, mut values) = (quick_xml::Reader::from_str(&xml), Vec::new());
+    loop {
+        match reader.read_event()? {
+            Event::Empty(element) | Event::Start(element) => {
+                if let Some(value) = element.try_get_attribute(attribute)? {
+                    values.push(value.unescape_value()?.into_owned());
                 }
-                Event::Eof => break,
-                _ => {}
             }
+            Event::Eof => return Ok(values),
+            _ => {}
         }
-        let qemu = arguments(&format!("qemu {options} --memory 1G --netdev n"), AWKWARD);
-        assert!(values.len() >= 2 && qemu.ends_with(&values), "{xml}");
-        assert_eq!(xml.contains("slot='0x7'"), transport == "vfio-user");
+    }
+}
+
+#[test]
+fn the_xml_of_a_stock_device_holds_the_arguments_of_qemu() -> Result<()> {
+    let options = "--transport vfio-user --slot 7";
+    let libvirt = format!("libvirt {options}");
+    let values = in_xml(&libvirt, AWKWARD, "value")?;
+    let qemu = arguments(&format!("qemu {options} --memory 1G --netdev n"), AWKWARD);
+    assert!(values.len() == 2 && qemu.ends_with(&values), "{values:?}");
+    assert_eq!(in_xml(&libvirt, AWKWARD, "slot")?, ["0x7"]);
+    Ok(())
+}
+
+#[test]
+fn libvirt_gets_a_plain_disk() -> Result<()> {
+    assert!(!attach("libvirt", "/a").output.contains("qemu:"));
+    assert_eq!(in_xml("libvirt", AWKWARD, "path")?, [AWKWARD]);
+    assert_eq!(in_xml("libvirt --slot 7", "/a", "slot")?, ["0x7"]);
+    assert_eq!(in_xml("libvirt --target vdz", "/a", "dev")?, ["vdz"]);
+    let disk = attach("libvirt --device-only", "/a").output;
+    assert!(disk.starts_with("<disk type='vhostuser'") && disk.ends_with("</disk>\n"));
+    Ok(())
+}
+
+#[test]
+fn two_devices_have_nothing_in_common_that_must_be_unique() -> Result<()> {
+    let sockets = [
+        "/run/pvrdmad/a.sock",
+        "/run/pvrdmad/b.sock",
+        "/run/pvrdmad/a b.sock",
+        "/run/other/a.sock",
+    ];
+    let (mut ids, mut targets) = (HashSet::new(), HashSet::new());
+    for socket in sockets {
+        let qemu = arguments("qemu --device-only", socket);
+        let id = qemu[1].split(',').nth(1).expect("it has one").to_owned();
+        assert!(qemu.len() == 4 && qemu[3].contains(&id) && !qemu[3].contains("addr="));
+        assert!(arguments("cloud-hypervisor --device-only", socket)[1].starts_with(&id));
+        assert!(!id.contains(' ') && ids.insert(id));
+        assert!(targets.insert(in_xml("libvirt", socket, "dev")?));
+    }
+    assert!(ids.contains("id=pvrdmad-a"));
+    Ok(())
+}
+
+#[test]
+fn each_qemu_gets_the_reconnect_option_that_it_knows() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let printed = |options: &[&str]| {
+        let mut command = Command::new(binary());
+        command.env("PATH", folder.path());
+        command.args(["attach-args", "qemu", "--device-only", "--socket=/a"]);
+        run(command.args(options)).output
+    };
+    assert!(printed(&[]).contains(",reconnect-ms=1000"));
+    for (version, option) in [("9.1.3", ",reconnect=1"), ("10.0.2", ",reconnect-ms=1000")] {
+        assert!(printed(&["--qemu-version", version]).contains(option));
+        let qemu = folder.path().join("qemu-kvm");
+        fs::write(
+            &qemu,
+            format!("#!/bin/sh\necho QEMU emulator version {version}"),
+        )?;
+        fs::set_permissions(&qemu, Permissions::from_mode(0o755))?;
+        assert!(printed(&[]).contains(option));
     }
     Ok(())
 }
@@ -94,7 +156,7 @@ fn sizes_are_spelled_as_the_vmms_want_them() {
 #[test]
 fn what_cannot_work_is_refused_with_its_cause() {
     let long = "/a".repeat(54);
-    let cases: [(&str, &[u8], &str); 9] = [
+    let cases: [(&str, &[u8], &str); 13] = [
         ("qemu --memory 4096", b"/a", "like 512M or 4G"),
         ("qemu --memory 0G", b"/a", "like 512M or 4G"),
         ("qemu --memory 1G,x=1G", b"/a", "like 512M or 4G"),
@@ -103,6 +165,14 @@ fn what_cannot_work_is_refused_with_its_cause() {
             "cloud-hypervisor --memory 1G --transport vfio-user",
             b"/a",
             "no vmxnet3",
+        ),
+        ("qemu", b"/a", "--memory"),
+        ("qemu --memory 1G --qemu-version 7", b"/a", "like 7.2"),
+        ("libvirt --target vda1", b"/a", "like vdz"),
+        (
+            "libvirt --device-only --transport vfio-user",
+            b"/a",
+            "no element",
         ),
         ("libvirt --slot 32", b"/a", "1..32"),
         ("libvirt", b"/a\x1b[2J\n", "printable"),

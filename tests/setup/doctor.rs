@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use crate::support::{Daemon, binary};
 use crate::{Outcome, run};
 
-const VHOST_USER: &str = r#"name "vhost-user-test-device-pci", bus PCI"#;
+const VHOST_USER: &str = r#"name "vhost-user-blk-pci", bus PCI"#;
 const VFIO_USER: &str = r#"name "vfio-user-pci", bus PCI"#;
 
 /// A folder that is the whole of the doctor's PATH.
@@ -92,14 +92,18 @@ fn each_vmm_is_judged_by_its_devices() {
     let qemu = |version, devices| Host::new().with_qemu(version, devices);
     let cloud = |version, help| Host::new().with_cloud_hypervisor(version, help);
     for (host, level, phrases) in [
-        (qemu("10.0.3", &[]), "PROBLEM", ["10.0.3", "install 10.2"]),
+        (
+            qemu("10.0.3", &[]),
+            "PROBLEM",
+            ["10.0.3", "vhost-user-blk-pci"],
+        ),
         (
             qemu("10.1.0", &[VFIO_USER]),
             "note",
-            ["vfio-user only", "install 10.2"],
+            ["vfio-user only", "vhost-user-blk-pci"],
         ),
         (
-            qemu("11.0.0", &[VHOST_USER]),
+            qemu("7.2.22", &[VHOST_USER]),
             "note",
             ["vhost-user only", "vfio-user-pci"],
         ),

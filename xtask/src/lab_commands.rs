@@ -102,6 +102,7 @@ pub fn run_lab(arguments: LabArguments) -> Result<()> {
 }
 
 pub fn run_demo(mut lab: Lab) -> Result<()> {
+    lab.qemu = Some(Qemu::V10_0);
     lab.timeout = Some(Duration::from_secs(600));
     let job = Job::Script(workspace::path("tests/guest/demo.sh"));
     lab.run(&job, &mut lab::print)

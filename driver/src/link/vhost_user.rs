@@ -1,4 +1,4 @@
-//! A VMM's vhost-user front end, and the virtio half of our guest driver.
+//! A vhost-user front end like QEMU's vhost-user-blk, and the virtio half of our guest driver.
 
 use std::collections::VecDeque;
 use std::net::Shutdown;
@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use pvrdma_ring::abi::Event;
 use pvrdma_ring::abi::command::{Command, MAX_RESPONSE_SIZE, RequestHeader, ResponseHeader};
 use pvrdma_ring::abi::extension::{
-    COMMAND_QUEUE, CONFIG_MAGIC, Config, Doorbell, EVENT_QUEUE, Features, Hello, HelloResponse,
-    QUEUE_COUNT, WAKE_QUEUE,
+    CARRIER_CONFIG_OFFSET, COMMAND_QUEUE, CONFIG_MAGIC, Config, Doorbell, EVENT_QUEUE, Features,
+    Hello, HelloResponse, QUEUE_COUNT, WAKE_QUEUE,
 };
 use pvrdma_ring::{GuestRam, Layout};
 use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserHeaderFlag};
@@ -35,6 +35,8 @@ const PROTOCOL_FEATURES: VhostUserProtocolFeatures = VhostUserProtocolFeatures::
     .union(VhostUserProtocolFeatures::MQ)
     .union(VhostUserProtocolFeatures::REPLY_ACK)
     .union(VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS);
+/// How much config space QEMU's vhost-user-blk reads.
+const BLOCK_CONFIG_SIZE: usize = 57;
 const EVENT_BUFFER_SIZE: usize = 8 * size_of::<Event>();
 /// Follows the queues' indices among the epoll tokens.
 const HANG_UP: u64 = QUEUE_COUNT as u64;
@@ -234,11 +236,12 @@ fn negotiate(frontend: &mut Frontend, ram: &GuestRam) -> Result<Config> {
     let table = regions.map(VhostUserMemoryRegionInfo::from_guest_region);
     frontend.set_mem_table(&table.collect::<vhost::Result<Vec<_>>>()?)?;
 
-    let blank = [0; size_of::<Config>()];
+    let blank = [0; BLOCK_CONFIG_SIZE];
     let flags = VhostUserConfigFlags::empty();
     let (_, space) = frontend.get_config(0, blank.len() as u32, flags, &blank)?;
-    Config::read_from_bytes(&space)
+    Config::read_from_prefix(&space[CARRIER_CONFIG_OFFSET..])
         .ok()
+        .map(|(config, _)| config)
         .filter(|config| config.magic == CONFIG_MAGIC)
         .ok_or_else(|| Error::Protocol(format!("its config space is {space:02x?}")))
 }

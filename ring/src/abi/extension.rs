@@ -4,11 +4,15 @@ use super::Capabilities;
 
 /// The virtio device id reserved for RDMA.
 pub const VIRTIO_ID: u32 = 42;
-/// The id that stands in for it under QEMU.
+/// The id that stands in for it on QEMU's test device.
 pub const BORROWED_VIRTIO_ID: u32 = 39;
 
 pub const CONFIG_MAGIC: u32 = u32::from_le_bytes(*b"PVRD");
 pub const CONFIG_VERSION: u32 = 1;
+/// The block size of a virtio block device that carries ours. No block driver accepts it.
+pub const CARRIER_BLOCK_SIZE: u32 = 513;
+/// Where [`Config`] starts in that device's config space.
+pub const CARRIER_CONFIG_OFFSET: usize = 36;
 
 pub const COMMAND_QUEUE: usize = 0;
 pub const EVENT_QUEUE: usize = 1;

@@ -1,25 +1,20 @@
 //! Asking each VMM for its version and devices.
 
-use std::io::{self, ErrorKind, Read, Seek};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::Duration;
-
-use wait_timeout::ChildExt;
 
 use super::{Finding, Level};
 use crate::setup::attach::{
     CLOUD_HYPERVISOR_OPTION, QEMU_VFIO_USER_DEVICE, QEMU_VHOST_USER_DEVICE,
 };
+use crate::setup::vmm_program::{QEMU_BANNER, QEMU_PROGRAMS, ask, version_after};
 
 const SUBJECT: &str = "VMM";
-const USUAL: [&str; 3] = ["qemu-system-x86_64", "qemu-kvm", "cloud-hypervisor"];
-const PATIENCE: Duration = Duration::from_secs(20);
-const MAX_OUTPUT_BYTES: u64 = 1 << 20;
+const USUAL: [&str; 3] = [QEMU_PROGRAMS[0], QEMU_PROGRAMS[1], "cloud-hypervisor"];
 
 /// Each of `named` must do. Without any, one of the usual programs must.
 pub fn check(named: &[PathBuf]) -> Vec<Finding> {
-    let fix = "install QEMU 10.2 or cloud-hypervisor 52, or later; name yours with --vmm";
+    let fix = "install QEMU 7.2 or cloud-hypervisor 52, or later; name yours with --vmm";
     let problem = |fact: &str| Finding::new(Level::Problem, SUBJECT, fact, fix);
     let judge = |program: &Path, examined: io::Result<Finding>| {
         examined.unwrap_or_else(|error| problem(&format!("cannot use {program:?}: {error}")))
@@ -46,7 +41,7 @@ pub fn check(named: &[PathBuf]) -> Vec<Finding> {
 
 fn examine(program: &Path) -> io::Result<Finding> {
     let banner = ask(program, &["--version"])?;
-    if let Some(version) = version_after("QEMU emulator version ", &banner) {
+    if let Some(version) = version_after(QEMU_BANNER, &banner) {
         let devices = ask(program, &["-device", "help"])?;
         Ok(judge_qemu(
             &format!("{program:?} is QEMU {version}"),
@@ -80,44 +75,13 @@ fn judge_qemu(what: &str, devices: &str) -> Finding {
         (false, true) => (
             Level::Note,
             "with vfio-user only",
-            format!("for vhost-user, install 10.2 or later, with {QEMU_VHOST_USER_DEVICE}"),
+            format!("for vhost-user, install a build that has {QEMU_VHOST_USER_DEVICE}"),
         ),
         (false, false) => (
             Level::Problem,
             "with neither vhost-user's device nor vfio-user's",
-            "install 10.2 or later; Debian 13 has it in trixie-backports".into(),
+            format!("install a build that has {QEMU_VHOST_USER_DEVICE}"),
         ),
     };
     Finding::new(level, SUBJECT, &format!("{what}, {fact}"), &fix)
-}
-
-/// Only digits and dots, so that nothing else of a program's reaches the terminal.
-fn version_after<'a>(prefix: &str, banner: &'a str) -> Option<&'a str> {
-    let rest = banner.strip_prefix(prefix)?;
-    rest.split(|c: char| !c.is_ascii_digit() && c != '.').next()
-}
-
-fn ask(program: &Path, arguments: &[&str]) -> io::Result<String> {
-    // A pipe would fill up while we wait.
-    let mut output = tempfile::tempfile().map_err(io::Error::other)?;
-    let mut child = Command::new(program)
-        .args(arguments)
-        .stdin(Stdio::null())
-        .stdout(output.try_clone()?)
-        .stderr(Stdio::null())
-        .spawn()?;
-    let failure = |how| Err(io::Error::other(format!("{} {how}", arguments.join(" "))));
-    match child.wait_timeout(PATIENCE)? {
-        Some(status) if status.success() => {}
-        Some(status) => return failure(format!("ended with {status}")),
-        None => {
-            child.kill()?;
-            child.wait()?;
-            return failure(format!("did not end in {PATIENCE:?}"));
-        }
-    }
-    let mut bytes = Vec::new();
-    output.rewind()?;
-    output.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

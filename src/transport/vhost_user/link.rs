@@ -61,7 +61,7 @@ impl Virtqueues {
             Some(_) => queue.enable_notification(ram.memory()).map(drop),
         };
         if used > 0 {
-            interrupt(&vring, ram);
+            interrupt(&vring, ram.memory());
         }
     }
 }
@@ -92,7 +92,7 @@ impl Link for Virtqueues {
             taken += 1;
         }
         if taken > 0 {
-            interrupt(&vring, ram);
+            interrupt(&vring, ram.memory());
         }
         (valid, taken == room.len())
     }

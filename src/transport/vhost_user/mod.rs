@@ -1,5 +1,6 @@
 //! vhost-user: the device as a virtio device with three virtqueues. See `docs/guest-abi.md`.
 
+mod block;
 mod link;
 mod relay;
 mod session;

@@ -6,11 +6,13 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use pvrdma_backend::objects::Interrupts;
 use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::command::MAX_REQUEST_SIZE;
 use pvrdma_ring::abi::extension::{
     COMMAND_QUEUE, CONFIG_MAGIC, CONFIG_VERSION, Config, MAX_QUEUE_SIZE, QUEUE_COUNT, WAKE_QUEUE,
 };
+use pvrdma_ring::abi::{Event, EventType};
 use vhost::vhost_user::{VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost_user_backend::{VhostUserBackend, VringEpollHandler, VringT};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
@@ -20,6 +22,7 @@ use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::event::{EventConsumer, EventNotifier};
 use zerocopy::IntoBytes;
 
+use super::block::{self, Screened};
 use super::link::Virtqueues;
 use super::virtqueue::{Buffer, interrupt};
 use super::vring::{Memory, Vring};
@@ -95,17 +98,23 @@ impl Session {
         *phase = Phase::Over;
     }
 
-    fn pause(&self) {
+    /// The device has followed by the time that the VMM is answered, and so needs no kick.
+    fn follow_vring(&self, has_started: bool) {
         let mut phase = self.phase.lock();
-        if let Phase::Running = *phase {
+        let Some(vrings) = self.queues.vrings.get() else {
+            return;
+        };
+        if has_started {
+            self.resume(&mut phase, vrings);
+        } else if let Phase::Running = *phase {
             self.seat.device.freeze();
-            *phase = Phase::Stopped(self.queues.vrings.get().map(|vrings| positions(vrings)));
+            *phase = Phase::Stopped(Some(positions(vrings)));
             log::debug!(target: self.seat.device.name(), "the virtqueues have stopped");
         }
     }
 
-    /// Thaws the device once all queues run. Returns whether it is running.
-    fn resume(&self, phase: &mut Phase, vrings: &[Vring]) -> bool {
+    /// Thaws the device once all queues run.
+    fn resume(&self, phase: &mut Phase, vrings: &[Vring]) {
         if let Phase::Stopped(stopped_at) = phase
             && vrings.iter().all(|vring| vring.running().is_some())
         {
@@ -117,9 +126,23 @@ impl Session {
                 self.seat.device.reset();
             }
             self.seat.device.thaw();
+            if stopped_at.is_none() && vrings[COMMAND_QUEUE].queue_next_avail() != 0 {
+                self.report_lost_objects();
+            }
             *phase = Phase::Running;
         }
-        matches!(phase, Phase::Running)
+    }
+
+    /// For a driver that has had answers from an earlier daemon. Its next heartbeat would tell
+    /// it too, but seconds later.
+    fn report_lost_objects(&self) {
+        let device = &self.seat.device;
+        log::info!(target: device.name(), "the guest's driver has lost its daemon, and its objects");
+        let fatal = Event {
+            kind: EventType::DEVICE_FATAL,
+            info: 0,
+        };
+        device.with_memory(|ram| self.queues.raise(ram, fatal));
     }
 
     /// Takes the wake-up queue's kick from the crate's thread, so that it wakes the worker alone.
@@ -147,9 +170,18 @@ impl Session {
         });
     }
 
-    /// Runs the next command. Returns false if there is none.
+    /// Runs the next command, or refuses a block request. Returns false if there is neither.
     fn run_command(&self, vring: &Vring) -> bool {
         let phase = self.phase.lock();
+        // A block driver starts only this queue, so the device is still frozen for it.
+        let screened = match (&*phase, vring.running()) {
+            (Phase::Over, _) | (_, None) => Screened::Nothing,
+            (_, Some(mut state)) => block::screen(&mut state, &vring.memory.memory()),
+        };
+        if screened != Screened::Command {
+            parking_lot::MutexGuard::unlock_fair(phase);
+            return screened == Screened::BlockRequest;
+        }
         let device = &self.seat.device;
         let mut request = [0; MAX_REQUEST_SIZE];
         let popped = device.with_memory(|ram| {
@@ -165,7 +197,7 @@ impl Session {
         device.with_memory(|ram| {
             let mut vring = vring.get_mut();
             buffer.give_back(&mut vring, ram, reply.bytes());
-            interrupt(&vring, ram);
+            interrupt(&vring, ram.memory());
         });
         parking_lot::MutexGuard::unlock_fair(phase);
         true
@@ -202,7 +234,9 @@ impl VhostUserBackend for Session {
     }
 
     fn features(&self) -> u64 {
-        1 << VIRTIO_F_VERSION_1 | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
+        1 << VIRTIO_F_VERSION_1
+            | block::FEATURES
+            | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
     }
 
     fn protocol_features(&self) -> VhostUserProtocolFeatures {
@@ -216,8 +250,15 @@ impl VhostUserBackend for Session {
 
     /// Any range can be read, because a failure would panic cloud-hypervisor.
     fn get_config(&self, offset: u32, size: u32) -> Vec<u8> {
-        let bytes = self.config.as_bytes().iter().copied();
-        let padded = bytes.skip(offset as usize).chain(std::iter::repeat(0));
+        let space = if block::is_config_read(offset, size) {
+            block::config_space(&self.config)
+        } else {
+            self.config.as_bytes().into()
+        };
+        let padded = space
+            .into_iter()
+            .skip(offset as usize)
+            .chain(std::iter::repeat(0));
         padded.take(size as usize).collect()
     }
 
@@ -243,7 +284,11 @@ impl VhostUserBackend for Session {
             crate::worker::time_slice::shorten();
             for vring in vrings {
                 let session = self.this.clone();
-                vring.on_stop(move || session.upgrade().iter().for_each(|session| session.pause()));
+                vring.on_change(move |has_started| {
+                    if let Some(session) = session.upgrade() {
+                        session.follow_vring(has_started);
+                    }
+                });
             }
             vrings.to_vec()
         });
@@ -253,9 +298,8 @@ impl VhostUserBackend for Session {
                 self.divert_wake_kick(&vrings[WAKE_QUEUE])?;
                 self.seat.device.kick_and_wake();
             }
-            if !self.resume(&mut phase, vrings) {
-                return Ok(());
-            }
+            // The first start comes before the hooks.
+            self.resume(&mut phase, vrings);
         }
         self.seat
             .device

@@ -6,7 +6,7 @@ use pvrdma_ring::{GuestRam, Span};
 use vhost_user_backend::VringState;
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::QueueT;
-use vm_memory::{Bytes, GuestAddress};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
 use super::vring::Memory;
 
@@ -93,10 +93,10 @@ impl Buffer {
 }
 
 /// Tells the guest of used buffers, unless it asked for no interrupt.
-pub(super) fn interrupt(vring: &VringState<Memory>, ram: &GuestRam) {
+pub(super) fn interrupt(vring: &VringState<Memory>, memory: &GuestMemoryMmap) {
     fence(Ordering::SeqCst);
     let flags_address = GuestAddress(vring.get_queue().avail_ring());
-    let flags = ram.memory().load::<u16>(flags_address, Ordering::Relaxed);
+    let flags = memory.load::<u16>(flags_address, Ordering::Relaxed);
     if flags.is_ok_and(|flags| u32::from(flags) & VRING_AVAIL_F_NO_INTERRUPT == 0) {
         // It fails only if the VMM gave a descriptor that takes no interrupt.
         let _ = vring.signal_used_queue();

@@ -10,19 +10,22 @@ use virtio_queue::{Error, QueueT};
 use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 
 pub(super) type Memory = GuestMemoryAtomic<GuestMemoryMmap>;
+type Hook = Box<dyn Fn(bool) + Send + Sync>;
 type Guard<'a> = MutexGuard<'a, VringState<Memory>>;
 
 #[derive(Clone)]
 pub(super) struct Vring {
     inner: VringMutex<Memory>,
-    on_stop: Arc<OnceLock<Box<dyn Fn() + Send + Sync>>>,
+    pub memory: Memory,
+    on_change: Arc<OnceLock<Hook>>,
 }
 
 impl Vring {
-    /// Calls `hook` whenever the ring is stopped or disabled, before the VMM is answered.
+    /// Calls `hook` before the VMM is answered: with false when the ring is stopped or disabled,
+    /// and with true when it is started or enabled.
     /// cloud-hypervisor pauses by disabling alone, of which the crate tells a backend nothing.
-    pub fn on_stop(&self, hook: impl Fn() + Send + Sync + 'static) {
-        let _ = self.on_stop.set(Box::new(hook));
+    pub fn on_change(&self, hook: impl Fn(bool) + Send + Sync + 'static) {
+        let _ = self.on_change.set(Box::new(hook));
     }
 
     /// The ring's state, if it may be used.
@@ -31,8 +34,8 @@ impl Vring {
     }
 
     fn report(&self, running: bool) {
-        if let (false, Some(hook)) = (running, self.on_stop.get()) {
-            hook();
+        if let Some(hook) = self.on_change.get() {
+            hook(running);
         }
     }
 }
@@ -61,8 +64,9 @@ macro_rules! delegate {
 impl VringT<Memory> for Vring {
     fn new(memory: Memory, max_queue_size: u16) -> Result<Self, Error> {
         Ok(Self {
-            inner: VringMutex::new(memory, max_queue_size)?,
-            on_stop: Arc::default(),
+            inner: VringMutex::new(memory.clone(), max_queue_size)?,
+            memory,
+            on_change: Arc::default(),
         })
     }
 

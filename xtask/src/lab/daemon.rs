@@ -1,5 +1,6 @@
 //! The lab's `pvrdmad`, with one device per guest.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::mpsc::Sender;
@@ -12,7 +13,7 @@ use super::process::{Event, Process, tethered};
 use super::{Backend, Lab, Source, Transport};
 
 pub struct Daemon {
-    pub process: Process,
+    process: Process,
     program: PathBuf,
     control: PathBuf,
     sockets: Vec<PathBuf>,
@@ -39,6 +40,12 @@ impl Daemon {
             };
             command.args(["--device", &device]);
             sockets.push(socket);
+            if lab.board.has_spare_device {
+                let (socket, name) = (guest.path("spare"), guest.spare_name());
+                let device = format!("socket={},name={name},network=spare", socket.display());
+                command.args(["--device", &device]);
+                sockets.push(socket);
+            }
         }
         command.args((lab.backend == Backend::Verbs).then_some("--backend=verbs"));
         command.args(&lab.daemon_arguments);
@@ -55,19 +62,38 @@ impl Daemon {
         self.process.kill()
     }
 
+    pub fn stop(mut self) -> Result<()> {
+        let status = self.process.stop()?;
+        ensure!(status.success(), "pvrdmad ended with {status}");
+        Ok(())
+    }
+
     pub fn is_ready(&self) -> bool {
         self.sockets.iter().all(|socket| socket.exists())
     }
 
-    /// The part of `pvrdmad status --json` that is about `guest`.
-    pub fn status(&self, guest: &Guest) -> Result<Value> {
+    /// What a subcommand prints.
+    pub fn ask(&self, arguments: &[impl AsRef<OsStr>]) -> Result<String> {
         let output = Command::new(&self.program)
-            .args(["status", "--json", "--control"])
+            .args(arguments)
+            .arg("--control")
             .arg(&self.control)
             .output()?;
         let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "pvrdmad status: {complaint}");
-        let status: Value = serde_json::from_slice(&output.stdout)?;
+        ensure!(output.status.success(), "{complaint}");
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    /// How many GIDs the guest has bound, if its driver is running.
+    pub fn gid_count(&self, guest: &Guest) -> Result<Option<usize>> {
+        let status = self.status(guest)?;
+        let gids = status["gids"].as_array().map(Vec::len);
+        Ok(gids.filter(|_| status["state"] == "running"))
+    }
+
+    /// The part of `pvrdmad status --json` that is about `guest`.
+    pub fn status(&self, guest: &Guest) -> Result<Value> {
+        let status: Value = serde_json::from_str(&self.ask(&["status", "--json"])?)?;
         let mut devices = status["devices"].as_array().into_iter().flatten();
         let device = devices.find(|device| device["name"] == guest.name());
         device.cloned().context("the status omits the device")

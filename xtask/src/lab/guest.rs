@@ -28,6 +28,11 @@ impl Guest {
         format!("guest{}", self.number)
     }
 
+    /// The name of its second device, if the board has one.
+    pub fn spare_name(&self) -> String {
+        self.name() + "-spare"
+    }
+
     /// The address of its NIC on `lan`. The switch finds the guest by the last byte.
     pub fn mac(&self, lan: usize) -> String {
         format!("52:54:00:00:{lan:02x}:{:02x}", self.number)

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::board::BootFiles;
 use super::{Lab, Rxe, Vmm, kit};
 use crate::tree::{Release, Tree};
 use crate::{parts, workspace};
@@ -13,6 +14,7 @@ pub struct Ingredients {
     /// Where the VMM and its helpers are installed.
     pub vmm_tree: Tree,
     pub initramfs: PathBuf,
+    pub boot_files: Option<BootFiles>,
     pub layers: Vec<Vec<PathBuf>>,
     pub daemon: Option<PathBuf>,
 }
@@ -29,6 +31,8 @@ impl Ingredients {
             other => Tree::base()?.with(other.packages())?,
         };
         let initramfs = parts::initramfs(&base)?;
+        let boot_files = (lab.board.disks).map(|_| BootFiles::build(lab, &base, &initramfs));
+        let boot_files = boot_files.transpose()?;
         let layers = lab
             .guest_transports()
             .map(|transport| kit::layers(&base, transport.filter(|_| !lab.clean)));
@@ -42,6 +46,7 @@ impl Ingredients {
             tree,
             vmm_tree,
             initramfs,
+            boot_files,
             layers,
             daemon,
         })

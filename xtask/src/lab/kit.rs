@@ -107,6 +107,7 @@ fn environment(lab: &Lab, job: &Job, guest: &Guest) -> Result<String> {
         ("GUESTS", lab.guests.to_string()),
         ("TRANSPORT", transport.into()),
         ("LAB_DRIVER", if lab.clean { "" } else { driver }.into()),
+        ("LAB_DISKS", lab.board.disks.map_or("", |_| "yes").into()),
         ("LAB_NIC", nic.into()),
         ("LAB_MAC", guest.mac(0)),
         ("LAB_RXE_MAC", rxe_mac.unwrap_or_default()),

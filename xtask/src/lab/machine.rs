@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
+use super::board::BootFiles;
 use super::guest::Guest;
 use super::kit::Share;
 use super::process::tethered;
@@ -21,6 +22,7 @@ pub struct Machine<'a> {
     pub tree: &'a Tree,
     pub vmm_tree: &'a Tree,
     pub initramfs: &'a Path,
+    pub boot_files: Option<&'a BootFiles>,
     pub daemon: Option<&'a Path>,
     pub lab: &'a Lab,
     pub guest: &'a Guest,

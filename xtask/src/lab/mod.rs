@@ -8,6 +8,7 @@
 //! ```
 
 mod barrier;
+mod board;
 mod bridge;
 mod cloud_hypervisor;
 mod daemon;
@@ -37,6 +38,7 @@ use serde::{Deserialize, Serialize};
 use crate::kernel::Kernel;
 use crate::tree::Release;
 
+pub use board::{Board, Chipset, Disks, Firmware};
 pub use interrupt::Interrupted;
 pub use qemu::{Qemu, program as qemu};
 pub use vmm::Vmm;
@@ -108,6 +110,7 @@ pub struct Lab {
     pub vmm: Vmm,
     /// Without one, the oldest of Debian 13's that has the transports.
     pub qemu: Option<Qemu>,
+    pub board: Board,
     /// Dealt to the guests in turn.
     pub transports: Vec<Transport>,
     pub backend: Backend,
@@ -142,6 +145,7 @@ impl Default for Lab {
             guests: 2,
             vmm: Vmm::Qemu,
             qemu: None,
+            board: Board::default(),
             transports: vec![Transport::VhostUser],
             backend: Backend::Local,
             rxe: Rxe::Off,
@@ -190,7 +194,11 @@ impl Lab {
     }
 
     fn qemu(&self) -> Qemu {
-        self.qemu.unwrap_or(Qemu::V11_1)
+        let needs_backport = self.has_stock_guests() || self.board.has_test_device;
+        self.qemu.unwrap_or(match needs_backport {
+            true => Qemu::V11_1,
+            false => Qemu::V10_0,
+        })
     }
 
     fn memory_mebibytes(&self) -> Result<u64> {

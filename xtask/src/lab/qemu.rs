@@ -7,8 +7,9 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::Transport;
+use super::guest::Guest;
 use super::machine::{Folder, KERNEL_ARGUMENTS, Machine, has_kvm, tree_program};
+use super::{Chipset, Lab, Transport, board};
 use crate::tree::{Release, Tree};
 
 /// The kernel takes its TSC for one of 40 GHz, and keeps its time and timers by that.
@@ -28,6 +29,14 @@ pub enum Qemu {
 }
 
 impl Qemu {
+    pub fn version(self) -> &'static str {
+        match self {
+            Self::V7_2 => "7.2",
+            Self::V10_0 => "10.0",
+            Self::V11_1 => "11.1",
+        }
+    }
+
     /// A tree in which it is installed.
     pub fn tree(self) -> Result<Tree> {
         let packages = ["qemu-system-x86", "qemu-system-common", "qemu-system-data"];
@@ -60,11 +69,43 @@ pub fn command(machine: &Machine, netdevs: &[&str]) -> Result<Command> {
     add_folders(machine, &mut qemu);
     add_serial_ports(machine, &mut qemu);
     add_nics(machine, netdevs, &mut qemu);
-    match machine.attach_arguments(&["qemu", "--netdev", "lan0"])? {
-        Some(arguments) => qemu.args(arguments),
-        None => qemu.args(["-m", &escape(machine.lab.memory.as_ref())]),
-    };
+    let (before, after) = board::disk_arguments(machine);
+    qemu.args(before).args(our_device(machine)?).args(after);
     Ok(qemu)
+}
+
+/// The arguments for the guest's RAM, and for our device if it has one.
+fn our_device(machine: &Machine) -> Result<Vec<String>> {
+    let Machine { lab, guest, .. } = machine;
+    if lab.board.has_test_device {
+        let (memory, path) = (&lab.memory, escape(&guest.path("device")));
+        let line = format!(
+            "-object|memory-backend-memfd,id=pvrdmad-ram,size={memory},share=on|\
+             -machine|memory-backend=pvrdmad-ram|-chardev|socket,id=pvrdmad,path={path}|\
+             -device|vhost-user-test-device-pci,id=pvrdmad,chardev=pvrdmad,addr=0x10,\
+             virtio-id=39,num_vqs=3,vq_size=256,config_size=16"
+        );
+        return Ok(line.split('|').map(String::from).collect());
+    }
+    let version = lab.qemu().version();
+    let printed =
+        machine.attach_arguments(&["qemu", "--netdev=lan0", "--qemu-version", version])?;
+    Ok(printed.unwrap_or_else(|| vec!["-m".into(), escape(lab.memory.as_ref())]))
+}
+
+/// What `attach-args` is given for the hot-plug of the guest's spare device.
+pub fn spare_device_request(lab: &Lab, guest: &Guest) -> Vec<String> {
+    let (name, version) = (guest.spare_name(), lab.qemu().version());
+    let words = [
+        "attach-args",
+        "qemu",
+        &name,
+        "--device-only",
+        "--qemu-version",
+        version,
+    ];
+    let bus = (lab.board.chipset == Chipset::Q35).then_some("--bus=port1");
+    words.into_iter().chain(bus).map(String::from).collect()
 }
 
 fn add_board(machine: &Machine, qemu: &mut Command) -> Result<()> {
@@ -75,23 +116,35 @@ fn add_board(machine: &Machine, qemu: &mut Command) -> Result<()> {
         true => ("kvm", "host"),
         false => ("tcg", "max,la57=off"),
     };
-    let mut kernel_arguments = vec!["console=ttyS0", KERNEL_ARGUMENTS];
-    kernel_arguments.extend(machine.lab.slow_clock.then_some(SLOW_CLOCK_ARGUMENTS));
+    let board = machine.lab.board;
+    let machine_type = match board.chipset {
+        Chipset::Q35 => "q35,sata=off,smbus=off",
+        Chipset::I440fx => "pc",
+    };
     let qmp = escape(&machine.guest.path("monitor"));
     qemu.args(["-nodefaults", "-no-user-config", "-display", "none"])
-        .args(["-machine", "q35,sata=off,smbus=off"])
+        .args(["-machine", machine_type])
         .args(["-accel", accelerator, "-cpu", cpu])
         .args([
             "-smp",
             &format!("{cpus},maxcpus={}", machine.lab.possible_cpus()),
         ])
-        .arg("-kernel")
-        .arg(machine.tree.kernel()?)
-        .arg("-initrd")
-        .arg(machine.initramfs)
-        .args(["-append", &kernel_arguments.join(" ")])
         .args(["-qmp", &format!("unix:{qmp},server=on,wait=off")]);
+    if board.has_spare_device && board.chipset == Chipset::Q35 {
+        qemu.args(["-device", "pcie-root-port,id=port1,chassis=1"]);
+    }
+    if board.disks.is_none() {
+        qemu.arg("-kernel").arg(machine.tree.kernel()?);
+        qemu.arg("-initrd").arg(machine.initramfs);
+        qemu.args(["-append", &kernel_arguments(machine.lab)]);
+    }
     Ok(())
+}
+
+pub fn kernel_arguments(lab: &Lab) -> String {
+    let mut arguments = vec!["console=ttyS0", KERNEL_ARGUMENTS];
+    arguments.extend(lab.slow_clock.then_some(SLOW_CLOCK_ARGUMENTS));
+    arguments.join(" ")
 }
 
 fn add_folders(machine: &Machine, qemu: &mut Command) {

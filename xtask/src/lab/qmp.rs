@@ -1,4 +1,4 @@
-//! Just enough of QEMU's machine protocol to pause and resume a guest.
+//! Just enough of QEMU's machine protocol to run one command.
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;
@@ -10,20 +10,33 @@ use serde_json::{Deserializer, Value, json};
 
 /// Runs a command that takes no arguments, and waits until it is done.
 pub fn execute(socket: &Path, command: &str) -> Result<()> {
+    exchange(socket, &json!({ "execute": command })).map(drop)
+}
+
+/// Types `line` into the human monitor, and returns what that prints.
+pub fn type_line(socket: &Path, line: &str) -> Result<String> {
+    let arguments = json!({ "command-line": line });
+    let command = json!({ "execute": "human-monitor-command", "arguments": arguments });
+    let printed = exchange(socket, &command)?;
+    Ok(printed.as_str().unwrap_or_default().into())
+}
+
+fn exchange(socket: &Path, command: &Value) -> Result<Value> {
     let stream = UnixStream::connect(socket)?;
     stream.set_read_timeout(Some(Duration::from_secs(60)))?;
     let mut messages = Deserializer::from_reader(&stream).into_iter::<Value>();
-    for command in ["qmp_capabilities", command] {
-        writeln!(&stream, "{}", json!({ "execute": command }))?;
+    let mut run = |command: &Value| {
+        writeln!(&stream, "{command}")?;
         loop {
             let message = messages.next().context("QEMU hung up")??;
             if let Some(error) = message.get("error") {
                 bail!("QEMU refused {command}: {error}");
             }
-            if message.get("return").is_some() {
-                break;
+            if let Some(result) = message.get("return") {
+                return Ok(result.clone());
             }
         }
-    }
-    Ok(())
+    };
+    run(&json!({ "execute": "qmp_capabilities" }))?;
+    run(command)
 }

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -18,7 +18,7 @@ use super::interrupt::InterruptWatch;
 use super::machine::Machine;
 use super::process::{Event, Process, forward_lines};
 use super::vmm::Launcher;
-use super::{Job, Lab, Output, Rxe, Source, Vmm, kit, nested};
+use super::{Job, Lab, Output, Rxe, Source, Transport, Vmm, kit, nested, qemu, qmp};
 
 /// Starts a request among a guest's output: `@@lab@@ CALLER VERB ARGUMENTS`.
 const REQUEST_MARK: &str = "@@lab@@ ";
@@ -26,6 +26,8 @@ const REQUEST_MARK: &str = "@@lab@@ ";
 const TICK: Duration = Duration::from_millis(100);
 /// Far more than a boot takes, on however busy a host.
 const BOOT_TIME_PER_GUEST: Duration = Duration::from_secs(120);
+/// Far more than a new daemon, QEMU's reconnection and the guests' drivers take.
+const RESTART_TIME: Duration = Duration::from_secs(120);
 
 const NO_DAEMON: &str = "no daemon is running";
 
@@ -36,6 +38,7 @@ pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
         tree,
         vmm_tree,
         initramfs,
+        boot_files,
         layers,
         daemon,
     } = Ingredients::build(lab)?;
@@ -49,11 +52,10 @@ pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
     let launcher = Launcher::new(lab, &vmm_tree, &guests, lans)?;
 
     let mut session = Session::new(lab, &guests, &log_folder, interrupt, output)?;
+    session.daemon_program = daemon.as_deref();
     let mut boot_and_serve = || {
-        if let Some(program) = daemon.clone() {
-            let daemon = Daemon::start(program, lab, &guests, folder.path(), &session.sender)?;
-            session.daemon = Some(daemon);
-            session.running += 1;
+        if daemon.is_some() {
+            session.start_daemon()?;
             session.serve_until(|session| session.daemon.iter().all(Daemon::is_ready))?;
         }
         for (index, guest) in guests.iter().enumerate() {
@@ -62,6 +64,7 @@ pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
                 tree: &tree,
                 vmm_tree: &vmm_tree,
                 initramfs: &initramfs,
+                boot_files: boot_files.as_ref(),
                 daemon: daemon.as_deref(),
                 lab,
                 guest,
@@ -112,10 +115,14 @@ struct Caller {
 }
 
 struct Session<'a, 'o> {
-    vmm: Vmm,
+    lab: &'a Lab,
+    run_folder: PathBuf,
     guests: &'a [Guest],
     states: Vec<GuestState>,
+    daemon_program: Option<&'a Path>,
     daemon: Option<Daemon>,
+    /// Daemons that a guest has had ended, and whose standard error is still open.
+    ended_daemons: usize,
     /// Processes whose standard error is still open.
     running: usize,
     daemon_log: File,
@@ -123,14 +130,13 @@ struct Session<'a, 'o> {
     sender: Sender<Event>,
     events: Receiver<Event>,
     started: Instant,
-    timeout: Option<Duration>,
     interrupt: InterruptWatch,
     output: &'a mut Output<'o>,
 }
 
 impl<'a, 'o> Session<'a, 'o> {
     fn new(
-        lab: &Lab,
+        lab: &'a Lab,
         guests: &'a [Guest],
         log_folder: &Path,
         interrupt: InterruptWatch,
@@ -139,17 +145,19 @@ impl<'a, 'o> Session<'a, 'o> {
         fs::create_dir(log_folder)?;
         let (sender, events) = mpsc::channel();
         Ok(Self {
-            vmm: lab.vmm,
+            lab,
+            run_folder: log_folder.with_file_name(""),
             guests,
             states: guests.iter().map(|_| GuestState::default()).collect(),
+            daemon_program: None,
             daemon: None,
+            ended_daemons: 0,
             running: 0,
             daemon_log: File::create(log_folder.join("pvrdmad.log"))?,
             barriers: Barriers::new(guests.len()),
             sender,
             events,
             started: Instant::now(),
-            timeout: lab.timeout,
             interrupt,
             output,
         })
@@ -163,7 +171,7 @@ impl<'a, 'o> Session<'a, 'o> {
         ] {
             let path = machine.guest.path(purpose);
             // Its serial port can only listen.
-            let vmm_listens = self.vmm == Vmm::CloudHypervisor && purpose == "console";
+            let vmm_listens = self.lab.vmm == Vmm::CloudHypervisor && purpose == "console";
             let listener = (!vmm_listens)
                 .then(|| UnixListener::bind(&path))
                 .transpose()?;
@@ -205,7 +213,7 @@ impl<'a, 'o> Session<'a, 'o> {
 
     fn check_deadlines(&self) -> Result<()> {
         let elapsed = self.started.elapsed();
-        if let Some(timeout) = self.timeout {
+        if let Some(timeout) = self.lab.timeout {
             ensure!(elapsed < timeout, "timed out after {} s", timeout.as_secs());
         }
         if let Some(index) = self.states.iter().position(|state| state.boots == 0) {
@@ -241,11 +249,11 @@ impl<'a, 'o> Session<'a, 'o> {
             }
             Event::Closed(Source::Daemon) => {
                 self.running -= 1;
-                // Unless a guest asked for it.
-                if self.daemon.is_some() {
+                if self.ended_daemons == 0 {
                     self.stop_daemon()?;
                     bail!("pvrdmad ended before the lab did");
                 }
+                self.ended_daemons -= 1;
             }
             Event::Closed(_) => {}
         }
@@ -278,15 +286,24 @@ impl<'a, 'o> Session<'a, 'o> {
             ["barrier"] => self.barriers.enter(Meeting::Barrier, guest, caller),
             ["checkpoint"] => self.barriers.enter(Meeting::Checkpoint, guest, caller),
             ["kill-daemon"] => {
-                let killed = self.daemon.take().context(NO_DAEMON).and_then(Daemon::kill);
+                let killed = self.end_daemon(Daemon::kill);
                 self.answer(&caller, &killed.map(|()| String::new()));
+            }
+            ["restart-daemon", how] => {
+                let end = if how == "kill" {
+                    Daemon::kill
+                } else {
+                    Daemon::stop
+                };
+                let restarted = self.restart_daemon(end);
+                self.answer(&caller, &restarted.map(|()| String::new()));
             }
             ["exit", status] => {
                 self.state(guest).status = Some(status.parse()?);
                 self.barriers.end(guest);
             }
             _ => {
-                let answer = self.query(&words);
+                let answer = self.query(guest, &words);
                 self.answer(&caller, &answer);
             }
         }
@@ -297,20 +314,29 @@ impl<'a, 'o> Session<'a, 'o> {
     }
 
     /// Serves the requests that are answered at once.
-    fn query(&self, words: &[&str]) -> Result<String> {
+    fn query(&self, caller: u8, words: &[&str]) -> Result<String> {
         let guest = |number: &str| {
             let mut guests = self.guests.iter();
             let guest = guests.find(|guest| guest.number.to_string() == number);
             guest.with_context(|| format!("there is no guest {number:?}"))
         };
+        let caller = &self.guests[usize::from(caller) - 1];
         let daemon = || self.daemon.as_ref().context(NO_DAEMON);
         match *words {
             ["hello"] => {}
-            ["pause", number] => self.vmm.set_paused(guest(number)?, true)?,
-            ["resume", number] => self.vmm.set_paused(guest(number)?, false)?,
+            ["pause", number] => self.lab.vmm.set_paused(guest(number)?, true)?,
+            ["resume", number] => self.lab.vmm.set_paused(guest(number)?, false)?,
             ["status", number] => return Ok(daemon()?.status(guest(number)?)?.to_string()),
             ["counter", name, number] => {
                 return Ok(daemon()?.counter(guest(number)?, name)?.to_string());
+            }
+            ["spare-arguments"] => {
+                let request = qemu::spare_device_request(self.lab, caller);
+                return Ok(daemon()?.ask(&request)?.trim_end().into());
+            }
+            ["monitor", ref line @ ..] => {
+                let printed = qmp::type_line(&caller.path("monitor"), &line.join(" "))?;
+                return Ok(printed.replace(['\r', '\n'], " "));
             }
             _ => bail!("unknown request {:?}", words.join(" ")),
         }
@@ -347,10 +373,51 @@ impl<'a, 'o> Session<'a, 'o> {
         stopped
     }
 
+    fn start_daemon(&mut self) -> Result<()> {
+        let program = self.daemon_program.context("the lab has no daemon")?;
+        let (lab, folder) = (self.lab, &self.run_folder);
+        let daemon = Daemon::start(program.into(), lab, self.guests, folder, &self.sender)?;
+        self.daemon = Some(daemon);
+        self.running += 1;
+        Ok(())
+    }
+
     fn stop_daemon(&mut self) -> Result<()> {
-        if let Some(mut daemon) = self.daemon.take() {
-            let status = daemon.process.stop()?;
-            ensure!(status.success(), "pvrdmad ended with {status}");
+        self.daemon.take().map_or(Ok(()), Daemon::stop)
+    }
+
+    /// At a guest's request.
+    fn end_daemon(&mut self, end: fn(Daemon) -> Result<()>) -> Result<()> {
+        let daemon = self.daemon.take().context(NO_DAEMON)?;
+        self.ended_daemons += 1;
+        end(daemon)
+    }
+
+    /// Returns once each guest that was using a device which reconnects has its GIDs again.
+    fn restart_daemon(&mut self, end: fn(Daemon) -> Result<()>) -> Result<()> {
+        let mut before = vec![None; self.guests.len()];
+        if let Some(daemon) = &self.daemon {
+            for (guest, gids) in self.guests.iter().zip(&mut before) {
+                if guest.transport == Some(Transport::VhostUser) && !self.lab.board.has_test_device
+                {
+                    *gids = daemon.gid_count(guest)?;
+                }
+            }
+            self.end_daemon(end)?;
+        }
+        self.start_daemon()?;
+        let daemon = self.daemon.as_ref().context(NO_DAEMON)?;
+        let deadline = Instant::now() + RESTART_TIME;
+        for (guest, before) in self.guests.iter().zip(before) {
+            while !daemon.gid_count(guest).is_ok_and(|now| now >= before) {
+                self.interrupt.check()?;
+                let name = guest.name();
+                ensure!(
+                    Instant::now() < deadline,
+                    "the device of {name} is not back"
+                );
+                thread::sleep(2 * TICK);
+            }
         }
         Ok(())
     }

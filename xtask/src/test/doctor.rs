@@ -7,8 +7,7 @@ use anyhow::{Result, ensure};
 use xshell::cmd;
 
 use super::{PREFIX, Selection, Tally};
-use crate::lab::{self, Lab};
-use crate::tree::Tree;
+use crate::lab::{self, Lab, Qemu};
 use crate::workspace;
 
 pub fn run(selection: &Selection, lab: &Lab, tally: &mut Tally) {
@@ -23,7 +22,7 @@ fn finds_both_devices(lab: &Lab) -> Result<()> {
         .daemon
         .clone()
         .map_or_else(workspace::release_daemon, Ok)?;
-    let qemu = lab::qemu(&Tree::base()?);
+    let qemu = lab::qemu(&Qemu::V11_1.tree()?);
     let words = [qemu.get_program()].into_iter().chain(qemu.get_args());
     let words: Vec<_> = words.map(|word| word.to_string_lossy()).collect();
     let line = shlex::try_join(words.iter().map(AsRef::as_ref))?;

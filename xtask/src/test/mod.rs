@@ -7,6 +7,7 @@ mod hosts;
 mod installed;
 mod kernels;
 mod native;
+mod qemus;
 
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -71,6 +72,7 @@ pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
     }
     doctor::run(selection, lab, &mut tally);
     guests::run(selection, lab, &mut tally)?;
+    qemus::run(selection, lab, &mut tally)?;
     hosts::run(selection, lab, &mut tally)?;
     if selection.slow {
         kernels::run(selection, lab, &mut tally)?;

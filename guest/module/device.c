@@ -1,8 +1,9 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* Binding to the virtio device, and letting go of it. */
+/* One RDMA device, from its virtqueues and its HELLO to its end. */
 
 #include <linux/dma-mapping.h>
-#include <linux/module.h>
+#include <linux/rcupdate.h>
+#include <linux/slab.h>
 #include <linux/virtio_config.h>
 
 #include "driver.h"
@@ -11,17 +12,6 @@ static_assert(PAGE_SIZE == PVRDMAD_PAGE_SIZE, "only 4 KiB pages are supported");
 
 /* A call and a heartbeat, of two buffers each */
 #define MIN_COMMAND_QUEUE_SIZE 4
-
-static bool is_ours(struct virtio_device *vdev)
-{
-	if (!vdev->config->get) {
-		dev_notice(&vdev->dev,
-			   "no config space; if this is pvrdmad, give QEMU config_size=16\n");
-		return false;
-	}
-	return virtio_cread32(vdev, offsetof(struct pvrdmad_config, magic)) ==
-	       PVRDMAD_MAGIC;
-}
 
 /*
  * The daemon reads guest-physical addresses, while the RDMA core hands us what
@@ -39,6 +29,20 @@ static int check_dma_is_physical(struct device *dma_device, void *page)
 		return 0;
 	return dev_err_probe(dma_device, -EOPNOTSUPP,
 			     "DMA is translated; boot with iommu=pt and without swiotlb=force\n");
+}
+
+/* Undoes what another driver, or an earlier RDMA device, has left behind. */
+static int renegotiate(struct virtio_device *vdev)
+{
+	int err;
+
+	virtio_reset_device(vdev);
+	virtio_add_status(vdev, VIRTIO_CONFIG_S_ACKNOWLEDGE);
+	virtio_add_status(vdev, VIRTIO_CONFIG_S_DRIVER);
+	err = vdev->config->finalize_features(vdev);
+	if (!err)
+		virtio_add_status(vdev, VIRTIO_CONFIG_S_FEATURES_OK);
+	return err;
 }
 
 static int open_queues(struct vpr_dev *dev)
@@ -70,16 +74,18 @@ static int open_queues(struct vpr_dev *dev)
 
 	virtio_device_ready(vdev);
 	virtqueue_notify(dev->events.vq);
-	vpr_health_start(dev);
 	return 0;
 }
 
-static void close_queues(struct vpr_dev *dev)
+/* Leaves the device dead, and the virtqueues to its successor. */
+void vpr_dev_close(struct vpr_dev *dev)
 {
 	/* First, as only the heartbeat ends a command that nobody answers. */
-	vpr_command(dev, PVRDMAD_CMD_GOODBYE, NULL, 0, NULL, 0);
+	if (dev->greeted)
+		vpr_command(dev, PVRDMAD_CMD_GOODBYE, NULL, 0, NULL, 0);
 	vpr_health_stop(dev);
-	virtio_reset_device(dev->vdev);
+	/* Whoever added a buffer just before may still be notifying. */
+	synchronize_rcu();
 	dev->vdev->config->del_vqs(dev->vdev);
 }
 
@@ -89,14 +95,18 @@ static u32 ring_limit(u32 entries)
 	return entries ? rounddown_pow_of_two(entries) : 0;
 }
 
-static int say_hello(struct vpr_dev *dev)
+/* Returns -EINPROGRESS if the daemon has not answered within `timeout` jiffies. */
+int vpr_dev_await_hello(struct vpr_dev *dev, long timeout)
 {
-	struct pvrdmad_hello request = { .features = PVRDMAD_FEATURES };
 	struct pvrdmad_hello_response response;
-	int err = vpr_ask(dev, PVRDMAD_CMD_HELLO, &request, &response);
+	int err = vpr_command_await(dev, timeout, &response, sizeof(response));
 
+	if (err == -EINPROGRESS)
+		return err;
 	if (err)
 		return dev_err_probe(&dev->vdev->dev, err, "HELLO failed\n");
+	dev->greeted = true;
+	vpr_health_start(dev);
 	if (!(response.features & PVRDMAD_FEATURE_FAST_RINGS) ||
 	    !(response.caps.gid_types & PVRDMAD_GID_TYPE_ROCE_V2))
 		return dev_err_probe(&dev->vdev->dev, -EOPNOTSUPP,
@@ -127,11 +137,12 @@ static void describe(struct vpr_dev *dev)
 
 	ib->node_type = RDMA_NODE_IB_CA;
 	ib->node_guid = dev->caps.node_guid;
+	/* The provider recognises us by this. */
 	strscpy(ib->node_desc, "pvrdmad", sizeof(ib->node_desc));
 	ib->phys_port_cnt = 1;
 	ib->num_comp_vectors = 1;
-	/* The provider recognises us by this parent's driver. */
-	ib->dev.parent = &dev->vdev->dev;
+	/* Tools look here for a PCI address and a NUMA node. */
+	ib->dev.parent = dev->vdev->dev.parent;
 	/* The commands that serve as doorbells */
 	ib->uverbs_cmd_mask |= BIT_ULL(IB_USER_VERBS_CMD_POST_SEND) |
 			       BIT_ULL(IB_USER_VERBS_CMD_POST_RECV) |
@@ -151,36 +162,51 @@ static void describe(struct vpr_dev *dev)
 		ib_set_device_ops(ib, &vpr_fast_mr_ops);
 }
 
-static void withdraw(struct vpr_dev *dev)
+static void unregister(struct vpr_dev *dev)
 {
 	set_registered(dev, false);
 	ib_unregister_device(&dev->ib);
 }
 
-static int publish(struct vpr_dev *dev)
+void vpr_dev_withdraw(struct vpr_dev *dev)
 {
-	int err;
+	vpr_port_stop(dev);
+	unregister(dev);
+}
+
+/* Registers the device, as `name` unless that is empty or taken. */
+int vpr_dev_publish(struct vpr_dev *dev, const char *name)
+{
+	struct device *dma_device = dev->vdev->dev.parent;
+	int err = -ENFILE;
 
 	describe(dev);
-	err = ib_register_device(&dev->ib, PVRDMAD_DRIVER_NAME "%d",
-				 dev->vdev->dev.parent);
+	if (*name)
+		err = ib_register_device(&dev->ib, name, dma_device);
+	if (err == -ENFILE)
+		err = ib_register_device(&dev->ib, PVRDMAD_DRIVER_NAME "%d",
+					 dma_device);
 	if (err)
 		return err;
 	set_registered(dev, true);
 
 	err = vpr_port_start(dev);
 	if (err)
-		withdraw(dev);
+		unregister(dev);
 	return err;
 }
 
-static void free_dev(struct vpr_dev *dev)
+void vpr_dev_free(struct vpr_dev *dev)
 {
+	vpr_task_stop(&dev->health.notify);
+	kfree(dev->events.buffers);
+	kfree(dev->doorbells.buffers);
+	kfree(dev->doorbells.spare);
 	free_page((unsigned long)dev->status);
 	ib_dealloc_device(&dev->ib);
 }
 
-static struct vpr_dev *alloc_dev(struct virtio_device *vdev)
+struct vpr_dev *vpr_dev_alloc(struct vpr_binding *binding)
 {
 	struct vpr_dev *dev = ib_alloc_device(vpr_dev, ib);
 
@@ -188,12 +214,11 @@ static struct vpr_dev *alloc_dev(struct virtio_device *vdev)
 		return NULL;
 	dev->status = (void *)get_zeroed_page(GFP_KERNEL);
 	if (!dev->status) {
-		free_dev(dev);
+		ib_dealloc_device(&dev->ib);
 		return NULL;
 	}
 	dev->status->alive = 1;
-	dev->vdev = vdev;
-	vdev->priv = dev;
+	dev->vdev = binding->vdev;
 	xa_init_flags(&dev->cqs, XA_FLAGS_LOCK_IRQ);
 	xa_init_flags(&dev->qps, XA_FLAGS_LOCK_IRQ);
 	xa_init_flags(&dev->srqs, XA_FLAGS_LOCK_IRQ);
@@ -201,62 +226,21 @@ static struct vpr_dev *alloc_dev(struct virtio_device *vdev)
 	mutex_init(&dev->registered_mutex);
 	vpr_health_init(dev);
 	vpr_port_init(dev);
-	virtio_cread_bytes(vdev, offsetof(struct pvrdmad_config, mac),
-			   dev->port.mac, sizeof(dev->port.mac));
+	memcpy(dev->port.mac, binding->mac, sizeof(dev->port.mac));
 	return dev;
 }
 
-static int vpr_probe(struct virtio_device *vdev)
+/* Sets the virtqueues up and sends HELLO, which waits there for a daemon. */
+int vpr_dev_open(struct vpr_dev *dev)
 {
-	struct vpr_dev *dev;
-	int err;
+	struct pvrdmad_hello hello = { .features = PVRDMAD_FEATURES };
+	int err = check_dma_is_physical(dev->vdev->dev.parent, dev->status) ?:
+		  renegotiate(dev->vdev) ?: open_queues(dev);
 
-	if (!is_ours(vdev))
-		return -ENODEV;
-	dev = alloc_dev(vdev);
-	if (!dev)
-		return -ENOMEM;
-
-	err = check_dma_is_physical(vdev->dev.parent, dev->status) ?:
-	      open_queues(dev);
 	if (err)
-		goto free;
-	err = say_hello(dev) ?: publish(dev);
+		return err;
+	err = vpr_command_send(dev, PVRDMAD_CMD_HELLO, &hello, sizeof(hello));
 	if (err)
-		goto close;
-	return 0;
-
-close:
-	close_queues(dev);
-free:
-	free_dev(dev);
+		vpr_dev_close(dev);
 	return err;
 }
-
-static void vpr_remove(struct virtio_device *vdev)
-{
-	struct vpr_dev *dev = vdev->priv;
-
-	vpr_port_stop(dev);
-	withdraw(dev);
-	close_queues(dev);
-	free_dev(dev);
-}
-
-static const struct virtio_device_id vpr_ids[] = {
-	{ PVRDMAD_VIRTIO_ID, VIRTIO_DEV_ANY_ID },
-	{ PVRDMAD_VIRTIO_ID_QEMU, VIRTIO_DEV_ANY_ID },
-	{},
-};
-MODULE_DEVICE_TABLE(virtio, vpr_ids);
-
-static struct virtio_driver vpr_driver = {
-	.driver.name = PVRDMAD_DRIVER_NAME,
-	.id_table = vpr_ids,
-	.probe = vpr_probe,
-	.remove = vpr_remove,
-};
-module_virtio_driver(vpr_driver);
-
-MODULE_DESCRIPTION("Paravirtual RDMA over virtio, served by pvrdmad");
-MODULE_LICENSE("Dual MIT/GPL");

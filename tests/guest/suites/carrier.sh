@@ -1,0 +1,83 @@
+# shellcheck shell=sh
+# The virtio block device that carries ours under QEMU, on a board that has a spare one.
+
+pci_device() { echo "/sys/class/infiniband/$(lab-driver device)/device"; }
+
+# What placement tools read, and a vector for the config space and for each virtqueue
+pci_parent() {
+    parent=$(pci_device)
+    prints '/bus/pci$' busybox readlink "$parent/subsystem"
+    prints '^(-1|[0-9]+)$' cat "$parent/numa_node"
+    prints '^[0-9]' cat "$parent/local_cpulist"
+    prints '^4$' busybox grep -c msix <<-END
+		$(cat "$parent"/msi_irqs/*)
+	END
+}
+
+disk_list() {
+    for disk in /sys/block/vd*; do
+        [ ! -e "$disk" ] || printf '%s=%s ' "${disk##*/}" "$(cat "$disk/serial")"
+    done
+}
+
+# A board with disks has loaded virtio_blk before our module, and any other does so now.
+only_real_disks() {
+    modprobe virtio_blk
+    expected=${LAB_DISKS:+vda=boot vdb=data }
+    [ "$(disk_list)" = "$expected" ] || fail "the disks are: $(disk_list)"
+    carriers=$(busybox grep -l 0x0002 /sys/bus/virtio/devices/*/device | busybox wc -l)
+    [ "$carriers" = $((${LAB_DISKS:+2} + 1)) ] || fail "$carriers virtio block devices"
+    [ -z "$LAB_DISKS" ] || prints SYSLINUX busybox strings -n 8 <<-END
+		$(busybox head -c 512 /dev/vda | busybox tr -c '[:print:]' '\n')
+	END
+    [ -n "$LAB_DRIVER" ] || return 0
+
+    # Offered again, to virtio_blk alone
+    parent=$(busybox readlink -f "$(pci_device)")
+    lab-driver unload
+    echo "${parent##*/}" >/sys/bus/pci/drivers/virtio-pci/unbind
+    echo "${parent##*/}" >/sys/bus/pci/drivers/virtio-pci/bind
+    [ "$(disk_list)" = "$expected" ] || fail "without our module the disks are: $(disk_list)"
+    lab-driver load
+    lab-barrier
+    pingpong rc --events
+}
+
+# Usage: monitor LINE. The line has no complaint from QEMU's monitor.
+monitor() {
+    complaint=$(lab-call monitor "$@")
+    [ -z "$complaint" ] || { echo "$complaint" && false; }
+}
+
+spare_is_up() { [ "$(cat /sys/class/infiniband/virtio_pvrdma1/ports/1/gids/1)" = "$LAB_GID" ]; }
+
+hot_plug() {
+    arguments=$(lab-call spare-arguments)
+    eval "set -- $arguments"
+    id=${2#*id=}
+    id=${id%%,*}
+    for _ in first again; do
+        monitor chardev-add "$2"
+        monitor device_add "$4"
+        await spare_is_up 2>/dev/null
+        lab-barrier
+        pingpong rc --events --ib-dev virtio_pvrdma1
+        moves 1000000 pingpong rc --events --ib-dev virtio_pvrdma0
+        monitor device_del "$id"
+        await not test -e /sys/class/infiniband/virtio_pvrdma1
+        await monitor chardev-remove "$id" >/dev/null
+    done
+}
+
+migration_is_refused() {
+    prints 'Migration (is )?disabled' lab-call monitor migrate exec:false
+    # That names only one obstacle, and the lab's shared folders are some.
+    prints 'migration blocked:.*vhost-user backend lacks' lab-call monitor info migrate
+    lab-barrier
+    pingpong rc --events
+}
+
+check pci-parent pci_parent
+check disks only_real_disks
+check hot-plug hot_plug
+check migration migration_is_refused
