@@ -15,6 +15,11 @@ impl AddressSet {
         let has_it = |subnet: &IpNet| subnet.contains(&gid.ip());
         (self.0.as_deref()).is_none_or(|subnets| subnets.iter().any(has_it))
     }
+
+    /// Whether the operator has named `gid`, and not merely left every address open.
+    pub fn names(&self, gid: Gid) -> bool {
+        self.0.is_some() && self.contains(gid)
+    }
 }
 
 impl FromIterator<IpNet> for AddressSet {

@@ -3,10 +3,14 @@
 //! The device owns one [`Objects`] and one [`Backend`] per guest, under one [`Shared`] lock. It
 //! checks commands and decides whose turn it is; the backend moves the data.
 
+mod address_book;
 mod address_set;
+mod answer_cache;
+mod gsi;
 pub mod link;
 pub mod local;
 mod mailbox;
+mod names;
 mod noted_core;
 pub mod objects;
 mod shared;
@@ -20,6 +24,7 @@ use std::time::Instant;
 
 use pvrdma_ring::abi::{Gid, Mtu, PortState, QpAttrMask, QpAttributes, VERSION_MIN};
 
+pub use address_book::{Address, AddressChange, Clash, Destination};
 pub use address_set::AddressSet;
 pub use mailbox::Mailbox;
 pub use noted_core::NotedCore;
@@ -80,7 +85,8 @@ impl Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// What one guest may have. Counts are bounds on handles; depths are powers of two.
+/// What one guest may have. Its kernel counts as a context, and QP1 as a QP. Depths are powers of
+/// two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub contexts: u32,
@@ -192,9 +198,12 @@ pub trait Backend: Send {
 
     fn port(&self) -> PortStatus;
 
-    fn bind(&mut self, gid: Gid) -> Result<()>;
+    fn change_address(&mut self, change: AddressChange);
 
-    fn unbind(&mut self, gid: Gid);
+    fn clashes(&self) -> Vec<Clash>;
+
+    /// The guest's NIC has gone down, and its addresses are suspended. No more data may move.
+    fn link_went_down(&mut self, _objects: &mut Objects) {}
 
     /// `object` has just been added to `objects`, and is taken out again if this fails. The
     /// backend may change what the guest will be told: an MR's keys, a QP's number.

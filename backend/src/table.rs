@@ -1,6 +1,7 @@
 //! Objects by handle.
 
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
 use std::ops::{Index, IndexMut, Range};
 
 use crate::{Error, Result};
@@ -32,6 +33,19 @@ impl<T> Table<T> {
             freed: VecDeque::new(),
             len: 0,
         }
+    }
+
+    /// Starts an empty table afresh.
+    pub fn renew(&mut self, handles: Range<u32>) {
+        debug_assert!(self.is_empty());
+        *self = Self::new(self.noun, handles);
+    }
+
+    /// Has a fresh table hand out its handles in a secret order.
+    pub fn shuffle(&mut self) {
+        let (secret, mut handles) = (RandomState::new(), Vec::from_iter(self.handles.clone()));
+        handles.sort_by_cached_key(|handle| secret.hash_one(handle));
+        (self.freed, self.next_unused) = (handles.into(), self.handles.end);
     }
 
     pub fn insert(&mut self, value: T) -> Result<u32> {

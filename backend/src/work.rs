@@ -71,6 +71,13 @@ impl SendWork {
     pub fn load(&mut self, slot: Span<'_>, qp: &Qp) -> Checked<()> {
         const BODY: usize = size_of::<SendHeader>();
         self.header = slot.read(0).map_err(|_| Status::LOCAL_QP_OPERATION)?;
+        if self.header.opcode == Opcode::STOCK_USER_SEND_WITH_INV
+            && qp.kind == QpType::RC
+            && is_a_stock_process(qp)
+        {
+            // The key never reaches us. Its owner sees no invalidation, and so does that itself.
+            self.header.opcode = Opcode::SEND;
+        }
         let SendHeader {
             opcode, num_sge, ..
         } = self.header;
@@ -121,6 +128,10 @@ pub(crate) fn is_inline(header: &SendHeader, qp: &Qp) -> bool {
         && carries_payload(header.opcode)
 }
 
+fn is_a_stock_process(qp: &Qp) -> bool {
+    qp.context != KERNEL_CONTEXT && qp.send.ring().layout() == Layout::Stock
+}
+
 #[inline]
 fn is_allowed(opcode: Opcode, qp: &Qp) -> bool {
     let connected = qp.kind == QpType::RC;
@@ -131,9 +142,9 @@ fn is_allowed(opcode: Opcode, qp: &Qp) -> bool {
         | Opcode::READ
         | Opcode::COMPARE_SWAP
         | Opcode::FETCH_ADD => connected,
-        Opcode::SEND_WITH_INV | Opcode::LOCAL_INV | Opcode::FAST_REGISTER => {
-            connected && qp.context == KERNEL_CONTEXT
-        }
+        // From the stock provider this number means the binding of a memory window.
+        Opcode::SEND_WITH_INV => connected && !is_a_stock_process(qp),
+        Opcode::LOCAL_INV | Opcode::FAST_REGISTER => connected && qp.context == KERNEL_CONTEXT,
         _ => false,
     }
 }

@@ -1,7 +1,8 @@
 //! The modifications that take a QP from RESET to RTS.
 
 use pvrdma_ring::abi::{
-    Access, Gid, Mtu, PATH_HAS_GRH, PORT, Path, QpAttrMask as Mask, QpAttributes, QpState, QpType,
+    Access, Gid, Mac, Mtu, PATH_HAS_GRH, PORT, Path, QpAttrMask as Mask, QpAttributes, QpState,
+    QpType,
 };
 
 use crate::FULL_ACCESS;
@@ -52,7 +53,11 @@ pub fn datagram_transitions(kind: QpType, qkey: u32) -> [Transition; 3] {
 #[derive(Clone, Copy, Debug)]
 pub struct Connection {
     pub peer_gid: Gid,
+    /// What a kernel would have resolved `peer_gid` to.
+    pub peer_mac: Mac,
     pub peer_qpn: u32,
+    /// The first packet sequence number, in both directions.
+    pub psn: u32,
     pub gid_index: u8,
     /// What the peer may do.
     pub access: Access,
@@ -69,7 +74,9 @@ impl Connection {
     pub fn to(peer_gid: Gid, peer_qpn: u32) -> Self {
         Self {
             peer_gid,
+            peer_mac: Mac::default(),
             peer_qpn,
+            psn: 0,
             gid_index: 0,
             access: FULL_ACCESS,
             mtu: Mtu::BYTES_1024,
@@ -87,6 +94,8 @@ impl Connection {
             qp_access_flags: self.access,
             path_mtu: self.mtu,
             dest_qp_num: self.peer_qpn,
+            rq_psn: self.psn,
+            sq_psn: self.psn,
             max_rd_atomic: self.max_rd_atomic,
             max_dest_rd_atomic: self.max_rd_atomic,
             min_rnr_timer: self.min_rnr_timer,
@@ -95,6 +104,7 @@ impl Connection {
             rnr_retry: self.rnr_retry,
             path: Path {
                 dgid: self.peer_gid,
+                dmac: self.peer_mac,
                 sgid_index: self.gid_index,
                 hop_limit: 64,
                 ah_flags: PATH_HAS_GRH,

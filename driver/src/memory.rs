@@ -272,9 +272,13 @@ impl Memory {
 
     /// A page directory that lists `pages`. Its address is that of the buffer's first page.
     pub fn directory(&mut self, pages: &[u64]) -> Result<Buffer> {
-        let len = (1 + guest::table_count(pages.len())) * PAGE;
-        let directory = self.alloc(len, Placement::Scattered)?;
-        let (root, tables) = (directory.pages[0], &directory.pages[1..]);
+        let tables = guest::table_count(pages.len());
+        let (root_pages, placement) = match guest::table_count(tables) {
+            0 | 1 => (1, Placement::Scattered),
+            several => (several, Placement::Adjacent),
+        };
+        let directory = self.alloc((root_pages + tables) * PAGE, placement)?;
+        let (root, tables) = (directory.pages[0], &directory.pages[root_pages..]);
         guest::write_directory(&self.ram, root, tables, pages)?;
         Ok(directory)
     }

@@ -74,7 +74,8 @@ struct pvrdmad_event {
 
 #define PVRDMAD_PAGE_SIZE 4096
 #define PVRDMAD_TABLE_ENTRIES 512
-#define PVRDMAD_MAX_PAGES (PVRDMAD_TABLE_ENTRIES * PVRDMAD_TABLE_ENTRIES)
+/* 1 GiB that starts anywhere in a page. Its directory runs into a second page. */
+#define PVRDMAD_MAX_PAGES (PVRDMAD_TABLE_ENTRIES * PVRDMAD_TABLE_ENTRIES + 1)
 
 /* Byte offsets of the shared words in page 0 of a ring */
 enum {
@@ -211,6 +212,7 @@ enum {
 	PVRDMAD_WC_GRH = 1,
 	PVRDMAD_WC_WITH_IMM = 2,
 	PVRDMAD_WC_WITH_INVALIDATE = 4,
+	PVRDMAD_WC_WITH_VLAN = 32,
 };
 
 #define PVRDMAD_STATUS_FLUSHED 5
@@ -232,7 +234,7 @@ struct pvrdmad_cqe {
 	__u8 port_num;
 	__u8 smac[6];
 	__u8 network_hdr_type;
-	__u8 reserved[2];
+	__u16 vlan_id;
 	__u32 stamp;
 };
 
@@ -264,6 +266,8 @@ enum {
 	PVRDMAD_CMD_HELLO = 0x100,
 	PVRDMAD_CMD_GOODBYE = 0x101,
 	PVRDMAD_CMD_HEARTBEAT = 0x102,
+	PVRDMAD_CMD_SET_LINK = 0x103,
+	PVRDMAD_CMD_QUERY_COUNTERS = 0x104,
 };
 
 #define PVRDMAD_ACK 0x80000000u
@@ -293,6 +297,8 @@ struct pvrdmad_handle {
 };
 
 #define PVRDMAD_FEATURE_FAST_RINGS 1
+#define PVRDMAD_FEATURE_LINK_STATE 2
+#define PVRDMAD_FEATURE_COUNTERS 4
 #define PVRDMAD_ATOMIC_OPS 3		/* compare-swap and fetch-add */
 #define PVRDMAD_BMME_FAST_REGISTER 7	/* with both invalidations */
 #define PVRDMAD_GID_TYPE_ROCE_V2 2
@@ -317,7 +323,8 @@ struct pvrdmad_caps {
 	__u32 max_mr;
 	__u32 max_pd;
 	__u32 max_qp_rd_atom;
-	__u8 reserved1[8];
+	__u32 reserved1;
+	__u32 max_res_rd_atom;
 	__u32 max_qp_init_rd_atom;
 	__u8 reserved2[36];
 	__u32 max_ah;
@@ -374,6 +381,22 @@ struct pvrdmad_port_attr {
 	__u8 active_speed;
 	__u8 phys_state;
 	__u8 reserved[2];
+};
+
+struct pvrdmad_set_link {
+	__u32 is_up;
+	__u32 reserved;
+};
+
+/* The response of QUERY_COUNTERS: totals since HELLO */
+struct pvrdmad_port_counters {
+	__u64 messages_sent;
+	__u64 bytes_sent;
+	__u64 messages_received;
+	__u64 bytes_received;
+	__u64 dropped_datagrams;
+	__u64 error_completions;
+	__u64 doorbells;
 };
 
 struct pvrdmad_create_uc {
@@ -508,6 +531,8 @@ struct pvrdmad_query_qp {
 	__u32 attr_mask;
 };
 
+#define PVRDMAD_NO_VLAN 0xfff
+
 struct pvrdmad_create_bind {
 	__u32 mtu;
 	__u32 vlan;
@@ -515,6 +540,12 @@ struct pvrdmad_create_bind {
 	__u8 gid[16];
 	__u8 gid_type;
 	__u8 reserved[3];
+};
+
+struct pvrdmad_create_bind_with_mac {
+	struct pvrdmad_create_bind bind;
+	__u8 mac[6];
+	__u8 reserved[2];
 };
 
 struct pvrdmad_destroy_bind {

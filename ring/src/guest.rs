@@ -3,8 +3,8 @@
 //! For the rings themselves a guest uses the same [`Producer`](crate::Producer) and
 //! [`Consumer`](crate::Consumer) as the device, from the other end.
 
-use crate::abi::ADDRESSES_PER_PAGE;
 use crate::abi::extension::ARM_SOLICITED_ONLY;
+use crate::abi::{ADDRESSES_PER_PAGE, MAX_PAGES};
 use crate::handshake::Word;
 use crate::{Error, GuestRam, Result};
 
@@ -53,14 +53,14 @@ pub fn table_count(pages: usize) -> usize {
     pages.div_ceil(ADDRESSES_PER_PAGE as usize)
 }
 
-/// Lists `pages` in the page at `directory`, through the pages at `tables`.
+/// Lists `pages` at `directory`, through the pages at `tables`.
 pub fn write_directory(
     ram: &GuestRam,
     directory: u64,
     tables: &[u64],
     pages: &[u64],
 ) -> Result<()> {
-    if tables.len() != table_count(pages.len()) || tables.len() as u64 > ADDRESSES_PER_PAGE {
+    if tables.len() != table_count(pages.len()) || pages.len() as u64 > MAX_PAGES {
         return Err(Error::PageCount(pages.len() as u64));
     }
     ram.write(directory, tables)?;

@@ -47,13 +47,14 @@ impl PageList {
         if !(1..=MAX_PAGES).contains(&count) {
             return Err(Error::PageCount(count));
         }
-        let directory = page(ram, directory)?;
+        let tables = count.div_ceil(ADDRESSES_PER_PAGE);
+        page(ram, directory)?;
         self.0.reserve_exact(count as usize);
-        for table_index in 0..count.div_ceil(ADDRESSES_PER_PAGE) {
+        for table_index in 0..tables {
             if table_index > 0 {
                 pause();
             }
-            let table = page(ram, directory.read(table_index as usize * 8)?)?;
+            let table = page(ram, ram.read(directory.wrapping_add(table_index * 8))?)?;
             let listed = ADDRESSES_PER_PAGE.min(count - table_index * ADDRESSES_PER_PAGE);
             let start = self.0.len();
             self.0

@@ -99,7 +99,7 @@ fn check_rings(checks: &mut Checks) {
         ud_operands: DatagramOperands { remote_qpn, remote_qkey, av = address }
         cqe: Cqe {
             wr_id, opcode, status, byte_len, imm_or_rkey = immediate, src_qp, wc_flags, vendor_err,
-            pkey_index, slid, sl, dlid_path_bits, port_num, smac, network_hdr_type, stamp
+            pkey_index, slid, sl, dlid_path_bits, port_num, smac, network_hdr_type, vlan_id, stamp
         }
     }
 
@@ -133,7 +133,7 @@ fn check_rings(checks: &mut Checks) {
             SEND, WRITE, READ, COMPARE_SWAP, FETCH_ADD, LOCAL_INVALIDATE = LOCAL_INV, FAST_REGISTER,
             RECV, RECV_WRITE_IMM = RECV_WRITE_WITH_IMM
         }
-        WC: CqeFlags { GRH, WITH_IMM = IMMEDIATE, WITH_INVALIDATE = INVALIDATE }
+        WC: CqeFlags { GRH, WITH_IMM = IMMEDIATE, WITH_INVALIDATE = INVALIDATE, WITH_VLAN = VLAN }
         STATUS: Status { FLUSHED }
     }
     for (name, value) in [
@@ -166,7 +166,7 @@ fn check_virtio_device(checks: &mut Checks) {
     }
     numbers! { checks;
         DOORBELL: DoorbellKind { SEND, RECV, SRQ, CQ }
-        FEATURE: Features { FAST_RINGS }
+        FEATURE: Features { FAST_RINGS, LINK_STATE, COUNTERS }
         EVENT: EventType {
             CQ_ERROR, QP_FATAL, QP_REQUEST_ERROR, QP_ACCESS_ERROR,
             COMM_ESTABLISHED = COMMUNICATION_ESTABLISHED, SQ_DRAINED, DEVICE_FATAL, PORT_ACTIVE,
@@ -191,8 +191,8 @@ fn check_attributes(checks: &mut Checks) {
         caps: Capabilities {
             fw_ver, node_guid, sys_image_guid, max_mr_size, page_size_cap, vendor_id,
             vendor_part_id, hw_ver, max_qp, max_qp_wr, device_cap_flags, max_sge, max_sge_rd,
-            max_cq, max_cqe, max_mr, max_pd, max_qp_rd_atom, max_qp_init_rd_atom, max_ah, max_srq,
-            max_srq_wr, max_srq_sge, max_uar, gid_tbl_len, max_pkeys, local_ca_ack_delay,
+            max_cq, max_cqe, max_mr, max_pd, max_qp_rd_atom, max_res_rd_atom, max_qp_init_rd_atom,
+            max_ah, max_srq, max_srq_wr, max_srq_sge, max_uar, gid_tbl_len, max_pkeys, local_ca_ack_delay,
             phys_port_cnt, mode, atomic_ops, bmme_flags, gid_types, max_fast_reg_page_list_len
         }
         port_attr: PortAttributes {
@@ -242,6 +242,12 @@ fn check_commands(checks: &mut Checks) {
         modify_qp: ModifyQp { qp_handle, attr_mask, attr = attributes }
         query_qp: QueryQp { qp_handle, attr_mask }
         create_bind: CreateBind { mtu, vlan, index, gid, gid_type }
+        create_bind_with_mac: CreateBindWithMac { bind, mac }
+        set_link: SetLink { is_up }
+        port_counters: PortCounters {
+            messages_sent, bytes_sent, messages_received, bytes_received, dropped_datagrams,
+            error_completions, doorbells
+        }
         destroy_bind: DestroyBind { index, gid }
         create_srq: CreateSrq { pdir_dma, pd_handle, nchunks, attr = attributes, srq_type }
         modify_srq: ModifySrq { srq_handle, attr_mask, attr = attributes }
@@ -250,10 +256,12 @@ fn check_commands(checks: &mut Checks) {
         CMD: Command {
             QUERY_PORT, CREATE_PD, DESTROY_PD, CREATE_MR, DESTROY_MR, CREATE_CQ, DESTROY_CQ,
             CREATE_QP, MODIFY_QP, QUERY_QP, DESTROY_QP, CREATE_UC, DESTROY_UC, CREATE_BIND,
-            DESTROY_BIND, CREATE_SRQ, MODIFY_SRQ, QUERY_SRQ, DESTROY_SRQ, HELLO, GOODBYE, HEARTBEAT
+            DESTROY_BIND, CREATE_SRQ, MODIFY_SRQ, QUERY_SRQ, DESTROY_SRQ, HELLO, GOODBYE, HEARTBEAT,
+            SET_LINK, QUERY_COUNTERS
         }
         MR: MrKind { USER, DMA, FAST }
     }
+    checks.constant("NO_VLAN", NO_VLAN);
     checks.constant("ACK", Command(0).ack());
     checks.constant("RESPONSE_SIZE", MAX_RESPONSE_SIZE);
 }

@@ -2,9 +2,10 @@
 
 use pvrdma_backend::objects::GID_TABLE_SIZE;
 use pvrdma_backend::{Error, Limits, PortStatus, Result};
+use pvrdma_ring::Layout;
 use pvrdma_ring::abi::{
     self, AtomicOps, Capabilities, DeviceFlags, GidType, MAX_PAGES, MemoryExtensions, PAGE_SIZE,
-    PortAttributes, PortFlags, PortState, pci,
+    PortAttributes, PortFlags, PortState, STOCK_MAX_PAGES, pci,
 };
 
 use super::Dialect;
@@ -26,16 +27,22 @@ pub(super) fn describe(limits: &Limits, guid: [u8; 8], dialect: Dialect) -> Resu
     atomic_ops.set(AtomicOps::all(), limits.atomics);
     let mut bmme_flags = MemoryExtensions::empty();
     bmme_flags.set(MemoryExtensions::all(), limits.fast_pages > 0);
+    // The stock driver counts QP1 against `max_qp`, which must also be above every handle.
+    let (pages, qps) = match dialect.layout {
+        Layout::Stock => (STOCK_MAX_PAGES, limits.qps),
+        Layout::Fast => (MAX_PAGES, limits.qps.saturating_sub(1)),
+    };
     Ok(Capabilities {
         fw_ver: firmware_version(),
         node_guid: guid,
         sys_image_guid: guid,
-        max_mr_size: MAX_PAGES * PAGE_SIZE,
+        // An MR that starts within a page needs one page more.
+        max_mr_size: (pages - 1) * PAGE_SIZE,
         page_size_cap: PAGE_SIZE,
         vendor_id: pci::VENDOR_ID.into(),
         vendor_part_id: pci::DEVICE_ID.into(),
         hw_ver: 1,
-        max_qp: limits.qps,
+        max_qp: qps,
         max_qp_wr: limits.queue_depth,
         device_cap_flags: DeviceFlags::all(),
         max_sge: limits.sges,
@@ -45,6 +52,7 @@ pub(super) fn describe(limits: &Limits, guid: [u8; 8], dialect: Dialect) -> Resu
         max_mr: limits.mrs,
         max_pd: limits.pds,
         max_qp_rd_atom: limits.outstanding_reads.into(),
+        max_res_rd_atom: qps * u32::from(limits.outstanding_reads),
         max_qp_init_rd_atom: limits.outstanding_reads.into(),
         max_ah: MAX_ADDRESS_HANDLES,
         max_srq: limits.srqs,

@@ -4,12 +4,13 @@ use std::time::Instant;
 
 use pvrdma_backend::{Error, Object, Result};
 use pvrdma_ring::abi::command::{
-    Command, CreateBind, CreateCq, CreateMr, CreateQp, CreateSrq, DestroyBind, Handle,
-    MAX_RESPONSE_SIZE, MrKind, PkeyResponse, QueryPort, QueryQp, RequestHeader, ResponseHeader,
-    SrqAttributes,
+    Command, CreateCq, CreateMr, CreateQp, CreateSrq, Handle, MAX_RESPONSE_SIZE, MrKind,
+    PkeyResponse, QueryPort, QueryQp, RequestHeader, ResponseHeader, SrqAttributes,
 };
-use pvrdma_ring::abi::extension::{Features, Hello, HelloResponse};
-use pvrdma_ring::abi::{self, DEFAULT_PKEY, Gid, PORT, QpAttributes};
+use pvrdma_ring::abi::extension::{
+    CreateBindWithMac, Features, Hello, HelloResponse, PortCounters, SetLink,
+};
+use pvrdma_ring::abi::{self, DEFAULT_PKEY, PORT, PortState, QpAttributes};
 use pvrdma_ring::{Layout, PageList};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -49,7 +50,7 @@ fn parse<T: FromBytes>(bytes: &[u8]) -> Result<T> {
 fn directory(command: Command, body: &[u8]) -> Result<Option<(u64, u32)>> {
     Ok(match command {
         Command::CREATE_MR => Some(parse::<CreateMr>(body)?)
-            .filter(|mr| mr.kind == MrKind::USER)
+            .filter(|mr| mr.kind == MrKind::USER && mr.nchunks > 0)
             .map(|mr| (mr.pdir_dma, mr.nchunks)),
         Command::CREATE_CQ => Some(parse(body).map(|cq: CreateCq| (cq.pdir_dma, cq.nchunks))?),
         Command::CREATE_SRQ => Some(parse(body).map(|srq: CreateSrq| (srq.pdir_dma, srq.nchunks))?),
@@ -131,15 +132,22 @@ impl State {
         match reply.command {
             Command::GOODBYE if !is_stock => self.reset(),
             Command::HEARTBEAT if !is_stock => {}
+            Command::SET_LINK if !is_stock => self.set_link(parse::<SetLink>(body)?.is_up != 0),
+            Command::QUERY_COUNTERS if !is_stock => reply.set_body(self.query_counters()),
             Command::QUERY_PORT => {
                 check_port(parse(body)?)?;
-                reply.set_body(capabilities::describe_port(
-                    &self.limits,
-                    self.backend.port(),
-                ));
+                let mut port = self.backend.port();
+                if !self.objects.is_link_up {
+                    port.state = PortState::DOWN;
+                }
+                reply.set_body(capabilities::describe_port(&self.limits, port));
             }
             Command::QUERY_PKEY => reply.set_body(query_pkey(parse(body)?)?),
-            Command::CREATE_BIND => self.bind(parse(body)?)?,
+            Command::CREATE_BIND => {
+                // The stock driver's requests all have one length, and end in junk.
+                let with_mac = parse::<CreateBindWithMac>(body).ok().filter(|_| !is_stock);
+                self.bind(parse(body)?, with_mac.map(|request| request.mac))?;
+            }
             Command::DESTROY_BIND => self.unbind(parse(body)?)?,
             Command::CREATE_UC => {
                 reply.set_body(created(self.create_context(dialect, parse(body)?)?))
@@ -202,36 +210,18 @@ impl State {
         })
     }
 
-    fn bind(&mut self, request: CreateBind) -> Result<()> {
-        let index = gid_index(request.index)?;
-        if request.gid_type != self.objects.gid_type {
-            return Err(Error::Unsupported("this type of GID"));
+    fn query_counters(&self) -> PortCounters {
+        let (now, start) = (&self.objects.counters, &self.counters_at_start);
+        PortCounters {
+            messages_sent: now.messages_sent - start.messages_sent,
+            bytes_sent: now.bytes_sent - start.bytes_sent,
+            messages_received: now.messages_received - start.messages_received,
+            bytes_received: now.bytes_received - start.bytes_received,
+            dropped_datagrams: now.dropped_datagrams - start.dropped_datagrams,
+            error_completions: now.error_completions - start.error_completions,
+            doorbells: now.wakeups - start.wakeups,
         }
-        if request.gid == Gid::default() {
-            return Err(Error::Invalid("the GID is zero"));
-        }
-        if !self.policy.addresses.contains(request.gid) {
-            return Err(Error::Forbidden(request.gid, "addresses"));
-        }
-        self.backend.bind(request.gid)?;
-        if let Some(replaced) = self.objects.gids[index].replace(request.gid) {
-            self.backend.unbind(replaced);
-        }
-        Ok(())
     }
-
-    fn unbind(&mut self, request: DestroyBind) -> Result<()> {
-        let bound = self.objects.gids[gid_index(request.index)?].take();
-        self.backend
-            .unbind(bound.ok_or(Error::NoSuch("GID at index", request.index))?);
-        Ok(())
-    }
-}
-
-fn gid_index(index: u32) -> Result<usize> {
-    u8::try_from(index)
-        .map(usize::from)
-        .map_err(|_| Error::NoSuch("GID index", index))
 }
 
 fn check_port(query: QueryPort) -> Result<()> {

@@ -1,14 +1,14 @@
 //! Creating objects: every request is checked whole before anything changes.
 
-use pvrdma_backend::objects::{Context, Cq, HeldReceive, Mr, Pd, Qp, Receives, RecvQueue, Srq};
+use pvrdma_backend::objects::{
+    Context, Cq, HeldReceive, Mr, Pd, Qp, Receives, RecvQueue, Srq, SrqLine,
+};
 use pvrdma_backend::{Error, Object, Result};
 use pvrdma_ring::abi::command::{
     CreateContext, CreateCq, CreateCqResponse, CreateMr, CreateMrResponse, CreateQp,
     CreateQpResponse, CreateSrq, LegacyCreateQpResponse, MrKind, SrqAttributes,
 };
-use pvrdma_ring::abi::{
-    Access, GSI_QPN, KERNEL_CONTEXT, QpAttributes, QpSizes, QpType, VERSION_QP_HANDLE,
-};
+use pvrdma_ring::abi::{Access, KERNEL_CONTEXT, QpAttributes, QpSizes, QpType, VERSION_QP_HANDLE};
 use pvrdma_ring::handshake::WakeRequest;
 use pvrdma_ring::{Consumer, CqShape, Layout, PageList, QpShape, SrqShape};
 
@@ -71,10 +71,7 @@ impl State {
         pages: PageList,
     ) -> Result<CreateMrResponse> {
         let mr = self.check_mr(request, pages)?;
-        let handle = self.objects.mrs.insert(mr)?;
-        let key = Mr::key(handle, self.objects.mrs.generation(handle) as u8);
-        let mr = &mut self.objects.mrs[handle];
-        (mr.lkey, mr.rkey) = (key, key);
+        let handle = self.objects.add_mr(mr)?;
         self.adopt(Object::Mr(handle))?;
         let mr = &self.objects.mrs[handle];
         Ok(CreateMrResponse {
@@ -89,7 +86,7 @@ impl State {
         let in_kernel = self.objects.pds.find(request.pd_handle)?.context == KERNEL_CONTEXT;
         // Bits that we do not know are hints.
         let access = request.access_flags & Access::all();
-        if access.intersects(Access::ZERO_BASED | Access::ON_DEMAND) {
+        if !Mr::is_plain(access) {
             return Err(Error::Unsupported("a zero-based or on-demand MR"));
         }
         require(
@@ -193,6 +190,7 @@ impl State {
             queue: RecvQueue::new(ring, max_sge),
             limit: 0,
             dependents: 0,
+            line: SrqLine::default(),
         })?;
         self.adopt(Object::Srq(handle))?;
         Ok(handle)
@@ -206,24 +204,14 @@ impl State {
         reply: &mut Reply,
     ) -> Result<()> {
         let qp = self.check_qp(dialect, request, pages)?;
-        let qps = &mut self.objects.qps;
-        let handle = match qp.kind {
-            QpType::GSI => qps.insert_at(GSI_QPN, qp)?,
-            _ => qps.insert(qp)?,
-        };
-        let number_is_handle = dialect.version < VERSION_QP_HANDLE;
-        qps[handle].number = if number_is_handle || handle == GSI_QPN {
-            handle
-        } else {
-            Qp::number_for(handle, qps.generation(handle))
-        };
+        let handle = self.objects.add_qp(qp)?;
         self.adopt(Object::Qp(handle))?;
         // Its first turn asks the guest for a doorbell.
         self.schedule.look_at(handle);
 
         let qp = &self.objects.qps[handle];
         let (qpn, sizes) = (qp.number, qp.attributes.sizes);
-        if number_is_handle {
+        if dialect.version < VERSION_QP_HANDLE {
             reply.set_body(LegacyCreateQpResponse { qpn, sizes });
         } else {
             reply.set_body(CreateQpResponse {
@@ -280,7 +268,6 @@ impl State {
             incarnation: Qp::new_incarnation(),
             established: false,
             last_wqe_reached: false,
-            deaf: false,
             stall: None,
             reach: self.policy.reach.clone(),
         })

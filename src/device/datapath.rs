@@ -154,7 +154,7 @@ impl State {
             }
             (DoorbellKind::SRQ, _) => {
                 if let Some(srq) = objects.srqs.get_mut(handle) {
-                    srq.queue.doorbell_rang(&objects.ram);
+                    srq.doorbell_rang(&objects.ram);
                 }
             }
             (DoorbellKind::CQ, _) => self.watchdog.start_sampling(objects, handle, now),

@@ -96,16 +96,13 @@ impl State {
         for object in leaves_first(&self.objects) {
             self.destroy_leaf(object);
         }
-        for gid in self.objects.gids.iter_mut().filter_map(Option::take) {
-            self.backend.unbind(gid);
-        }
     }
 
     fn destroy_leaf(&mut self, object: Object) {
         self.backend.destroy(&mut self.objects, object);
         match object {
             Object::Qp(qp) => {
-                self.objects.drop_held_receive(qp);
+                self.objects.stop_receiving(qp);
                 self.schedule.forget(qp);
             }
             Object::Cq(cq) => self.watchdog.remove_cq(cq),
@@ -130,10 +127,10 @@ impl State {
         match object {
             Object::Context(handle) => drop(objects.contexts.remove(handle)),
             Object::Pd(handle) => drop(objects.pds.remove(handle)),
-            Object::Mr(handle) => drop(objects.mrs.remove(handle)),
+            Object::Mr(handle) => objects.remove_mr(handle),
             Object::Cq(handle) => drop(objects.cqs.remove(handle)),
             Object::Srq(handle) => drop(objects.srqs.remove(handle)),
-            Object::Qp(handle) => drop(objects.qps.remove(handle)),
+            Object::Qp(handle) => objects.remove_qp(handle),
         }
     }
 

@@ -1,6 +1,7 @@
 //! One guest's pvrdma device. It knows no socket, no libibverbs and no clock: a transport feeds
 //! it commands and doorbells, a worker gives it turns, and both tell it the time.
 
+mod addresses;
 mod capabilities;
 mod command;
 mod create;
@@ -19,10 +20,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::time::{Duration, Instant};
 
-use pvrdma_backend::objects::Interrupts;
-use pvrdma_backend::{Attachment, Backend, Fabric, Limits, Mailbox, Objects, Result, Shared};
-use pvrdma_ring::abi::Capabilities;
+use pvrdma_backend::objects::{Counters, Interrupts};
+use pvrdma_backend::{
+    AddressChange, Attachment, Backend, Fabric, Limits, Mailbox, Objects, Result, Shared,
+};
 use pvrdma_ring::abi::extension::Doorbell;
+use pvrdma_ring::abi::{Capabilities, VERSION_QP_HANDLE};
 use pvrdma_ring::{GuestRam, Layout};
 
 pub use self::command::Reply;
@@ -82,6 +85,9 @@ struct State {
     backend: Box<dyn Backend>,
     limits: Limits,
     policy: Policy,
+    claims: addresses::Claims,
+    /// The daemon's totals when the driver started, from which the guest's own count.
+    counters_at_start: Counters,
     guid: [u8; 8],
     link: Option<Arc<dyn Link>>,
     /// Set from the driver's start to the next reset.
@@ -103,7 +109,15 @@ impl AsMut<Objects> for State {
 impl State {
     fn start(&mut self, dialect: Dialect) -> Result<Capabilities> {
         self.reset();
-        let capabilities = capabilities::describe(&self.limits, self.guid, dialect)?;
+        let allowed = self.policy.quotas.lower(self.limits);
+        let capabilities = capabilities::describe(&allowed, self.guid, dialect)?;
+        // The stock driver sizes its arrays by what it is told. Ours can follow a raised quota.
+        let handles = match dialect.layout {
+            Layout::Stock => &allowed,
+            Layout::Fast => &self.limits,
+        };
+        (self.objects).make_tables(handles, dialect.version < VERSION_QP_HANDLE);
+        self.counters_at_start = self.objects.counters;
         self.objects.gid_type = capabilities.gid_types;
         self.dialect = Some(dialect);
         Ok(capabilities)
@@ -111,6 +125,7 @@ impl State {
 
     fn reset(&mut self) {
         self.destroy_all();
+        self.reset_addresses();
         self.dialect = None;
         if let Some(link) = &self.link {
             link.discard_events();
@@ -148,10 +163,12 @@ impl Device {
             });
             let limits = backend.limits();
             Shared::new(State {
-                objects: Objects::new(identity.name.clone(), &limits, mailbox.clone()),
+                objects: Objects::new(identity.name.clone(), mailbox.clone()),
                 backend,
                 limits,
                 policy: Policy::default(),
+                claims: addresses::Claims::new(),
+                counters_at_start: Counters::default(),
                 guid: identity.guid,
                 link: None,
                 dialect: None,
@@ -176,9 +193,9 @@ impl Device {
         self.give_way = Box::new(give_way);
     }
 
-    /// It applies to what the guest binds, creates and connects from now on.
+    /// Addresses and connections that it forbids stop working. Objects beyond a quota stay.
     pub fn set_policy(&self, policy: Policy) {
-        self.state.lock().policy = policy;
+        self.state.lock().set_policy(policy);
     }
 
     pub fn name(&self) -> &str {
@@ -203,6 +220,7 @@ impl Device {
         let mut state = self.state.lock();
         state.objects.frozen = true;
         state.reset();
+        state.backend.change_address(AddressChange::VmmLeft);
         state.objects.ram = GuestRam::default();
         (state.objects.interrupts, state.link) = (None, None);
     }
@@ -279,5 +297,9 @@ impl Device {
 impl Drop for Device {
     fn drop(&mut self) {
         self.disconnect();
+        // Its peers may keep its state for a while, and its addresses must be free at once.
+        let mut state = self.state.lock();
+        state.policy = Policy::default();
+        state.follow_address_policy();
     }
 }

@@ -43,6 +43,7 @@ pub(super) struct Owed {
     /// There was too much to count it all.
     pub is_lower_bound: bool,
     pub cause: Option<Cause>,
+    has_sends: bool,
     counted_srqs: BTreeSet<u32>,
 }
 
@@ -95,6 +96,11 @@ impl Owed {
         }
     }
 
+    /// Whether this is how it looks when a healthy server waits for a client.
+    pub fn awaits_only_a_peer(&self) -> bool {
+        !self.has_sends && self.cause.is_none()
+    }
+
     /// All QPs have been added.
     pub fn conclude(&mut self, objects: &Objects, cq: u32) {
         if objects.cqs[cq].broken {
@@ -123,6 +129,7 @@ impl Owed {
         }
         if qp.send_cq == cq {
             sends = posted(&qp.send, ram)?;
+            self.has_sends |= sends > 0;
             if sends == 0 || qp.signal_all || matches!(state, QpState::SQE | QpState::ERR) {
                 self.cqes += sends as u64;
             } else {

@@ -1,7 +1,7 @@
 //! What the operator allows one guest.
 
-use pvrdma_backend::{AddressSet, Error, Object, Result};
-use pvrdma_ring::abi::PAGE_SIZE;
+use pvrdma_backend::{AddressSet, Error, Limits, Object, Result};
+use pvrdma_ring::abi::{EventType, PAGE_SIZE, QpType};
 
 use super::State;
 
@@ -30,7 +30,48 @@ pub struct Quotas {
     pub registered_bytes: Option<u64>,
 }
 
+impl Quotas {
+    /// What the guest can count on.
+    pub(super) fn lower(&self, limits: Limits) -> Limits {
+        let lower = |limit: u32, quota: Option<usize>| {
+            quota.map_or(limit, |quota| quota.min(limit as usize) as u32)
+        };
+        Limits {
+            pds: lower(limits.pds, self.pds),
+            mrs: lower(limits.mrs, self.mrs),
+            cqs: lower(limits.cqs, self.cqs),
+            srqs: lower(limits.srqs, self.srqs),
+            qps: lower(limits.qps, self.qps),
+            ..limits
+        }
+    }
+}
+
 impl State {
+    pub(super) fn set_policy(&mut self, policy: Policy) {
+        let old = std::mem::replace(&mut self.policy, policy);
+        if (old.mac, &old.addresses) != (self.policy.mac, &self.policy.addresses) {
+            self.follow_address_policy();
+        }
+        if old.reach != self.policy.reach {
+            self.follow_reach();
+        }
+    }
+
+    fn follow_reach(&mut self) {
+        let handles = Vec::from_iter(self.objects.qps.iter().map(|(handle, _)| handle));
+        for handle in handles {
+            let qp = &mut self.objects.qps[handle];
+            qp.reach = self.policy.reach.clone();
+            let is_connected = qp.kind == QpType::RC && qp.can_receive();
+            if is_connected && !qp.reach.contains(qp.attributes.path.dgid) {
+                // Events go to the guest's memory, which must be left alone during a pause.
+                let event = (!self.objects.frozen).then_some(EventType::QP_FATAL);
+                self.objects.fail_qp(handle, event);
+            }
+        }
+    }
+
     /// `newest` is in its table already.
     pub(super) fn check_quotas(&self, newest: Object) -> Result<()> {
         let (quotas, objects) = (&self.policy.quotas, &self.objects);

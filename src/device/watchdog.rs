@@ -19,6 +19,9 @@ use crate::logging::Throttle;
 const QUIET_TIME: Duration = Duration::from_millis(100);
 /// The least time between two lines about one CQ.
 const REPEAT_TIME: Duration = Duration::from_secs(5);
+/// While a CQ awaits only a peer's messages, that time grows by this factor, up to this limit.
+const BACKOFF_FACTOR: u32 = 4;
+const LONGEST_REPEAT_TIME: Duration = Duration::from_secs(3600);
 /// A CQ counts as spun on for this long after a warning, unless a completion comes.
 const SPIN_MEMORY: Duration = Duration::from_secs(2);
 
@@ -41,7 +44,10 @@ struct Spin {
     /// Set while the count is sampled.
     quiet_since: Option<Instant>,
     wake: WakeRequest,
-    last_line: Option<Instant>,
+    /// When what the CQ is owed was last counted for a line.
+    last_count: Option<Instant>,
+    /// Of the last line that had only a peer's messages missing: when, and the pause due after it.
+    last_idle_line: Option<(Instant, Duration)>,
     unlogged: u64,
     warnings: u64,
     /// Since the last completion: the latest warning, and the polls of all warnings.
@@ -224,17 +230,28 @@ impl Spin {
         self.warnings += 1;
         let earlier_polls = self.warned.map_or(0, |(_, polls)| polls);
         self.warned = Some((now, earlier_polls + u64::from(polls)));
-        let is_repeat = self.last_line.is_some_and(|last| now < last + REPEAT_TIME);
+        let is_repeat = self.last_count.is_some_and(|last| now < last + REPEAT_TIME);
         if is_repeat || throttle.admit(now).is_none() {
             self.unlogged += 1;
             return;
         }
-        self.last_line = Some(now);
+        self.last_count = Some(now);
+        let owed = Owed::count(objects, cq);
+        if owed.awaits_only_a_peer() {
+            let pause = match self.last_idle_line {
+                Some((last, pause)) if now < last + pause => {
+                    self.unlogged += 1;
+                    return;
+                }
+                Some((_, pause)) => LONGEST_REPEAT_TIME.min(BACKOFF_FACTOR * pause),
+                None => REPEAT_TIME,
+            };
+            self.last_idle_line = Some((now, pause));
+        }
         let repeats = match std::mem::take(&mut self.unlogged) {
             0 => String::new(),
             count => format!(" ({count} more warnings for this CQ were not logged)"),
         };
-        let owed = Owed::count(objects, cq);
         log::warn!(target: &objects.name, "CQ {cq}: {polls} consecutive empty polls, {owed}{repeats}");
     }
 }

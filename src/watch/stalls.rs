@@ -1,16 +1,17 @@
 //! What is stalled, with those of one device and one cause together.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use pvrdmad::control::{ServedDevice, Status};
-use pvrdmad::device::DeviceState;
+use pvrdmad::device::{DeviceState, DeviceStatus};
 
 /// How many members of a group are named.
 const NAMED: usize = 2;
 
 pub struct Stall<'a> {
     pub device: &'a str,
-    pub cause: &'a str,
+    pub cause: Cow<'a, str>,
     /// The longest wait among the members.
     pub seconds: Option<f64>,
     noun: &'static str,
@@ -34,17 +35,32 @@ impl Stall<'_> {
     }
 }
 
-fn of_device(ServedDevice { status, queues, .. }: &ServedDevice) -> Vec<Stall<'_>> {
-    let stall = |noun, cause| Stall {
-        device: &status.name,
-        cause,
+fn stall<'a>(
+    device: &'a DeviceStatus,
+    noun: &'static str,
+    cause: impl Into<Cow<'a, str>>,
+) -> Stall<'a> {
+    Stall {
+        device: &device.name,
+        cause: cause.into(),
         seconds: None,
         noun,
         members: Vec::new(),
-    };
+    }
+}
+
+fn of_addresses(status: &DeviceStatus) -> impl Iterator<Item = Stall<'_>> {
+    let clashes = status.clashes.iter();
+    let clashes = clashes.map(|clash| stall(status, "address", format!("address clash: {clash}")));
+    let link = (status.link_down).then(|| stall(status, "all QPs", "the guest's NIC is down"));
+    clashes.chain(link)
+}
+
+fn of_queues(ServedDevice { status, queues, .. }: &ServedDevice) -> Vec<Stall<'_>> {
     let Some(queues) = queues else {
         let is_held = status.state == DeviceState::Stopped && status.objects.qps > 0;
-        return Vec::from_iter(is_held.then(|| stall("all QPs", "the VM is paused, or was reset")));
+        let cause = "the VM is paused, or was reset";
+        return Vec::from_iter(is_held.then(|| stall(status, "all QPs", cause)));
     };
     let qps =
         (queues.qps.iter()).map(|qp| ("QP", qp.number, &qp.likely_cause, qp.oldest_seconds()));
@@ -61,7 +77,7 @@ fn of_device(ServedDevice { status, queues, .. }: &ServedDevice) -> Vec<Stall<'_
         if let Some(cause) = cause {
             let group = groups
                 .entry((noun, cause))
-                .or_insert_with(|| stall(noun, cause));
+                .or_insert_with(|| stall(status, noun, cause));
             group.members.push(number);
             if seconds > group.seconds {
                 group.seconds = seconds;
@@ -71,9 +87,11 @@ fn of_device(ServedDevice { status, queues, .. }: &ServedDevice) -> Vec<Stall<'_
     groups.into_values().collect()
 }
 
-/// A paused VM comes first, since it explains its peers' stalls. Then the longest.
+/// What concerns a whole device comes first, since it explains other stalls. Then the longest.
 pub fn find(status: &Status) -> Vec<Stall<'_>> {
-    let mut stalls: Vec<_> = status.devices.iter().flat_map(of_device).collect();
+    let devices = status.devices.iter();
+    let stalls = devices.flat_map(|device| of_addresses(&device.status).chain(of_queues(device)));
+    let mut stalls = Vec::from_iter(stalls);
     let rank = |stall: &Stall<'_>| match stall.members.is_empty() {
         true => f64::INFINITY,
         false => stall.seconds.unwrap_or(0.0),

@@ -3,6 +3,7 @@
 
 mod isolation;
 mod known_mistakes;
+mod names;
 mod quotas;
 mod rewriting;
 mod sandbox;

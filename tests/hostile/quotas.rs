@@ -7,7 +7,7 @@ use pvrdma_driver::abi::command::{
     Command, CreateCq, CreateMr, CreateQp, CreateSrq, SrqAttributes,
 };
 use pvrdma_driver::abi::{MAX_PAGES, PAGE_SIZE, QpType};
-use pvrdma_driver::{Node, Placement, QpConfig};
+use pvrdma_driver::{Context, Layout, Node, Placement, QpConfig};
 use zerocopy::IntoBytes;
 
 use crate::support::{Daemon, binary, send_between};
@@ -113,10 +113,21 @@ fn each_kind_of_object_has_its_quota() -> Result<()> {
     for transport in TRANSPORTS {
         let mut scene = Scene::with_keys(transport, KEYS)?;
         let culprit = &mut scene.culprit;
+        // There one of the QPs can only be QP1, which its driver counts and ours does not.
+        let is_stock = culprit.guest.device().layout == Layout::Stock;
         for _ in 0..2 {
             let made = creations(culprit)?.map(|(command, body)| exhaust(culprit, command, &body));
             // It starts with a context, a PD and a CQ.
-            assert_eq!(made, [1, 3, 5, 6, 0, 9]);
+            assert_eq!(made, [1, 3, 5, 6, 0, 9 - usize::from(is_stock)]);
+            let told = culprit.guest.device().capabilities;
+            let told = [
+                told.max_pd,
+                told.max_mr,
+                told.max_cq,
+                told.max_srq,
+                told.max_qp,
+            ];
+            assert_eq!(told, [4, 5, 7, 0, 8 + u32::from(is_stock)]);
             culprit.guest.reset()?;
             culprit.reopen()?;
         }
@@ -124,9 +135,45 @@ fn each_kind_of_object_has_its_quota() -> Result<()> {
             scene
                 .daemon
                 .log()
-                .contains("the device's max-qps= is reached")
+                .contains("the device's max-contexts= is reached")
         );
         scene.expect_all_work()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn guest_can_have_as_many_objects_as_it_is_told() -> Result<()> {
+    for transport in TRANSPORTS {
+        let Scene {
+            mut culprit,
+            daemon,
+            ..
+        } = Scene::new(transport)?;
+        let guest = &mut culprit.guest;
+        let (pd, cq) = (
+            guest.create_pd(Context::KERNEL)?,
+            guest.create_cq(Context::KERNEL, 1)?,
+        );
+        guest.create_qp(pd, &QpConfig::new(QpType::GSI, cq))?;
+        let told = guest.device().capabilities;
+        let uncounted_qp1 = u32::from(guest.device().layout == Layout::Fast);
+        for (command, body) in creations(&mut culprit)? {
+            exhaust(&mut culprit, command, &body);
+        }
+        let has = daemon.status(0)?.objects;
+        let told = [
+            told.max_uar - 1,
+            told.max_pd,
+            told.max_mr,
+            told.max_cq,
+            told.max_srq,
+            told.max_qp + uncounted_qp1,
+        ];
+        assert_eq!(
+            [has.contexts, has.pds, has.mrs, has.cqs, has.srqs, has.qps],
+            told.map(u64::from)
+        );
     }
     Ok(())
 }
@@ -155,7 +202,7 @@ fn registered_bytes_have_a_quota_that_deregistering_gives_back() -> Result<()> {
 fn guest_at_every_default_limit_fits_the_cap_and_refusals_leak_nothing() -> Result<()> {
     let daemon = capped(&[""; 3])?;
     let mut node = daemon.node(0)?;
-    let gibibyte = repetitive_mr(&mut node, MAX_PAGES)?;
+    let gibibyte = repetitive_mr(&mut node, MAX_PAGES - 1)?;
     let mut commands = Vec::from(creations(&mut node)?);
     commands.insert(0, (Command::CREATE_MR, gibibyte.as_bytes().into()));
     // The rest of the 64 GiB is for the rings and small MRs.
@@ -163,7 +210,7 @@ fn guest_at_every_default_limit_fits_the_cap_and_refusals_leak_nothing() -> Resu
     let made: Vec<_> = (commands[1..].iter())
         .map(|(command, body)| exhaust(&mut node, *command, body))
         .collect();
-    assert_eq!(made, [1022, 32766, 65535 - 62, 65534, 8191, 32766]);
+    assert_eq!(made, [1022, 32767, 65536 - 62, 65535, 8192, 32767]);
 
     let (objects, lines) = (daemon.status(0)?.objects, daemon.log().lines().count());
     let resident = resident_kib(&daemon)?;

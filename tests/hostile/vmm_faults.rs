@@ -11,7 +11,7 @@ use nix::sys::signal::Signal;
 use pvrdma_driver::abi::command::{Command, CreateCq};
 use pvrdma_driver::abi::{PAGE_SIZE, Status};
 use pvrdma_driver::link::{Link, MemoryChange, VfioUser, VhostUser};
-use pvrdma_driver::{Memory, Node, Placement, SendWr, wait_for};
+use pvrdma_driver::{Memory, Mr, Node, Placement, RecvWr, SendWr, pattern, wait_for};
 use pvrdmad::config::Transport;
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryRegion, GuestRegionMmap};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
@@ -106,6 +106,95 @@ fn vmm_shrinks_its_memory_file() -> Result<()> {
         let scene = expect_containment(transport, |scene| shrink_ram(&mut scene.culprit))?;
         let log = scene.daemon.log();
         assert_eq!(log.matches("its memory is gone").count(), 1, "{log}");
+    }
+    Ok(())
+}
+
+/// Cuts off the end of the culprit's RAM, from the last page of a new region that holds `bytes`.
+fn region_with_a_hole(node: &mut Node, bytes: &[u8]) -> Result<Mr> {
+    let (buffer, mr) = node.registered(bytes.len(), Placement::Adjacent)?;
+    node.guest.write(&buffer, 0, bytes)?;
+    let mapping = node.guest.memory().mapping(Memory::BOOT_REGION)?;
+    let end = buffer.physical(bytes.len() - 1) / PAGE_SIZE * PAGE_SIZE - mapping.start_addr().0;
+    mapping
+        .file_offset()
+        .context("no file")?
+        .file()
+        .set_len(end)?;
+    Ok(mr)
+}
+
+#[test]
+fn no_request_succeeds_with_memory_that_is_gone() -> Result<()> {
+    const LAST: usize = MESSAGE_SIZE - 8;
+    let requests: [fn(Mr, Mr) -> SendWr<'static>; 5] = [
+        |own, lost| SendWr::write(own.sge(0, MESSAGE_SIZE), lost.remote(0)),
+        |own, lost| SendWr::write(own.sge(0, 8), lost.remote(LAST)),
+        |own, lost| SendWr::read(own.sge(0, MESSAGE_SIZE), lost.remote(0)),
+        |own, lost| SendWr::read(own.sge(0, 8), lost.remote(LAST)),
+        |own, lost| SendWr::fetch_add(own.sge(0, 8), lost.remote(LAST), 1),
+    ];
+    for transport in TRANSPORTS {
+        for request in requests {
+            let mut scene = Scene::new(transport)?;
+            let (culprit, peer) = (&mut scene.culprit, &mut scene.bystanders[0]);
+            let qp = connect_impatiently(peer, culprit)?;
+            let (_, own) = peer.registered(MESSAGE_SIZE, Placement::Adjacent)?;
+            let lost = region_with_a_hole(culprit, &pattern(1, MESSAGE_SIZE))?;
+            // The rest are for pages that the file still has.
+            let intact = SendWr::read(own.sge(0, 8), lost.remote(0));
+            peer.guest
+                .post_sends(qp, [request(own, lost), intact, intact])?;
+            for expected in [Status::RETRIES_EXCEEDED, Status::FLUSHED, Status::FLUSHED] {
+                assert_eq!(peer.guest.wait_completion(peer.cq)?.status, expected);
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn no_message_arrives_from_memory_that_is_gone() -> Result<()> {
+    for len in [8, MESSAGE_SIZE] {
+        let mut scene = Scene::new(Transport::VhostUser)?;
+        let (culprit, peer) = (&mut scene.culprit, &mut scene.bystanders[0]);
+        let (sender, receiver) = culprit.pair_with(peer, |config| config)?;
+        let (_, into) = peer.registered(MESSAGE_SIZE, Placement::Adjacent)?;
+        peer.guest
+            .post_recv(receiver, RecvWr::new(into.sge(0, len)))?;
+        let lost = region_with_a_hole(culprit, &pattern(1, MESSAGE_SIZE))?;
+        culprit
+            .guest
+            .post_send(sender, SendWr::send(lost.sge(MESSAGE_SIZE - len, len)))?;
+        wait_for("the VMM to be dropped", || {
+            Ok(scene
+                .daemon
+                .log()
+                .contains("its memory is gone")
+                .then_some(()))
+        })?;
+        assert_eq!(peer.guest.poll(peer.cq)?, None);
+    }
+    Ok(())
+}
+
+#[test]
+fn core_dump_would_leave_out_guest_ram() -> Result<()> {
+    for transport in TRANSPORTS {
+        let scene = Scene::new(transport)?;
+        let smaps = fs::read_to_string(scene.daemon.proc_path("smaps"))?;
+        let flags = smaps
+            .lines()
+            .filter_map(|line| line.strip_prefix("VmFlags:"));
+        let shared = Vec::from_iter(flags.filter(|flags| flags.contains(" sh")));
+        assert!(
+            shared.len() >= 3,
+            "each of three guests has RAM: {shared:?}"
+        );
+        assert!(
+            shared.iter().all(|flags| flags.contains(" dd")),
+            "{shared:?}"
+        );
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ use pvrdmad::device::Tuning;
 
 use crate::scene::{LONG_WHILE, MOMENT, NOTHING, Scene, on_both_layouts};
 
+const HOUR: Duration = Duration::from_secs(3600);
 const QUIET_TIME: Duration = Duration::from_millis(100);
 
 #[test]
@@ -82,6 +83,7 @@ fn flushes_resets_and_destruction_keep_the_count_true() -> Result<()> {
         assert_eq!(scene.drain()?, [Status::FLUSHED]);
         assert_eq!(scene.diagnosis()?, "6 missing CQEs");
         scene.ours.guest.set_qp_state(reset, QpState::RESET)?;
+        scene.world.pass(HOUR);
         assert_eq!(scene.diagnosis()?, "4 missing CQEs");
         scene.ours.guest.destroy_qp(destroyed)?;
         assert_eq!(
@@ -154,6 +156,37 @@ fn repeats_are_limited_and_counted() -> Result<()> {
                 .ends_with("(3 more warnings for this CQ were not logged)")
         );
         assert_eq!(scene.world.device(0).status().counters.watchdog_warnings, 5);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_server_that_waits_for_clients_gets_ever_fewer_lines_until_it_has_a_fault() -> Result<()> {
+    on_both_layouts(|scene| {
+        scene.post_receives(scene.qp, 1)?;
+        let (start, mut lines) = (scene.world.now(), Vec::new());
+        for _ in 0..900 {
+            let time = (scene.world.now() - start).as_secs();
+            lines.extend(scene.spin(2048)?.iter().map(|_| time));
+            scene.world.pass(Duration::from_secs(9));
+        }
+        assert_eq!(lines, [0, 10, 30, 110, 430, 1710, 5310, 8910]);
+        assert_eq!(
+            scene.world.device(0).status().counters.watchdog_warnings,
+            900
+        );
+
+        scene
+            .ours
+            .guest
+            .post_send(scene.qp, SendWr::send(NOTHING))?;
+        for _ in 0..2 {
+            assert!(
+                scene
+                    .diagnosis()?
+                    .contains("the peer has no receive posted")
+            );
+        }
         Ok(())
     })
 }

@@ -133,9 +133,9 @@ fn user_cq_gets_only_flags_that_libibverbs_shares() -> Result<()> {
 }
 
 #[test]
-fn opcodes_above_6_fail_on_a_user_qp() -> Result<()> {
+fn opcodes_of_the_kernel_fail_on_a_user_qp() -> Result<()> {
     let (_daemon, mut node) = boot()?;
-    for opcode in 7..=16 {
+    for opcode in (7..=16).filter(|&opcode| Opcode(opcode) != Opcode::STOCK_USER_SEND_WITH_INV) {
         let qp = loopback(&mut node)?;
         let mut request = SendWr::send(Payload::EMPTY);
         request.header.opcode = Opcode(opcode);

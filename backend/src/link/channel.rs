@@ -16,7 +16,7 @@ use super::message::Message;
 
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
 /// Changes with the messages, so that daemons that would misread each other never connect.
-const PROTOCOL: &[u8] = b"pvrdmad link 1";
+const PROTOCOL: &[u8] = b"pvrdmad link 2";
 const MAX_FRAME: usize = u16::MAX as usize;
 const TAG_BYTES: usize = 16;
 /// As many of the largest messages fit in a frame.

@@ -10,7 +10,9 @@ use pvrdma_ring::abi::Gid;
 use super::member::{Inbox, Member};
 use super::message::{Change, Datagram, GuestId, Message};
 use super::outbox::Outbox;
-use super::table::Table;
+use super::table::{Guest, Table};
+use crate::address_book::{AddressBook, Holdings};
+use crate::{Address, AddressChange, Clash, Destination};
 
 /// Where a guest's GID and QP number lead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +45,8 @@ pub struct Directory {
 #[derive(Default)]
 pub(super) struct State {
     local: Table,
+    /// The claims of our own guests, by network. The table has what follows from them.
+    books: HashMap<String, AddressBook>,
     inboxes: HashMap<GuestId, Arc<Inbox>>,
     next_id: GuestId,
     peers: Vec<Remote>,
@@ -85,14 +89,28 @@ impl Directory {
 
     pub(super) fn change(&self, id: GuestId, change: Change) {
         let mut state = self.state.write();
-        if change == Change::Leave {
-            state.inboxes.remove(&id);
-        }
-        // Queued under the lock, so a peer hears of a QP before any datagram that names it.
-        for peer in &state.peers {
-            peer.outbox.put(Message::Change(id, change.clone()));
-        }
-        state.local.apply(id, change);
+        state.announce(id, change);
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
+    pub(super) fn change_address(&self, id: GuestId, network: &str, change: AddressChange) {
+        let mut state = self.state.write();
+        let touched = state
+            .books
+            .entry(network.into())
+            .or_default()
+            .apply(id, change);
+        state.announce_addresses(id, network, &touched);
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
+    pub(super) fn leave(&self, id: GuestId, network: &str) {
+        let mut state = self.state.write();
+        let touched = state.books.get_mut(network).map(|book| book.remove(id));
+        state.announce_addresses(id, network, &touched.unwrap_or_default());
+        state.books.retain(|_, book| !book.is_empty());
+        state.announce(id, Change::Leave);
+        state.inboxes.remove(&id);
         self.version.fetch_add(1, Ordering::Release);
     }
 
@@ -151,7 +169,98 @@ impl Directory {
     }
 }
 
+/// The addresses of one network, on all hosts.
+pub(super) struct Network<'a> {
+    state: &'a State,
+    name: &'a str,
+}
+
+impl Network<'_> {
+    fn holders(&self, address: Address) -> impl Iterator<Item = Owner> {
+        self.state.tables().filter_map(move |(peer, table)| {
+            let id = table.holder(self.name, address)?;
+            Some(Owner { peer, id })
+        })
+    }
+
+    fn guest(&self, owner: Owner) -> Option<&Guest> {
+        let guest = self.state.table(owner.peer).guest(owner.id);
+        guest.filter(|guest| guest.network == self.name)
+    }
+
+    /// Of another host's guests, only the one that holds the address there is seen.
+    pub fn clash(&self, id: GuestId, address: Address) -> Option<Clash> {
+        let ours = |id| Owner { peer: None, id };
+        let users = self.state.books.get(self.name)?.users(address).map(ours);
+        let elsewhere = self.holders(address).filter(|owner| owner.peer.is_some());
+        let name_of = |owner: Owner| match owner.peer {
+            None => self.state.inboxes[&owner.id].name.to_string(),
+            Some(_) => "a guest of another host".into(),
+        };
+        Clash::find(
+            (ours(id), address),
+            users.chain(elsewhere),
+            self.holder(address),
+            name_of,
+        )
+    }
+
+    pub fn used_by(&self, id: GuestId) -> impl Iterator<Item = Address> {
+        let book = self.state.books.get(self.name);
+        book.into_iter().flat_map(move |book| book.used_by(id))
+    }
+}
+
+impl Holdings for Network<'_> {
+    type Device = Owner;
+
+    fn holder(&self, address: Address) -> Option<Owner> {
+        self.holders(address).next()
+    }
+
+    fn has_bound(&self, owner: Owner, gid: Gid) -> bool {
+        self.guest(owner)
+            .is_some_and(|guest| guest.gids.contains(&gid))
+    }
+
+    fn holds_a_mac(&self, owner: Owner) -> bool {
+        let mut held = self.guest(owner).into_iter().flat_map(|guest| &guest.held);
+        held.any(|&address| address.gid().is_none() && self.holder(address) == Some(owner))
+    }
+}
+
 impl State {
+    fn announce(&mut self, id: GuestId, change: Change) {
+        // Queued under the lock, so a peer hears of a QP before any datagram that names it.
+        for peer in &self.peers {
+            peer.outbox.put(Message::Change(id, change.clone()));
+        }
+        self.local.apply(id, change);
+    }
+
+    /// Brings the table in line with the book, after guest `id` has changed these addresses.
+    fn announce_addresses(&mut self, id: GuestId, network: &str, addresses: &[Address]) {
+        for &address in addresses {
+            let book = &self.books[network];
+            let (old, new) = (self.local.holder(network, address), book.holder(address));
+            let mut changes = Vec::new();
+            if old != new {
+                changes.extend(old.map(|old| (old, Change::holds(address, false))));
+                changes.extend(new.map(|new| (new, Change::holds(address, true))));
+            }
+            if let (Some(gid), Some(guest)) = (address.gid(), self.local.guest(id)) {
+                match (guest.gids.contains(&gid), book.has_bound(id, gid)) {
+                    (false, true) => changes.push((id, Change::Bind(gid))),
+                    (true, false) => changes.push((id, Change::Unbind(gid))),
+                    _ => {}
+                }
+            }
+            changes
+                .into_iter()
+                .for_each(|(id, change)| self.announce(id, change));
+        }
+    }
+
     /// Ours comes first, so that no peer can take an address or a QP from our guests.
     fn tables(&self) -> impl Iterator<Item = (Option<usize>, &Table)> {
         let peers = self.peers.iter().enumerate();
@@ -163,17 +272,8 @@ impl State {
         peer.map_or(&self.local, |peer| &self.peers[peer].table)
     }
 
-    pub fn owner(&self, network: &str, gid: Gid) -> Option<Owner> {
-        self.tables().find_map(|(peer, table)| {
-            let id = table.owner(network, gid)?;
-            Some(Owner { peer, id })
-        })
-    }
-
-    /// A peer's guests have no names here.
-    pub fn name_of(&self, owner: Owner) -> Option<&str> {
-        let is_ours = owner.peer.is_none();
-        is_ours.then(|| &*self.inboxes[&owner.id].name)
+    pub fn network<'a>(&'a self, name: &'a str) -> Network<'a> {
+        Network { state: self, name }
     }
 
     fn sender(&self, host: Gid, qp: u32) -> Option<(Owner, Option<Gid>)> {
@@ -183,8 +283,8 @@ impl State {
         })
     }
 
-    pub fn route(&self, network: &str, gid: Gid, qp: u32) -> Route {
-        let owner = self.owner(network, gid);
+    pub fn route(&self, network: &str, destination: Destination, qp: u32) -> Route {
+        let owner = self.network(network).recipient(destination);
         let Some(guest) = owner.and_then(|owner| self.table(owner.peer).guest(owner.id)) else {
             return Route::Unowned;
         };
@@ -196,7 +296,7 @@ impl State {
 
     pub fn source(&self, network: &str, host: Gid, qp: u32) -> Source {
         match self.sender(host, qp) {
-            Some((sender, Some(gid))) if self.owner(network, gid) == Some(sender) => {
+            Some((sender, Some(gid))) if self.network(network).may_send_as(sender, gid) => {
                 Source::Guest(gid)
             }
             Some(_) => Source::Foreign,
@@ -208,18 +308,20 @@ impl State {
         self.tables().any(|(_, table)| table.has_host(gid))
     }
 
-    /// Takes a datagram one step towards its destination, if `sender` owns its source.
+    /// Takes a datagram one step towards its destination, if `sender` may use its source.
     pub fn forward(&self, sender: Owner, datagram: Datagram) -> bool {
         let Some(guest) = self.table(sender.peer).guest(sender.id) else {
             return false;
         };
+        let network = self.network(&guest.network);
         if datagram.payload.len() > Datagram::MAX_BYTES
-            || self.owner(&guest.network, datagram.source) != Some(sender)
+            || !network.may_send_as(sender, datagram.source)
         {
             return false;
         }
-        match self.owner(&guest.network, datagram.destination) {
-            Some(Owner { peer: None, id }) => self.inboxes[&id].put(datagram),
+        let (gid, mac) = (datagram.destination, datagram.destination_mac);
+        match network.recipient(Destination { gid, mac }) {
+            Some(Owner { peer: None, id }) => self.inboxes[&id].put(sender, datagram),
             // One hop only, so that no datagram can circle.
             Some(Owner {
                 peer: Some(peer), ..

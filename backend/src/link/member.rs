@@ -1,6 +1,5 @@
 //! One device's view of the directory.
 
-use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -8,13 +7,14 @@ use pvrdma_ring::abi::Gid;
 
 use super::directory::{Directory, Owner, Route, Source};
 use super::message::{Change, Datagram, GuestId};
-
-/// A guest chooses what is looked up, so the answers that are kept have a limit.
-const CACHED_ANSWERS: usize = 4096;
+use crate::address_book::Holdings;
+use crate::answer_cache::AnswerCache;
+use crate::gsi::Backlog;
+use crate::{Address, AddressChange, Clash, Destination};
 
 pub(super) struct Inbox {
     pub name: Arc<str>,
-    datagrams: Mutex<VecDeque<Datagram>>,
+    datagrams: Mutex<Backlog>,
     wake: Box<dyn Fn() + Send + Sync>,
 }
 
@@ -27,52 +27,16 @@ impl Inbox {
         }
     }
 
-    pub fn put(&self, datagram: Datagram) -> bool {
+    pub fn put(&self, sender: Owner, datagram: Datagram) -> bool {
+        let host = sender.peer.map_or(0, |peer| peer as u64 + 1);
         let mut datagrams = self.datagrams.lock();
-        let waiting = datagrams.len();
-        if waiting == Datagram::BACKLOG {
-            return false;
-        }
-        datagrams.push_back(datagram);
+        let was_empty = datagrams.is_empty();
+        let is_taken = datagrams.push(host << 32 | u64::from(sender.id), datagram);
         drop(datagrams);
-        if waiting == 0 {
+        if was_empty {
             (self.wake)();
         }
-        true
-    }
-}
-
-/// Answers by GID and QP number.
-struct Answers<T> {
-    known: HashMap<(Gid, u32), T>,
-    /// Spares a steady sender the hashing.
-    latest: Option<((Gid, u32), T)>,
-}
-
-impl<T: Copy> Answers<T> {
-    fn new() -> Self {
-        Self {
-            known: HashMap::new(),
-            latest: None,
-        }
-    }
-
-    #[inline]
-    fn get(&mut self, question: (Gid, u32), ask: impl FnOnce() -> T) -> T {
-        if let Some((_, answer)) = self.latest.filter(|(latest, _)| *latest == question) {
-            return answer;
-        }
-        if self.known.len() == CACHED_ANSWERS {
-            self.known.clear();
-        }
-        let answer = *self.known.entry(question).or_insert_with(ask);
-        self.latest = Some((question, answer));
-        answer
-    }
-
-    fn clear(&mut self) {
-        self.known.clear();
-        self.latest = None;
+        is_taken
     }
 }
 
@@ -84,12 +48,11 @@ pub struct Member {
     id: GuestId,
     network: String,
     inbox: Arc<Inbox>,
-    /// A device may bind one GID twice, and keeps its place until both are gone.
-    claimed: Vec<Gid>,
     version: u64,
-    owned: Vec<Gid>,
-    routes: Answers<Route>,
-    sources: Answers<Source>,
+    own_sources: Vec<Gid>,
+    /// By address and QP number.
+    routes: AnswerCache<(Destination, u32), Route>,
+    sources: AnswerCache<(Gid, u32), Source>,
 }
 
 impl Member {
@@ -104,41 +67,33 @@ impl Member {
             id,
             network: network.into(),
             inbox,
-            claimed: Vec::new(),
             version: 0,
-            owned: Vec::new(),
-            routes: Answers::new(),
-            sources: Answers::new(),
+            own_sources: Vec::new(),
+            routes: AnswerCache::default(),
+            sources: AnswerCache::default(),
         }
     }
 
-    pub fn claim(&mut self, gid: Gid) {
-        if !self.claimed.contains(&gid) {
-            self.warn_of_clash(gid);
-            self.directory.change(self.id, Change::Claim(gid));
+    pub fn change_address(&mut self, change: AddressChange) {
+        self.directory
+            .change_address(self.id, &self.network, change);
+        if let AddressChange::Claim { address, .. } = change
+            && let Some(clash) = self
+                .directory
+                .read()
+                .network(&self.network)
+                .clash(self.id, address)
+        {
+            clash.log(&self.inbox.name);
         }
-        self.claimed.push(gid);
     }
 
-    fn warn_of_clash(&self, gid: Gid) {
+    pub fn clashes(&self) -> Vec<Clash> {
         let state = self.directory.read();
-        let Some(owner) = state.owner(&self.network, gid) else {
-            return;
-        };
-        let clash = match state.name_of(owner) {
-            Some(name) => format!("belongs to {name}, which keeps it"),
-            None => "is in use on another host too".into(),
-        };
-        log::warn!(target: &self.inbox.name, "address clash: {gid} {clash}; readdress one of them");
-    }
-
-    pub fn release(&mut self, gid: Gid) {
-        if let Some(index) = self.claimed.iter().position(|&own| own == gid) {
-            self.claimed.swap_remove(index);
-        }
-        if !self.claimed.contains(&gid) {
-            self.directory.change(self.id, Change::Release(gid));
-        }
+        let network = state.network(&self.network);
+        let used = network.used_by(self.id);
+        used.filter_map(|address| network.clash(self.id, address))
+            .collect()
     }
 
     /// Announces a host QP that was just made.
@@ -157,25 +112,24 @@ impl Member {
         self.directory.change(self.id, change);
     }
 
-    /// Whether this guest may speak as `gid`.
     #[inline]
-    pub fn owns(&mut self, gid: Gid) -> bool {
+    pub fn may_send_as(&mut self, gid: Gid) -> bool {
         self.keep_up();
-        self.owned.contains(&gid)
+        self.own_sources.contains(&gid)
     }
 
     #[inline]
-    pub fn route(&mut self, gid: Gid, qp: u32) -> Route {
+    pub fn route(&mut self, destination: Destination, qp: u32) -> Route {
         self.keep_up();
-        let ask = || self.directory.read().route(&self.network, gid, qp);
-        self.routes.get((gid, qp), ask)
+        let ask = || self.directory.read().route(&self.network, destination, qp);
+        *self.routes.get((destination, qp), ask)
     }
 
     #[inline]
     pub fn source(&mut self, host: Gid, qp: u32) -> Source {
         self.keep_up();
         let ask = || self.directory.read().source(&self.network, host, qp);
-        self.sources.get((host, qp), ask)
+        *self.sources.get((host, qp), ask)
     }
 
     /// Whether the guests of some daemon send from `gid`. This takes the directory's lock.
@@ -183,7 +137,7 @@ impl Member {
         self.directory.read().is_host(gid)
     }
 
-    /// Sends to the QP1 of the destination's owner. Returns false if the datagram was dropped.
+    /// Sends to the QP1 at its destination. Returns false if the datagram was dropped.
     pub fn send_datagram(&self, datagram: Datagram) -> bool {
         self.directory.read().forward(self.as_owner(), datagram)
     }
@@ -193,7 +147,7 @@ impl Member {
     }
 
     pub fn take_datagram(&self) -> Option<Datagram> {
-        self.inbox.datagrams.lock().pop_front()
+        self.inbox.datagrams.lock().pop()
     }
 
     fn as_owner(&self) -> Owner {
@@ -210,11 +164,11 @@ impl Member {
 
     #[cold]
     fn refresh(&mut self) {
-        let (state, own) = (self.directory.read(), Some(self.as_owner()));
+        let (state, own) = (self.directory.read(), self.as_owner());
         self.version = self.directory.version();
-        let is_owned = |gid: &&Gid| state.owner(&self.network, **gid) == own;
-        self.owned.clear();
-        self.owned.extend(self.claimed.iter().filter(is_owned));
+        let network = state.network(&self.network);
+        let bound = network.used_by(self.id).filter_map(Address::gid);
+        self.own_sources = bound.filter(|&gid| network.may_send_as(own, gid)).collect();
         self.routes.clear();
         self.sources.clear();
     }
@@ -222,6 +176,6 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.directory.change(self.id, Change::Leave);
+        self.directory.leave(self.id, &self.network);
     }
 }

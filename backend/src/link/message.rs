@@ -1,6 +1,6 @@
 //! What one daemon tells another.
 
-use pvrdma_ring::abi::Gid;
+use pvrdma_ring::abi::{Gid, Mac};
 use serde::{Deserialize, Serialize};
 
 /// Names a guest within its own daemon.
@@ -17,6 +17,10 @@ pub struct Datagram {
     pub source: Gid,
     #[serde(with = "WireGid")]
     pub destination: Gid,
+    /// What the sender's kernel resolved the destination to.
+    pub destination_mac: Mac,
+    /// That of the source address.
+    pub vlan: Option<u16>,
     pub source_qp: u32,
     pub traffic_class: u8,
     pub flow_label: u32,
@@ -41,8 +45,11 @@ pub(super) enum Change {
         host: Gid,
     },
     Leave,
-    Claim(#[serde(with = "WireGid")] Gid),
-    Release(#[serde(with = "WireGid")] Gid),
+    Bind(#[serde(with = "WireGid")] Gid),
+    Unbind(#[serde(with = "WireGid")] Gid),
+    /// Of its daemon's guests, it is the one that holds this address, or no longer.
+    HoldsGid(#[serde(with = "WireGid")] Gid, bool),
+    HoldsMac(Mac, bool),
     AddQp(u32),
     RemoveQp(u32),
     /// The GID that a UD QP sends as.

@@ -1,12 +1,14 @@
 //! The guests of one daemon, with their GIDs and QP numbers.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use pvrdma_ring::abi::Gid;
 
 use super::message::{Change, GuestId};
+use crate::Address;
+use crate::address_book::MAX_CLAIMS_PER_DEVICE;
 
-// What a peer may announce: more than a daemon serves, and some tens of megabytes at most.
+// What a peer may announce: more than a daemon serves, and some hundreds of megabytes at most.
 const MAX_GUESTS: usize = 4096;
 const MAX_GIDS_PER_GUEST: usize = 256;
 const MAX_QPS: usize = 1 << 20;
@@ -16,7 +18,9 @@ pub(super) struct Guest {
     pub network: String,
     /// The GID that its host QPs send from.
     pub host: Gid,
-    gids: Vec<Gid>,
+    /// Those that it has bound, in that order.
+    pub gids: Vec<Gid>,
+    pub held: HashSet<Address>,
 }
 
 struct Qp {
@@ -24,17 +28,20 @@ struct Qp {
     source: Option<Gid>,
 }
 
-struct Claim {
-    guest: GuestId,
-    serial: u64,
+impl Change {
+    pub fn holds(address: Address, holds: bool) -> Self {
+        match address {
+            Address::Gid(gid) => Self::HoldsGid(gid, holds),
+            Address::Mac(mac) => Self::HoldsMac(mac, holds),
+        }
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Table {
     guests: HashMap<GuestId, Guest>,
-    /// Within a network, the first claim on a GID owns it.
-    claims: HashMap<Gid, Vec<Claim>>,
-    claims_made: u64,
+    /// One for each network in which the address is held.
+    holders: HashMap<Address, Vec<GuestId>>,
     qps: HashMap<u32, Qp>,
 }
 
@@ -43,11 +50,11 @@ impl Table {
     pub fn apply(&mut self, id: GuestId, change: Change) {
         let Some(guest) = self.guests.get_mut(&id) else {
             if let Change::Join { network, host } = change {
-                let gids = Vec::new();
                 let guest = Guest {
                     network,
                     host,
-                    gids,
+                    gids: Vec::new(),
+                    held: HashSet::new(),
                 };
                 self.guests.insert(id, guest);
             }
@@ -55,25 +62,16 @@ impl Table {
         };
         match change {
             Change::Leave => {
-                for gid in std::mem::take(&mut guest.gids) {
-                    self.withdraw_claim(id, gid);
+                for address in guest.held.clone() {
+                    self.set_holder(id, address, false);
                 }
                 self.qps.retain(|_, qp| qp.guest != id);
                 self.guests.remove(&id);
             }
-            Change::Claim(gid) if !guest.gids.contains(&gid) => {
-                guest.gids.push(gid);
-                self.claims_made += 1;
-                let (guest, serial) = (id, self.claims_made);
-                self.claims
-                    .entry(gid)
-                    .or_default()
-                    .push(Claim { guest, serial });
-            }
-            Change::Release(gid) => {
-                guest.gids.retain(|&own| own != gid);
-                self.withdraw_claim(id, gid);
-            }
+            Change::Bind(gid) if !guest.gids.contains(&gid) => guest.gids.push(gid),
+            Change::Unbind(gid) => guest.gids.retain(|&own| own != gid),
+            Change::HoldsGid(gid, holds) => self.set_holder(id, Address::Gid(gid), holds),
+            Change::HoldsMac(mac, holds) => self.set_holder(id, Address::Mac(mac), holds),
             Change::AddQp(number) => {
                 let (guest, source) = (id, None);
                 self.qps.insert(number, Qp { guest, source });
@@ -91,13 +89,19 @@ impl Table {
 
     /// Like [`Self::apply`], unless the table would grow too large. The error names the excess.
     pub fn apply_bounded(&mut self, id: GuestId, change: Change) -> Result<(), &'static str> {
-        let gids = self.guest(id).map_or(0, |guest| guest.gids.len());
+        let counts = |guest: &Guest| (guest.gids.len(), guest.held.len());
+        let (gids, held) = self.guest(id).map_or((0, 0), counts);
         match &change {
             Change::Join { .. } if self.guests.len() >= MAX_GUESTS => Err("too many guests"),
             Change::Join { network, .. } if network.len() > MAX_NETWORK_BYTES => {
                 Err("too long a network name")
             }
-            Change::Claim(_) if gids >= MAX_GIDS_PER_GUEST => Err("too many GIDs"),
+            Change::Bind(_) if gids >= MAX_GIDS_PER_GUEST => Err("too many GIDs"),
+            Change::HoldsGid(_, true) | Change::HoldsMac(_, true)
+                if held >= MAX_CLAIMS_PER_DEVICE =>
+            {
+                Err("too many addresses")
+            }
             Change::AddQp(_) if self.qps.len() >= MAX_QPS => Err("too many QPs"),
             _ => {
                 self.apply(id, change);
@@ -112,32 +116,35 @@ impl Table {
             let (network, host) = (guest.network.clone(), guest.host);
             (id, Change::Join { network, host })
         });
-        // The order of a guest's GIDs and that of a GID's claimants both count.
-        let mut claims = Vec::new();
-        for (&gid, claimants) in &self.claims {
-            claims.extend(
-                claimants
-                    .iter()
-                    .map(|claim| (claim.serial, claim.guest, gid)),
-            );
-        }
-        claims.sort_unstable_by_key(|&(serial, ..)| serial);
-        let claims = claims
-            .into_iter()
-            .map(|(_, id, gid)| (id, Change::Claim(gid)));
+        let addresses = self.guests.iter().flat_map(|(&id, guest)| {
+            let held = guest
+                .held
+                .iter()
+                .map(|&address| Change::holds(address, true));
+            let changes = guest.gids.iter().copied().map(Change::Bind).chain(held);
+            changes.map(move |change| (id, change))
+        });
         let qps = self.qps.iter().flat_map(|(&number, qp)| {
             let source = qp.source.map(|gid| Change::SetSource(number, gid));
             let changes = [Change::AddQp(number)].into_iter().chain(source);
             changes.map(|change| (qp.guest, change))
         });
-        joins.chain(claims).chain(qps)
+        joins.chain(addresses).chain(qps)
     }
 
-    fn withdraw_claim(&mut self, id: GuestId, gid: Gid) {
-        if let Some(claimants) = self.claims.get_mut(&gid) {
-            claimants.retain(|claim| claim.guest != id);
-            if claimants.is_empty() {
-                self.claims.remove(&gid);
+    fn set_holder(&mut self, id: GuestId, address: Address, holds: bool) {
+        let Some(guest) = self.guests.get_mut(&id) else {
+            return;
+        };
+        if holds && guest.held.insert(address) {
+            self.holders.entry(address).or_default().push(id);
+        } else if !holds
+            && guest.held.remove(&address)
+            && let Some(holders) = self.holders.get_mut(&address)
+        {
+            holders.retain(|&holder| holder != id);
+            if holders.is_empty() {
+                self.holders.remove(&address);
             }
         }
     }
@@ -146,9 +153,9 @@ impl Table {
         self.guests.get(&id)
     }
 
-    pub fn owner(&self, network: &str, gid: Gid) -> Option<GuestId> {
-        let mut claimants = self.claims.get(&gid)?.iter().map(|claim| claim.guest);
-        claimants.find(|id| self.guests[id].network == network)
+    pub fn holder(&self, network: &str, address: Address) -> Option<GuestId> {
+        let mut holders = self.holders.get(&address)?.iter().copied();
+        holders.find(|id| self.guests[id].network == network)
     }
 
     pub fn has_qp(&self, id: GuestId, number: u32) -> bool {

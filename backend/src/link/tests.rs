@@ -15,6 +15,7 @@ use super::message::{Change, Message};
 use super::outbox::Outbox;
 use super::peer::Peer;
 use super::*;
+use crate::{Address, AddressChange, Destination};
 
 const KEY: [u8; 32] = [7; 32];
 
@@ -38,9 +39,27 @@ fn eventually(mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Behind a router, whose MAC is no guest's.
+fn routed(gid: Gid) -> Destination {
+    Destination { gid, mac: [9; 6] }
+}
+
+fn claim(address: Address) -> AddressChange {
+    let is_granted = false;
+    AddressChange::Claim {
+        address,
+        is_granted,
+    }
+}
+
+/// What a peer says when its guest is the first there to bind `gid`.
+fn announce(gid: Gid) -> [Change; 2] {
+    [Change::Bind(gid), Change::HoldsGid(gid, true)]
+}
+
 fn guest(directory: &Arc<Directory>, network: &str, host: Gid, own: Gid) -> Member {
     let mut member = directory.join("guest".into(), network, host, || {});
-    member.claim(own);
+    member.change_address(claim(Address::Gid(own)));
     member
 }
 
@@ -119,16 +138,45 @@ fn join(id: u32, network: &str, host: Gid) -> Message {
 }
 
 #[test]
-fn first_claimant_owns_a_gid_and_the_second_inherits_it() {
+fn first_claimant_holds_a_gid_until_its_device_is_removed() {
     let directory = Arc::default();
     let [mut first, mut second] = [(); 2].map(|()| guest(&directory, "red", gid(100), gid(1)));
     let mut apart = guest(&directory, "blue", gid(100), gid(1));
-    first.claim(gid(1));
-    first.release(gid(1));
-    assert!(first.owns(gid(1)) && !second.owns(gid(1)) && apart.owns(gid(1)));
+    first.change_address(AddressChange::Suspend(Address::Gid(gid(1))));
+    assert!(!second.may_send_as(gid(1)));
+    first.change_address(claim(Address::Gid(gid(1))));
+    assert!(first.may_send_as(gid(1)) && !second.may_send_as(gid(1)) && apart.may_send_as(gid(1)));
     assert!(!second.send_datagram(datagram(gid(1), gid(1), 0)));
     drop(first);
-    assert!(second.owns(gid(1)));
+    assert!(second.may_send_as(gid(1)));
+}
+
+#[test]
+fn floating_address_goes_where_the_sender_resolved_it_on_either_host() {
+    let (a, b) = Host::pair();
+    let mut client = a.guest("red", gid(2));
+    let mut servers = [&a, &b, &b].map(|host| host.guest("red", gid(1)));
+    for (number, server) in (1..).zip(&mut servers) {
+        server.change_address(claim(Address::Mac([number; 6])));
+        server.add_qp(10 + u32::from(number));
+    }
+    for (number, (server, host)) in (1..).zip(servers.iter_mut().zip([&a, &b, &b])) {
+        let (qp, destination_mac) = (10 + u32::from(number), [number; 6]);
+        let destination = Destination {
+            gid: gid(1),
+            mac: destination_mac,
+        };
+        eventually(|| client.route(destination, qp) == Route::Qp(host.gid));
+        eventually(|| server.route(routed(gid(2)), 0) != Route::Unowned);
+        assert!(client.send_datagram(Datagram {
+            destination_mac,
+            ..datagram(gid(2), gid(1), qp)
+        }));
+        assert_eq!(next_datagram(server).payload, qp.to_le_bytes());
+        assert!(server.send_datagram(datagram(gid(1), gid(2), qp)));
+        assert_eq!(next_datagram(&client), datagram(gid(1), gid(2), qp));
+    }
+    assert_eq!(servers[0].clashes()[0].others, ["a guest of another host"]);
 }
 
 #[test]
@@ -141,9 +189,9 @@ fn qps_are_reached_only_through_their_own_guest() {
     );
     foreign.add_qp(30);
     theirs.add_qp(20);
-    eventually(|| ours.route(gid(2), 20) == Route::Qp(b.gid));
-    assert_eq!(ours.route(gid(2), 30), Route::NoQp(b.gid));
-    assert_eq!(ours.route(gid(3), 30), Route::Unowned);
+    eventually(|| ours.route(routed(gid(2)), 20) == Route::Qp(b.gid));
+    assert_eq!(ours.route(routed(gid(2)), 30), Route::NoQp(b.gid));
+    assert_eq!(ours.route(routed(gid(3)), 30), Route::Unowned);
     assert_eq!(ours.source(b.gid, 20), Source::Guest(gid(2)));
     assert_eq!(ours.source(b.gid, 30), Source::Foreign);
     assert_eq!(ours.source(b.gid, 40), Source::Unknown);
@@ -151,16 +199,16 @@ fn qps_are_reached_only_through_their_own_guest() {
     assert!(!ours.send_datagram(datagram(gid(1), gid(3), 0)));
 
     theirs.remove_qp(20);
-    eventually(|| ours.route(gid(2), 20) == Route::NoQp(b.gid));
+    eventually(|| ours.route(routed(gid(2)), 20) == Route::NoQp(b.gid));
     drop(theirs);
-    eventually(|| ours.route(gid(2), 20) == Route::Unowned);
+    eventually(|| ours.route(routed(gid(2)), 20) == Route::Unowned);
 }
 
 #[test]
 fn datagram_qp_shows_the_gid_that_it_sends_as() {
     let (a, b) = Host::pair();
     let (mut ours, mut theirs) = (a.guest("red", gid(1)), b.guest("red", gid(2)));
-    theirs.claim(gid(3));
+    theirs.change_address(claim(Address::Gid(gid(3))));
     theirs.add_qp(20);
     theirs.set_source(20, gid(3));
     eventually(|| ours.source(b.gid, 20) == Source::Guest(gid(3)));
@@ -172,13 +220,13 @@ fn datagram_qp_shows_the_gid_that_it_sends_as() {
 fn qp_is_known_before_a_datagram_that_names_it() {
     let (a, b) = Host::pair();
     let (mut client, mut server) = (a.guest("red", gid(1)), b.guest("red", gid(2)));
-    eventually(|| client.route(gid(2), 0) != Route::Unowned);
-    eventually(|| server.route(gid(1), 0) != Route::Unowned);
+    eventually(|| client.route(routed(gid(2)), 0) != Route::Unowned);
+    eventually(|| server.route(routed(gid(1)), 0) != Route::Unowned);
     for number in 2..200 {
         client.add_qp(number);
         assert!(client.send_datagram(datagram(gid(1), gid(2), number)));
         assert_eq!(next_datagram(&server), datagram(gid(1), gid(2), number));
-        assert_eq!(server.route(gid(1), number), Route::Qp(a.gid));
+        assert_eq!(server.route(routed(gid(1)), number), Route::Qp(a.gid));
     }
 }
 
@@ -191,9 +239,9 @@ fn either_daemon_may_start_late_or_again() {
     for life in [2, 3, 4] {
         let restarted = Host::start(second, first);
         let mut theirs = restarted.guest("red", gid(life));
-        eventually(|| theirs.route(gid(1), 10) == Route::Qp(steady.gid));
-        eventually(|| ours.route(gid(life), 0) == Route::NoQp(restarted.gid));
-        assert!(life == 2 || ours.route(gid(life - 1), 0) == Route::Unowned);
+        eventually(|| theirs.route(routed(gid(1)), 10) == Route::Qp(steady.gid));
+        eventually(|| ours.route(routed(gid(life)), 0) == Route::NoQp(restarted.gid));
+        assert!(life == 2 || ours.route(routed(gid(life - 1)), 0) == Route::Unowned);
         assert!(ours.send_datagram(datagram(gid(1), gid(life), 0)));
         assert_eq!(next_datagram(&theirs).source, gid(1));
         // As in a crash, the guest has no time to leave.
@@ -212,13 +260,15 @@ fn silent_peer_is_remembered_for_a_while() {
     thread::scope(|scope| {
         scope.spawn(|| peer.hear(listener.accept().unwrap().0));
         let mut sender = Sender::open(connect(far, own), &Key::new(KEY)).unwrap();
-        let claim = Message::Change(0, Change::Claim(gid(2)));
-        sender.send(&[join(0, "red", gid(200)), claim]).unwrap();
+        let [bind, hold] = announce(gid(2)).map(|change| Message::Change(0, change));
+        sender
+            .send(&[join(0, "red", gid(200)), bind, hold])
+            .unwrap();
     });
     peer.forget_if_silent(Instant::now());
-    assert_eq!(ours.route(gid(2), 0), Route::NoQp(gid(200)));
+    assert_eq!(ours.route(routed(gid(2)), 0), Route::NoQp(gid(200)));
     peer.forget_if_silent(Instant::now() + Duration::from_secs(31));
-    assert_eq!(ours.route(gid(2), 0), Route::Unowned);
+    assert_eq!(ours.route(routed(gid(2)), 0), Route::Unowned);
 }
 
 #[test]
@@ -242,13 +292,13 @@ fn peer_cannot_take_what_is_ours() {
     neighbour.add_qp(20);
     foreign.add_qp(30);
     let changes = [
-        Change::Claim(gid(2)),
-        Change::Claim(gid(9)),
-        Change::AddQp(20),
-        Change::AddQp(30),
-    ];
+        announce(gid(2)),
+        announce(gid(9)),
+        [20, 30].map(Change::AddQp),
+    ]
+    .concat();
     let mut messages = vec![join(0, "red", host.gid)];
-    messages.extend(changes.map(|change| Message::Change(0, change)));
+    messages.extend(changes.into_iter().map(|change| Message::Change(0, change)));
     let mut too_long = datagram(gid(9), gid(1), 0);
     too_long.payload.resize(Datagram::MAX_BYTES + 1, 0);
     let (forged, astray) = (datagram(gid(2), gid(1), 1), datagram(gid(9), gid(3), 2));
@@ -260,7 +310,7 @@ fn peer_cannot_take_what_is_ours() {
     assert_eq!(next_datagram(&ours), honest);
     assert!(!foreign.has_datagram());
     assert_eq!(ours.source(host.gid, 20), Source::Guest(gid(2)));
-    assert_eq!(ours.route(gid(9), 30), Route::NoQp(host.gid));
+    assert_eq!(ours.route(routed(gid(9)), 30), Route::NoQp(host.gid));
     assert!(ours.send_datagram(datagram(gid(1), gid(2), 4)) && neighbour.has_datagram());
 }
 
@@ -272,10 +322,19 @@ fn nonsense_and_excess_end_the_connection() {
             .map(|frame| postcard::to_stdvec(frame).unwrap());
         frames.collect::<Vec<_>>()
     };
-    let claim = |number: u32| Change::Claim(IpAddr::from(number.to_be_bytes()).into());
+    let claim = |number: u32| Change::Bind(IpAddr::from(number.to_be_bytes()).into());
     let claims = (0..300).map(|number| Message::Change(0, claim(number)));
+    let hold =
+        |number: u64| Change::HoldsMac(std::array::from_fn(|at| number.to_le_bytes()[at]), true);
+    let holds = (0..2000).map(|number| Message::Change(0, hold(number)));
     let scripts = [
         vec![vec![0xff; 100]],
+        encode(
+            [join(0, "red", gid(200))]
+                .into_iter()
+                .chain(holds)
+                .collect(),
+        ),
         encode(vec![join(0, &"n".repeat(65), gid(200))]),
         encode((0..5000).map(|id| join(id, "red", gid(200))).collect()),
         encode(
@@ -300,6 +359,7 @@ fn frame_holds_the_largest_messages() {
     let datagram = Datagram {
         source_qp: u32::MAX,
         flow_label: u32::MAX,
+        vlan: Some(u16::MAX),
         payload: vec![0xff; Datagram::MAX_BYTES],
         ..Datagram::default()
     };

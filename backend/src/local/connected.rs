@@ -13,7 +13,7 @@ use super::requester::{Requester, Step};
 use super::routes::Routes;
 use super::{express, responder};
 use crate::objects::Stall;
-use crate::work::{Checked, RecvWork};
+use crate::work::{Checked, RecvWork, carries_payload};
 use crate::{Limits, Objects, Progress, Turn};
 
 pub(super) fn send(
@@ -23,7 +23,7 @@ pub(super) fn send(
     receive: &mut RecvWork,
     turn: &mut Turn,
 ) -> Progress {
-    routes.look_up(objects.qps[requester.qp].attributes.path.dgid);
+    routes.look_up((&objects.qps[requester.qp].attributes.path).into());
     let progress = Ends::with(objects, routes.route(), |ends| {
         let responder = find_responder(ends, routes, requester.qp);
         loop {
@@ -46,16 +46,23 @@ pub(super) fn send(
 #[inline]
 fn find_responder(ends: &Ends<'_>, routes: &Routes, qp: u32) -> Result<u32, Stall> {
     let qp = &ends.local.qps[qp];
+    if !ends.local.is_link_up {
+        return Err(Stall::LinkDown);
+    }
     if !ends.is_reachable() {
         return Err(Stall::UnknownAddress(qp.attributes.path.dgid));
     }
-    let (handle, _) = responder::find(ends.remote(), qp.attributes.dest_qp_num)
+    let (handle, peer) = responder::find(ends.remote(), qp.attributes.dest_qp_num)
         .filter(|(_, peer)| {
             peer.kind == QpType::RC
                 && peer.attributes.dest_qp_num == qp.number
-                && routes.owns(peer.attributes.path.dgid)
+                && routes.leads_here((&peer.attributes.path).into())
         })
         .ok_or(Stall::PeerNotConnected)?;
+    // Each message moves both numbers on together, so they need comparing only once a turn.
+    if peer.attributes.rq_psn != qp.attributes.sq_psn {
+        return Err(Stall::OutOfSequence);
+    }
     if ends.remote().frozen {
         return Err(Stall::PeerPaused);
     }
@@ -81,15 +88,21 @@ fn attempt(
             ends.local.invalidate(pd, header.immediate)?;
             return Ok(Step::Complete);
         }
-        _ => requester.check(ends.local, Limits::DEVICE.message_bytes)?,
+        _ => {}
     }
-    // An earlier request of this turn may have failed the responder, by overrunning its CQ.
-    let ready = |qp: u32| ends.remote().qps[qp].can_receive().then_some(qp);
+    let has_bad_result_key = match requester.check(ends.local, Limits::DEVICE.message_bytes) {
+        Err(Status::LOCAL_PROTECTION) if !carries_payload(header.opcode) => true,
+        checked => checked.map(|()| false)?,
+    };
+    // An earlier request of this turn may have overrun the responder's CQ, or found its RAM gone.
+    let remote = ends.remote();
+    let ready = |qp: u32| (remote.qps[qp].can_receive() && !remote.ram.is_lost()).then_some(qp);
     match responder.and_then(|qp| ready(qp).ok_or(Stall::PeerNotConnected)) {
         Ok(responder) => Exchange {
             requester,
             ends,
             responder,
+            has_bad_result_key,
             receive,
             turn,
         }
@@ -110,6 +123,8 @@ struct Exchange<'a, 'e> {
     requester: &'a mut Requester,
     ends: &'a mut Ends<'e>,
     responder: u32,
+    /// An adapter meets this fault of a read or an atomic only after the responder has answered.
+    has_bad_result_key: bool,
     receive: &'a mut RecvWork,
     turn: &'a mut Turn,
 }
@@ -119,14 +134,19 @@ impl Exchange<'_, '_> {
     fn run(mut self) -> Checked<Step> {
         self.greet_responder();
         let step = match self.requester.work.header.opcode {
-            Opcode::WRITE => self.rdma(Access::REMOTE_WRITE),
-            Opcode::READ => self.rdma(Access::REMOTE_READ),
+            Opcode::WRITE => self.one_sided(Access::REMOTE_WRITE),
+            Opcode::READ => self.one_sided(Access::REMOTE_READ),
             Opcode::COMPARE_SWAP | Opcode::FETCH_ADD => self.atomic(),
             _ => self.with_receive(),
         }?;
         if let Step::Complete = step {
             let bytes = self.requester.work.bytes();
-            self.ends.remote_mut().counters.count_received(bytes);
+            let attributes = &mut self.ends.local.qps[self.requester.qp].attributes;
+            let psn = responder::next_psn(attributes, bytes);
+            attributes.sq_psn = psn;
+            let remote = self.ends.remote_mut();
+            remote.qps[self.responder].attributes.rq_psn = psn;
+            remote.counters.count_received(bytes);
         }
         Ok(step)
     }
@@ -197,6 +217,26 @@ impl Exchange<'_, '_> {
         Step::Again
     }
 
+    /// What becomes of the request if either guest's RAM has been replaced with blank pages. The
+    /// next attempt then finds a responder that does not answer.
+    #[inline]
+    fn after_lost_memory(&self) -> Option<Checked<Step>> {
+        if self.ends.local.ram.is_lost() {
+            Some(Err(Status::LOCAL_PROTECTION))
+        } else {
+            self.ends.remote().ram.is_lost().then_some(Ok(Step::Again))
+        }
+    }
+
+    #[inline(always)]
+    fn one_sided(&mut self, access: Access) -> Checked<Step> {
+        match self.rdma(access) {
+            Err(Status::REMOTE_ACCESS) => Err(self.refuse(Status::REMOTE_ACCESS)),
+            step => step,
+        }
+    }
+
+    /// After a remote access error, the responder has yet to be failed.
     #[inline(always)]
     fn rdma(&mut self, access: Access) -> Checked<Step> {
         self.check_qp_allows(access)?;
@@ -206,18 +246,30 @@ impl Exchange<'_, '_> {
             length: self.requester.work.bytes() as u32,
             lkey: operands.rkey,
         }];
+        let remote = self.remote_buffer(&sges, access);
+        if self.has_bad_result_key {
+            return Err(match remote.permits(self.requester.work.bytes()) {
+                true => Status::LOCAL_PROTECTION,
+                false => Status::REMOTE_ACCESS,
+            });
+        }
         let (bytes, last) = self.slice();
-        let own = self.requester.cursor(self.ends.local);
-        let remote = self.remote_buffer(&sges, access).at(self.requester.done);
+        let (own, remote) = (
+            self.requester.cursor(self.ends.local),
+            remote.at(self.requester.done),
+        );
         let (copied, own_fault) = if access == Access::REMOTE_READ {
             (copy(remote, own, bytes, last), Fault::Target)
         } else {
             (copy(own, remote, bytes, last), Fault::Source)
         };
+        if let Some(step) = self.after_lost_memory() {
+            return step;
+        }
         match copied {
             Ok(()) => Ok(self.account(bytes, last)),
             Err(fault) if fault == own_fault => Err(Status::LOCAL_PROTECTION),
-            Err(_) => Err(self.refuse(Status::REMOTE_ACCESS)),
+            Err(_) => Err(Status::REMOTE_ACCESS),
         }
     }
 
@@ -244,6 +296,9 @@ impl Exchange<'_, '_> {
         let Some(word) = target.and_then(|span| span.double_word(0).ok()) else {
             return Err(self.refuse(Status::REMOTE_ACCESS));
         };
+        if self.has_bad_result_key {
+            return Err(Status::LOCAL_PROTECTION);
+        }
         let mut original = if header.opcode == Opcode::FETCH_ADD {
             word.fetch_add(operands.compare_add, SeqCst)
         } else {
@@ -251,25 +306,26 @@ impl Exchange<'_, '_> {
                 .unwrap_or_else(|unchanged| unchanged)
         }
         .to_ne_bytes();
+        if let Some(step) = self.after_lost_memory() {
+            return step;
+        }
         let own = self.requester.cursor(self.ends.local);
         copy(Span::from(&mut original[..]).into(), own, 8, true)
             .map_err(|_| Status::LOCAL_PROTECTION)?;
-        Ok(Step::Complete)
+        self.after_lost_memory().unwrap_or(Ok(Step::Complete))
     }
 
     /// A send, or a write with immediate data.
     #[inline]
     fn with_receive(&mut self) -> Checked<Step> {
-        let qp = self.requester.qp;
-        let waiter = self
-            .turn
-            .last_look
-            .then(|| (self.ends.local.mailbox.clone(), qp));
-        if !responder::take_receive(self.ends.remote_mut(), self.responder, self.receive, waiter)? {
+        let (qp, remote) = (self.requester.qp, self.ends.remote_mut());
+        if !remote.takes_its_turn(self.responder, self.turn.now)
+            || !responder::take_receive(remote, self.responder, self.receive)?
+        {
             return self.receiver_not_ready();
         }
         let step = if self.requester.work.header.opcode == Opcode::WRITE_WITH_IMM {
-            self.rdma(Access::REMOTE_WRITE)
+            self.write_with_receive()?
         } else {
             self.fill_receive()?
         };
@@ -291,6 +347,23 @@ impl Exchange<'_, '_> {
 
     /// An outer error has used the receive up. After an inner one it is still owed a completion.
     #[inline]
+    fn write_with_receive(&mut self) -> Checked<Checked<Step>> {
+        match self.rdma(Access::REMOTE_WRITE) {
+            Err(Status::REMOTE_ACCESS) => {
+                let (remote, status) = (self.ends.remote_mut(), Status::LOCAL_ACCESS);
+                Err(responder::fail_receive(
+                    remote,
+                    self.responder,
+                    self.receive,
+                    status,
+                ))
+            }
+            step => Ok(step),
+        }
+    }
+
+    /// Its errors are as those of [`Self::write_with_receive`].
+    #[inline]
     fn fill_receive(&mut self) -> Checked<Checked<Step>> {
         let (work, qp) = (&self.requester.work, self.responder);
         let invalidates =
@@ -298,7 +371,7 @@ impl Exchange<'_, '_> {
         let remote = self.ends.remote_mut();
         responder::check_room(remote, qp, self.receive, work.bytes())?;
         let pd = remote.qps[qp].pd;
-        if invalidates.is_some_and(|key| !remote.can_invalidate(pd, key)) {
+        if invalidates.is_some_and(|key| remote.invalidatable(pd, key).is_none()) {
             return Ok(Err(self.refuse(Status::REMOTE_ACCESS)));
         }
         let (bytes, last) = self.slice();
@@ -306,6 +379,9 @@ impl Exchange<'_, '_> {
         let target =
             responder::buffer(self.ends.remote(), qp, self.receive).at(self.requester.done);
         let copied = copy(own, target, bytes, last);
+        if let Some(step) = self.after_lost_memory() {
+            return Ok(step);
+        }
         let remote = self.ends.remote_mut();
         match copied {
             Ok(()) => {}
@@ -335,9 +411,15 @@ impl Exchange<'_, '_> {
         let until = self
             .requester
             .retries
-            .receiver_not_ready(self.turn.now, limit, timer);
-        Ok(self
-            .requester
-            .stall(Stall::NoReceive, until.ok_or(Status::RNR_RETRIES_EXCEEDED)?))
+            .receiver_not_ready(self.turn.now, limit, timer)
+            .ok_or(Status::RNR_RETRIES_EXCEEDED)?;
+        let sender = (self.ends.local.mailbox.clone(), self.requester.qp);
+        (self.ends.remote_mut()).await_receive_for(
+            self.responder,
+            sender,
+            until,
+            self.turn.last_look,
+        );
+        Ok(self.requester.stall(Stall::NoReceive, until))
     }
 }

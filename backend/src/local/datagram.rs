@@ -1,7 +1,5 @@
 //! Datagrams, on UD QPs and QP1. A sender never learns whether one arrived.
 
-use std::time::{Duration, Instant};
-
 use pvrdma_ring::Span;
 use pvrdma_ring::abi::{CqeFlags, DatagramOperands, GRH_SIZE, GSI_QKEY, Gid, QpType, Status};
 
@@ -11,23 +9,16 @@ use super::header::{network_header, packet_type};
 use super::requester::{Requester, Step};
 use super::responder;
 use super::routes::Routes;
-use crate::objects::Stall;
 use crate::work::{Checked, RecvWork};
-use crate::{Objects, Progress, Turn};
+use crate::{Objects, Progress, Turn, gsi};
 
 const MAX_BYTES: u32 = 4096;
-/// Every management datagram has this size.
-const MAD_BYTES: u64 = 256;
 /// A Q_Key with this bit stands for the sending QP's own.
 const OWN_QKEY: u32 = 1 << 31;
-/// A lost connection request costs its sender seconds, and we can outrun any guest's connection
-/// manager, so QP1 senders wait this long for a receive.
-const MANAGER_PATIENCE: Duration = Duration::from_secs(1);
 
 enum Delivery {
     Delivered,
     Dropped,
-    Wait(Instant),
 }
 
 pub(super) fn send(
@@ -57,17 +48,20 @@ fn attempt(
 ) -> Checked<Step> {
     requester.check(objects, MAX_BYTES)?;
     let operands: DatagramOperands = requester.work.header.operands.get();
-    routes.look_up(operands.address.dgid);
+    routes.look_up((&operands.address).into());
     let source = objects.gid(operands.address.gid_index);
-    let delivery = match source.filter(|&source| routes.owns(source)) {
+    let delivery = match source.filter(|&source| routes.may_send_as(source)) {
         Some(source) => Ends::with(objects, routes.route(), |ends| {
-            deliver(requester, ends, source, &operands, receive, turn)
+            match find_responder(requester, ends, &operands) {
+                Some((qp, QpType::GSI)) => leave_for_gsi(requester, ends, routes, qp),
+                Some((qp, _)) => deliver(requester, ends, (source, qp), &operands, receive),
+                None => Ok(Delivery::Dropped),
+            }
         }),
         None => Some(Ok(Delivery::Dropped)),
     };
     Ok(match delivery.transpose()? {
         None => Step::Again,
-        Some(Delivery::Wait(until)) => requester.stall(Stall::NoReceive, until),
         Some(Delivery::Delivered) => {
             turn.spend(requester.work.bytes());
             Step::Complete
@@ -79,13 +73,13 @@ fn attempt(
     })
 }
 
-/// The handle of the QP that accepts this datagram, and whether it is QP1.
+/// The handle of the QP that accepts this datagram, and its type.
 fn find_responder(
     requester: &Requester,
     ends: &Ends<'_>,
     operands: &DatagramOperands,
-) -> Option<(u32, bool)> {
-    if !ends.is_reachable() || ends.remote().frozen {
+) -> Option<(u32, QpType)> {
+    if !ends.is_reachable() {
         return None;
     }
     let sender = &ends.local.qps[requester.qp];
@@ -96,38 +90,43 @@ fn find_responder(
     };
     let (handle, qp) = responder::find(ends.remote(), operands.remote_qpn & 0xff_ffff)?;
     let accepts = match qp.kind {
-        QpType::UD => qkey == qp.attributes.qkey,
-        // Anything longer would fail the receive, and with it the guest's connection manager.
-        QpType::GSI => qkey == GSI_QKEY && requester.work.bytes() <= MAD_BYTES,
+        QpType::UD => qkey == qp.attributes.qkey && !ends.remote().frozen,
+        QpType::GSI => qkey == GSI_QKEY,
         _ => false,
     };
-    accepts.then_some((handle, qp.kind == QpType::GSI))
+    accepts.then_some((handle, qp.kind))
+}
+
+/// The receiver's own worker takes it from there.
+fn leave_for_gsi(
+    requester: &Requester,
+    ends: &mut Ends<'_>,
+    routes: &Routes,
+    qp: u32,
+) -> Checked<Delivery> {
+    let datagram = gsi::outgoing(ends.local, requester.qp, &requester.work)?;
+    let remote = ends.remote_mut();
+    let was_empty = remote.gsi_backlog.is_empty();
+    if !datagram.is_some_and(|datagram| remote.gsi_backlog.push(routes.id().into(), datagram)) {
+        return Ok(Delivery::Dropped);
+    }
+    if was_empty {
+        remote.mailbox.post(qp);
+    }
+    Ok(Delivery::Delivered)
 }
 
 fn deliver(
-    requester: &mut Requester,
+    requester: &Requester,
     ends: &mut Ends<'_>,
-    source: Gid,
+    (source, qp): (Gid, u32),
     operands: &DatagramOperands,
     receive: &mut RecvWork,
-    turn: &Turn,
 ) -> Checked<Delivery> {
-    let Some((qp, is_manager)) = find_responder(requester, ends, operands) else {
-        return Ok(Delivery::Dropped);
-    };
-    let waits = is_manager && !ends.remote().qps[qp].deaf;
-    let waiter = (waits && turn.last_look).then(|| (ends.local.mailbox.clone(), requester.qp));
     let remote = ends.remote_mut();
-    match responder::take_receive(remote, qp, receive, waiter) {
-        Ok(true) => remote.qps[qp].deaf = false,
-        Ok(false) if waits => {
-            let until = requester.retries.backlogged(turn.now, MANAGER_PATIENCE);
-            remote.qps[qp].deaf = until.is_none();
-            return Ok(until.map_or(Delivery::Dropped, Delivery::Wait));
-        }
-        Ok(false) | Err(_) => return Ok(Delivery::Dropped),
+    if responder::take_receive(remote, qp, receive) != Ok(true) {
+        return Ok(Delivery::Dropped);
     }
-
     let work = &requester.work;
     let total = GRH_SIZE as u64 + work.bytes();
     if responder::check_room(remote, qp, receive, total).is_err() {
@@ -155,16 +154,22 @@ fn deliver(
         )
     });
 
+    let copied = match ends.local.ram.is_lost() {
+        true => Err(Fault::Source),
+        false => copied,
+    };
+
     let src_qp = ends.local.qps[requester.qp].number;
     let remote = ends.remote_mut();
     match copied {
+        Ok(()) if remote.ram.is_lost() => {
+            remote.qps[qp].held_receive.hold(receive);
+            Ok(Delivery::Dropped)
+        }
         Ok(()) => {
             let mut cqe = responder::completion(receive.wr_id, &work.header, src_qp, total);
             cqe.wc_flags |= CqeFlags::GRH;
-            // The connection manager would take it for the service level of its answer.
-            if !is_manager {
-                cqe.sl = packet_type(&header);
-            }
+            cqe.sl = packet_type(&header);
             remote.counters.count_received(work.bytes());
             remote.complete_receive(qp, cqe, work.is_solicited());
             Ok(Delivery::Delivered)

@@ -22,10 +22,13 @@ impl Ends<'_> {
             Route::To { own, peer } => Some(peer.lock_beside(own)?),
             Route::Loopback | Route::Nowhere => None,
         };
+        let other = guard.as_mut().map(|guard| guard.as_mut());
+        // The route was looked up before the lock was taken, and a fence must hold at once.
+        let is_up = other.as_ref().is_none_or(|other| other.is_link_up);
         let mut ends = Ends {
             local,
-            other: guard.as_mut().map(|guard| guard.as_mut()),
-            reachable: !matches!(route, Route::Nowhere),
+            other,
+            reachable: is_up && !matches!(route, Route::Nowhere),
         };
         let result = transfer(&mut ends);
         if let Some(other) = ends.other {

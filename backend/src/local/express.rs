@@ -79,15 +79,20 @@ fn send_one(
             lkey: operands.rkey,
         };
         one_piece(remote, peer.pd, &sge, Access::REMOTE_WRITE, bytes)?.copy_last_byte_last(source);
+        both_are_intact(local, remote)?;
     } else {
         let (wr_id, sge) = remote.peek_plain_receive(responder)?;
         let pd = remote.recv_pd(responder);
         one_piece(remote, pd, &sge, Access::LOCAL_WRITE, bytes)?.copy_last_byte_last(source);
+        both_are_intact(local, remote)?;
         remote.recv_queue(responder).0.ring.take();
         let cqe = responder::completion(wr_id, &header, qp.number, bytes.into());
         let solicited = header.send_flags.contains(SendFlags::SOLICITED);
         remote.complete_receive(responder, cqe, solicited);
     }
+    let attributes = &mut local.qps[requester.qp].attributes;
+    attributes.sq_psn = responder::next_psn(attributes, bytes.into());
+    remote.qps[responder].attributes.rq_psn = attributes.sq_psn;
     remote.counters.count_received(bytes.into());
     turn.spend(bytes.into());
     Requester::succeed(
@@ -99,6 +104,12 @@ fn send_one(
         turn,
     );
     Some(())
+}
+
+/// None if a copy that was just made may have met blank pages in place of a guest's.
+#[inline(always)]
+fn both_are_intact(local: &Objects, remote: &Objects) -> Option<()> {
+    (!local.ram.is_lost() && !remote.ram.is_lost()).then_some(())
 }
 
 /// The first `bytes` of what `sge` names, if they are there, permitted and adjacent.

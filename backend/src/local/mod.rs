@@ -20,7 +20,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use pvrdma_ring::abi::{Gid, Mtu, PortState, QpAttrMask, QpAttributes, QpState, QpType};
+use pvrdma_ring::abi::{Mtu, PortState, QpAttrMask, QpAttributes, QpState, QpType};
 
 pub(crate) use self::header::{network_header, packet_type};
 use self::requester::Requester;
@@ -28,7 +28,8 @@ pub(crate) use self::retry::Retries;
 use self::routes::{Network, Routes};
 use crate::work::RecvWork;
 use crate::{
-    Attachment, Backend, Fabric, Limits, Object, Objects, PortStatus, Progress, Result, Turn,
+    AddressChange, Attachment, Backend, Clash, Fabric, Limits, Object, Objects, PortStatus,
+    Progress, Result, Turn, gsi,
 };
 
 const MTU: Mtu = Mtu::BYTES_4096;
@@ -109,13 +110,12 @@ impl Backend for Local {
         }
     }
 
-    fn bind(&mut self, gid: Gid) -> Result<()> {
-        self.routes.claim(gid);
-        Ok(())
+    fn change_address(&mut self, change: AddressChange) {
+        self.routes.change(change);
     }
 
-    fn unbind(&mut self, gid: Gid) {
-        self.routes.release(gid);
+    fn clashes(&self) -> Vec<Clash> {
+        self.routes.clashes()
     }
 
     fn create(&mut self, _objects: &mut Objects, _object: Object) -> Result<()> {
@@ -143,6 +143,34 @@ impl Backend for Local {
     }
 
     fn advance(&mut self, objects: &mut Objects, handle: u32, turn: &mut Turn) -> Progress {
+        if !objects.gsi_backlog.is_empty() && handle == objects.gsi_handle() {
+            return self.advance_gsi(objects, handle, turn);
+        }
+        self.advance_sends(objects, handle, turn)
+    }
+}
+
+impl Local {
+    /// Sends go first, so that a flood of requests cannot keep their answers from leaving.
+    #[cold]
+    fn advance_gsi(&mut self, objects: &mut Objects, handle: u32, turn: &mut Turn) -> Progress {
+        let mut progress = self.advance_sends(objects, handle, turn);
+        let pop = |objects: &mut Objects| objects.gsi_backlog.pop();
+        while turn.budget > 0
+            && !objects.gsi_backlog.is_empty()
+            && gsi::receive(objects, (handle, &mut self.receive), turn.last_look, pop)
+        {
+            turn.spend(Turn::WQE_COST);
+            progress = Progress::Busy;
+        }
+        match turn.budget {
+            0 => Progress::Busy,
+            _ => progress,
+        }
+    }
+
+    #[inline]
+    fn advance_sends(&mut self, objects: &mut Objects, handle: u32, turn: &mut Turn) -> Progress {
         let qp = &mut objects.qps[handle];
         match qp.state() {
             QpState::RTS if self.is_resting(handle, turn) => Progress::Busy,

@@ -152,12 +152,12 @@ impl Requester {
         }
     }
 
-    /// Checks the request's own length and keys.
+    /// Checks the request's own length and keys, and that its guest's memory is still there.
     #[inline]
     pub fn check(&self, objects: &Objects, max_bytes: u32) -> Checked<()> {
         if self.work.bytes() > max_bytes.into() {
             Err(Status::LOCAL_LENGTH)
-        } else if !self.buffer(objects).permits(self.work.bytes()) {
+        } else if objects.ram.is_lost() || !self.buffer(objects).permits(self.work.bytes()) {
             Err(Status::LOCAL_PROTECTION)
         } else {
             Ok(())

@@ -1,40 +1,31 @@
 //! What the receiving QP does for any message that needs a receive.
 
-use std::sync::Arc;
-
-use pvrdma_ring::abi::{Access, Cqe, CqeFlags, CqeOpcode, Opcode, SendHeader, Status};
+use pvrdma_ring::abi::{
+    Access, Cqe, CqeFlags, CqeOpcode, Opcode, QpAttributes, SendHeader, Status,
+};
 
 use super::copy::Buffer;
+use crate::Objects;
 use crate::objects::Qp;
 use crate::work::{Checked, RecvWork};
-use crate::{Mailbox, Objects};
 
 /// The QP that answers to `number`, with its handle, if it can receive.
 #[inline]
 pub(super) fn find(objects: &Objects, number: u32) -> Option<(u32, &Qp)> {
-    let handle = Qp::handle_of(number);
+    let handle = objects.qp_handle(number)?;
     let qp = objects.qps.get(handle)?;
-    (qp.number == number && qp.can_receive()).then_some((handle, qp))
+    qp.can_receive().then_some((handle, qp))
 }
 
-/// Takes the next receive of `qp` into `receive`. False if there is none; then `waiter`, a
-/// sending QP and its mailbox, is woken when the guest posts one. After an error `qp` is in ERR.
+/// Takes the next receive of `qp` into `receive`. False if there is none. After an error `qp` is
+/// in ERR.
 #[inline]
 pub(super) fn take_receive(
     objects: &mut Objects,
     qp: u32,
     receive: &mut RecvWork,
-    waiter: Option<(Arc<Mailbox>, u32)>,
 ) -> Checked<bool> {
-    let mut taken = objects.take_receive(qp, receive);
-    if let (Ok(None), Some((mailbox, sender))) = (&taken, waiter) {
-        objects.add_waiter(qp, &mailbox, sender);
-        let (queue, ram) = objects.recv_queue(qp);
-        taken = queue
-            .ask_for_doorbell(ram)
-            .and_then(|()| objects.take_receive(qp, receive));
-    }
-    match taken {
+    match objects.take_receive(qp, receive) {
         Ok(None) => Ok(false),
         Ok(Some(Ok(()))) => Ok(true),
         Ok(Some(Err(status))) => Err(fail_receive(objects, qp, receive, status)),
@@ -72,7 +63,7 @@ pub(super) fn check_room(
     }
 }
 
-/// Completes `receive` with `status` and moves `qp` to ERR. Returns what the sender is told.
+/// See [`Objects::fail_receive`]. Returns what the sender is told.
 #[cold]
 pub(super) fn fail_receive(
     objects: &mut Objects,
@@ -80,10 +71,10 @@ pub(super) fn fail_receive(
     receive: &RecvWork,
     status: Status,
 ) -> Status {
-    objects.fail_qp(qp, None);
-    objects.complete_receive_in_error(qp, receive.wr_id, status);
+    objects.fail_receive(qp, receive.wr_id, status);
     match status {
         Status::LOCAL_LENGTH => Status::REMOTE_INVALID_REQUEST,
+        Status::LOCAL_ACCESS => Status::REMOTE_ACCESS,
         _ => Status::REMOTE_OPERATION,
     }
 }
@@ -110,4 +101,13 @@ pub(super) fn completion(wr_id: u64, send: &SendHeader, src_qp: u32, bytes: u64)
         wc_flags,
         ..Cqe::default()
     }
+}
+
+/// The packet sequence number that follows a message of `bytes` from a requester with these
+/// attributes. Nothing is cut into packets, but they are counted as an adapter would.
+#[inline(always)]
+pub(super) fn next_psn(attributes: &QpAttributes, bytes: u64) -> u32 {
+    // The MTU was checked when it was set, and its code is its logarithm less 7.
+    let packets = (bytes.saturating_sub(1) >> (attributes.path_mtu.0 + 7)) + 1;
+    attributes.sq_psn.wrapping_add(packets as u32) & 0xff_ffff
 }

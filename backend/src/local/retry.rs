@@ -51,7 +51,7 @@ impl Retries {
         (now < deadline).then(|| next.min(deadline))
     }
 
-    /// QP1's receiver has no receive, and is given `patience` to post one.
+    /// The destination is not known yet, and is given `patience` to become so.
     pub fn backlogged(&mut self, now: Instant, patience: Duration) -> Option<Instant> {
         let deadline = *self.rnr_due.get_or_insert(now + patience);
         (now < deadline).then_some(deadline)

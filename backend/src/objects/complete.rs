@@ -1,7 +1,7 @@
 //! Finishing a request: its slot goes back to the guest first, then its CQE appears.
 
 use pvrdma_ring::Layout;
-use pvrdma_ring::abi::{Cqe, CqeOpcode, EventType, PORT, RecvHeader, SendHeader, Status};
+use pvrdma_ring::abi::{Cqe, CqeOpcode, EventType, PORT, QpType, RecvHeader, SendHeader, Status};
 
 use super::Objects;
 use crate::work::completion_opcode;
@@ -87,6 +87,16 @@ impl Objects {
             ..Cqe::default()
         };
         self.complete_receive(handle, cqe, false);
+    }
+
+    /// Ends a receive that a message could not use, and with it the QP. But anybody can send a
+    /// datagram, so one that is too long costs only that receive.
+    #[cold]
+    pub fn fail_receive(&mut self, handle: u32, wr_id: u64, status: Status) {
+        if status != Status::LOCAL_LENGTH || self.qps[handle].kind == QpType::RC {
+            self.fail_qp(handle, None);
+        }
+        self.complete_receive_in_error(handle, wr_id, status);
     }
 
     #[inline(always)]

@@ -8,21 +8,35 @@ mod flush;
 mod mr;
 mod qp;
 mod receive;
+mod srq_line;
 
 use std::sync::Arc;
 
 use pvrdma_ring::GuestRam;
-use pvrdma_ring::abi::{Event, EventType, GSI_QPN, Gid, GidType};
+use pvrdma_ring::abi::{Event, EventType, GSI_QPN, Gid, GidType, Mac};
 use serde::{Deserialize, Serialize};
 
 pub use cq::Cq;
-pub use mr::{Mr, Region};
+pub use mr::{Direction, Mr, Region};
 pub use qp::{HeldReceive, Qp, Receives, Stall};
 pub use receive::{RecvQueue, Srq};
+pub use srq_line::SrqLine;
 
-use crate::{Limits, Mailbox, Table};
+use crate::names::Names;
+use crate::{Limits, Mailbox, Table, gsi};
 
 pub const GID_TABLE_SIZE: usize = 256;
+/// QP1's handle, unless handles are QP numbers. The stock provider takes 0 for "no handle", so no
+/// other QP could have it.
+pub(crate) const GSI_HANDLE: u32 = 0;
+
+/// An entry of the GID table, with what the driver has said of the interface that has the address.
+#[derive(Clone, Copy, Debug)]
+pub struct GidEntry {
+    pub gid: Gid,
+    pub mac: Option<Mac>,
+    pub vlan: Option<u16>,
+}
 
 /// Where a device's events and CQ notifications go. A transport provides it.
 pub trait Interrupts: Send + Sync {
@@ -81,12 +95,20 @@ pub struct Objects {
     pub cqs: Table<Cq>,
     pub srqs: Table<Srq>,
     pub qps: Table<Qp>,
-    pub gids: Box<[Option<Gid>; GID_TABLE_SIZE]>,
+    pub gids: Box<[Option<GidEntry>; GID_TABLE_SIZE]>,
     /// The one type that all of them have.
     pub gid_type: GidType,
+    /// False while the guest says that its NIC is down.
+    pub is_link_up: bool,
     pub counters: Counters,
     pub interrupts: Option<Arc<dyn Interrupts>>,
     pub mailbox: Arc<Mailbox>,
+    keys: Names,
+    qp_numbers: Names,
+    /// So it is before version 20 of the ABI.
+    qp_handles_are_numbers: bool,
+    /// What waits for QP1 on the local backend.
+    pub(crate) gsi_backlog: gsi::Backlog,
     /// CQs with entries for which [`Self::notify`] has yet to run.
     fresh_cqs: Vec<u32>,
     waiters_since_sweep: u32,
@@ -94,26 +116,54 @@ pub struct Objects {
 }
 
 impl Objects {
-    pub fn new(name: Arc<str>, limits: &Limits, mailbox: Arc<Mailbox>) -> Self {
-        // Handle 0 means "none" or "the kernel" to guests, and QP 1 is the connection manager's.
+    /// It can hold no object before [`Self::make_tables`].
+    pub fn new(name: Arc<str>, mailbox: Arc<Mailbox>) -> Self {
         Self {
             name,
             ram: GuestRam::default(),
             frozen: false,
-            contexts: Table::new("context", 1..limits.contexts),
-            pds: Table::new("PD", 1..limits.pds),
-            mrs: Table::new("MR", 1..limits.mrs),
-            cqs: Table::new("CQ", 1..limits.cqs),
-            srqs: Table::new("SRQ", 1..limits.srqs),
-            qps: Table::new("QP", GSI_QPN + 1..limits.qps),
+            contexts: Table::new("context", 0..0),
+            pds: Table::new("PD", 0..0),
+            mrs: Table::new("MR", 0..0),
+            cqs: Table::new("CQ", 0..0),
+            srqs: Table::new("SRQ", 0..0),
+            qps: Table::new("QP", 0..0),
             gids: Box::new([None; GID_TABLE_SIZE]),
             gid_type: GidType::ROCE_V2,
+            is_link_up: true,
             counters: Counters::default(),
             interrupts: None,
             mailbox,
+            keys: Names::default(),
+            qp_numbers: Names::default(),
+            qp_handles_are_numbers: false,
+            gsi_backlog: gsi::Backlog::default(),
             fresh_cqs: Vec::new(),
             waiters_since_sweep: 0,
             batch: complete::Batch::default(),
+        }
+    }
+
+    /// Makes room for a new driver's objects. The last one's must be gone.
+    pub fn make_tables(&mut self, limits: &Limits, qp_handles_are_numbers: bool) {
+        // The kernel is context 0. The stock driver indexes arrays by CQ, SRQ and QP handles.
+        self.contexts.renew(1..limits.contexts);
+        self.pds.renew(1..limits.pds + 1);
+        self.mrs.renew(1..limits.mrs + 1);
+        self.cqs.renew(0..limits.cqs);
+        self.srqs.renew(0..limits.srqs);
+        self.qp_handles_are_numbers = qp_handles_are_numbers;
+        self.qps.renew(self.gsi_handle() + 1..limits.qps);
+        if qp_handles_are_numbers {
+            self.qps.shuffle();
+        }
+    }
+
+    #[inline]
+    pub fn gsi_handle(&self) -> u32 {
+        match self.qp_handles_are_numbers {
+            true => GSI_QPN,
+            false => GSI_HANDLE,
         }
     }
 
@@ -125,6 +175,6 @@ impl Objects {
 
     #[inline]
     pub fn gid(&self, index: u8) -> Option<Gid> {
-        self.gids[usize::from(index)]
+        self.gids[usize::from(index)].map(|entry| entry.gid)
     }
 }

@@ -7,6 +7,15 @@ use pvrdma_ring::{GuestRam, PageList, Span};
 use super::Objects;
 use crate::work::Checked;
 
+/// A key is a name followed by a tag of this many bits, which kernel users vary.
+const TAG_BITS: u32 = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    FromGuest,
+    ToGuest,
+}
+
 #[derive(Debug)]
 pub struct Mr {
     pub pd: u32,
@@ -24,20 +33,18 @@ pub struct Mr {
 }
 
 impl Mr {
-    /// The device's own keys are the handle and a tag, which kernel users vary.
-    pub fn key(handle: u32, tag: u8) -> u32 {
-        handle << 8 | u32::from(tag)
-    }
-
-    #[inline]
-    pub(crate) fn handle_of(key: u32) -> u32 {
-        key >> 8
-    }
-
     /// How many pages `length` bytes at `start` touch, unless they run past the address space.
     pub fn pages_spanned(start: u64, length: u64) -> Option<u64> {
         start.checked_add(length)?;
-        Some((start % PAGE_SIZE + length).div_ceil(PAGE_SIZE))
+        Some(match length {
+            0 => 0,
+            _ => (start % PAGE_SIZE + length).div_ceil(PAGE_SIZE),
+        })
+    }
+
+    /// Whether the device can address an MR with these flags.
+    pub fn is_plain(access: Access) -> bool {
+        !access.intersects(Access::ZERO_BASED | Access::ON_DEMAND)
     }
 
     /// Adapters refuse rights that let a peer write where the owner may not.
@@ -84,10 +91,31 @@ impl Region<'_> {
 }
 
 impl Objects {
+    /// Adds `mr` under a new key.
+    pub fn add_mr(&mut self, mr: Mr) -> crate::Result<u32> {
+        let handle = self.mrs.insert(mr)?;
+        let key = self.keys.assign(handle) << TAG_BITS | u32::from(self.keys.tag());
+        let mr = &mut self.mrs[handle];
+        (mr.lkey, mr.rkey) = (key, key);
+        Ok(handle)
+    }
+
+    pub fn remove_mr(&mut self, handle: u32) {
+        if let Some(mr) = self.mrs.remove(handle) {
+            self.keys.release(mr.lkey >> TAG_BITS, handle);
+        }
+    }
+
+    /// The handle of the MR that has this local key, or the same with another tag.
+    #[inline(always)]
+    pub(crate) fn mr_handle(&self, key: u32) -> Option<u32> {
+        self.keys.find(key >> TAG_BITS)
+    }
+
     /// The bytes that `sge` names, if its key is live in `pd`, covers them and grants `access`.
     #[inline]
     pub fn region(&self, pd: u32, sge: &Sge, access: Access) -> Option<Region<'_>> {
-        let mr = self.mrs.get(Mr::handle_of(sge.lkey))?;
+        let mr = self.mrs.get(self.mr_handle(sge.lkey)?)?;
         if mr.lkey != sge.lkey || mr.pd != pd || !mr.valid || !mr.access.contains(access) {
             return None;
         }
@@ -104,14 +132,13 @@ impl Objects {
     }
 
     pub fn fast_register(&mut self, pd: u32, request: &FastRegisterOperands) -> Checked<()> {
-        let mr = self
-            .mrs
-            .get_mut(Mr::handle_of(request.rkey))
-            .filter(|mr| mr.kind == MrKind::FAST && mr.pd == pd)
-            .ok_or(Status::MEMORY_BIND)?;
-        mr.valid = false;
+        let handle = self.fast_mr(pd, request.rkey).ok_or(Status::MEMORY_BIND)?;
+        let mr = &mut self.mrs[handle];
         let needed = Mr::pages_spanned(request.iova_start, request.length.into());
-        if request.page_shift != PAGE_SIZE.ilog2()
+        // A peer may still be using a valid MR, which must be invalidated first.
+        if mr.valid
+            || !Mr::is_plain(request.access_flags)
+            || request.page_shift != PAGE_SIZE.ilog2()
             || request.page_list_len > mr.page_limit
             || needed.is_none_or(|needed| needed > request.page_list_len.into())
             || !Mr::is_coherent(request.access_flags)
@@ -123,23 +150,52 @@ impl Objects {
             .map_err(|_| Status::MEMORY_BIND)?;
         (mr.lkey, mr.rkey) = (request.rkey, request.rkey);
         (mr.start, mr.length) = (request.iova_start, request.length.into());
-        mr.access = request.access_flags;
+        mr.access = request.access_flags & Access::all();
         mr.valid = true;
         Ok(())
     }
 
-    /// Only a fast MR can be invalidated, and only from within its PD.
-    pub fn can_invalidate(&self, pd: u32, key: u32) -> bool {
-        self.mrs.get(Mr::handle_of(key)).is_some_and(|mr| {
-            mr.kind == MrKind::FAST && mr.pd == pd && (mr.rkey == key || !mr.valid)
-        })
+    fn fast_mr(&self, pd: u32, key: u32) -> Option<u32> {
+        let is_fast = |mr: &Mr| mr.kind == MrKind::FAST && mr.pd == pd;
+        self.mr_handle(key)
+            .filter(|&handle| is_fast(&self.mrs[handle]))
+    }
+
+    /// The handle of the MR that `key` can invalidate: a fast one, and only from within its PD.
+    pub fn invalidatable(&self, pd: u32, key: u32) -> Option<u32> {
+        let answers = |mr: &Mr| mr.rkey == key || !mr.valid;
+        self.fast_mr(pd, key)
+            .filter(|&handle| answers(&self.mrs[handle]))
     }
 
     pub fn invalidate(&mut self, pd: u32, key: u32) -> Checked<()> {
-        if !self.can_invalidate(pd, key) {
-            return Err(Status::MEMORY_BIND);
-        }
-        self.mrs[Mr::handle_of(key)].valid = false;
+        let handle = self.invalidatable(pd, key).ok_or(Status::MEMORY_BIND)?;
+        self.mrs[handle].valid = false;
         Ok(())
+    }
+
+    /// Copies between `bytes` and the start of a scatter list. `None` if a key is bad or it is
+    /// short. It serves headers and management datagrams, never a program's payload.
+    pub(crate) fn copy(
+        &self,
+        (pd, sges): (u32, &[Sge]),
+        bytes: &mut [u8],
+        direction: Direction,
+    ) -> Option<()> {
+        let mut access = Access::empty();
+        access.set(Access::LOCAL_WRITE, direction == Direction::ToGuest);
+        let mut rest = Span::from(bytes);
+        let mut sges = sges.iter().filter(|sge| sge.length > 0);
+        while !rest.is_empty() {
+            let mut region = self.region(pd, sges.next()?, access)?;
+            while region.remaining() > 0 && !rest.is_empty() {
+                let span = region.next_span(&self.ram, rest.len() as u64)?;
+                rest = rest.after(match direction {
+                    Direction::FromGuest => rest.copy_from(span),
+                    Direction::ToGuest => span.copy_from(rest),
+                });
+            }
+        }
+        Some(())
     }
 }

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use pvrdma_ring::abi::{EventType, Gid, QpAttributes, QpState, QpType, SendFlags, SendHeader};
+use pvrdma_ring::abi::{
+    EventType, GSI_QPN, Gid, QpAttributes, QpState, QpType, SendFlags, SendHeader,
+};
 use pvrdma_ring::handshake::WakeRequest;
 use pvrdma_ring::{Consumer, GuestRam};
 
@@ -24,6 +26,8 @@ pub enum Stall {
     UnknownAddress(Gid),
     PeerPaused,
     PeerNotConnected,
+    OutOfSequence,
+    LinkDown,
 }
 
 impl fmt::Display for Stall {
@@ -35,6 +39,10 @@ impl fmt::Display for Stall {
             Self::PeerNotConnected => {
                 f.write_str("the peer QP is not ready or not connected to it")
             }
+            Self::OutOfSequence => {
+                f.write_str("the peer QP expects another packet sequence number")
+            }
+            Self::LinkDown => f.write_str("the guest's NIC is down"),
         }
     }
 }
@@ -88,25 +96,12 @@ pub struct Qp {
     pub established: bool,
     /// It has had its "last WQE reached" event.
     pub last_wqe_reached: bool,
-    /// A sender has waited in vain for a receive here, so others need not until there is one.
-    pub deaf: bool,
     pub stall: Option<Stall>,
     /// Where its datagrams may go.
     pub reach: AddressSet,
 }
 
 impl Qp {
-    /// The device's own QP numbers put the handle's generation above it, so that traffic for a
-    /// destroyed QP does not reach the next one with its handle.
-    pub fn number_for(handle: u32, generation: u32) -> u32 {
-        (generation & 0xff) << 16 | handle
-    }
-
-    #[inline]
-    pub(crate) fn handle_of(number: u32) -> u32 {
-        number & 0xffff
-    }
-
     #[inline]
     pub fn state(&self) -> QpState {
         self.attributes.qp_state
@@ -148,6 +143,42 @@ impl Qp {
 }
 
 impl Objects {
+    /// Adds `qp` under a new number.
+    pub fn add_qp(&mut self, qp: Qp) -> crate::Result<u32> {
+        if qp.kind == QpType::GSI {
+            let number = GSI_QPN;
+            return self.qps.insert_at(self.gsi_handle(), Qp { number, ..qp });
+        }
+        let handle = self.qps.insert(qp)?;
+        self.qps[handle].number = match self.qp_handles_are_numbers {
+            true => handle,
+            false => self.qp_numbers.assign(handle),
+        };
+        Ok(handle)
+    }
+
+    /// Gives a QP the number that a host's device has chosen.
+    pub(crate) fn renumber_qp(&mut self, handle: u32, number: u32) {
+        let old = std::mem::replace(&mut self.qps[handle].number, number);
+        self.qp_numbers.release(old, handle);
+    }
+
+    pub fn remove_qp(&mut self, handle: u32) {
+        if let Some(qp) = self.qps.remove(handle) {
+            self.qp_numbers.release(qp.number, handle);
+        }
+    }
+
+    /// The handle of the QP to which the device gave `number`. That QP may be gone.
+    #[inline]
+    pub(crate) fn qp_handle(&self, number: u32) -> Option<u32> {
+        match number {
+            _ if self.qp_handles_are_numbers => Some(number),
+            GSI_QPN => Some(self.gsi_handle()),
+            _ => self.qp_numbers.find(number),
+        }
+    }
+
     /// Moves a QP to ERR, and has it flushed. `event` tells the guest, where no completion does.
     #[cold]
     pub fn fail_qp(&mut self, handle: u32, event: Option<EventType>) {
@@ -194,7 +225,7 @@ impl Objects {
 
     /// Silently forgets a QP's work and its connection.
     pub fn reset_qp(&mut self, handle: u32) {
-        self.drop_held_receive(handle);
+        self.stop_receiving(handle);
         let qp = &mut self.qps[handle];
         qp.discard_rings(&self.ram);
         qp.attributes = QpAttributes {
@@ -205,14 +236,20 @@ impl Objects {
         (qp.established, qp.last_wqe_reached, qp.stall) = (false, false, None);
     }
 
-    /// Gives up a half-filled receive with no completion. An SRQ gets its slot back.
-    pub fn drop_held_receive(&mut self, handle: u32) {
+    /// Gives up a half-filled receive with no completion, and whatever waits for the next one. An
+    /// SRQ gets its slot back.
+    pub fn stop_receiving(&mut self, handle: u32) {
         let qp = &mut self.qps[handle];
-        if qp.held_receive.take().is_some()
-            && let Receives::Shared(srq) = qp.receives
-            && !self.frozen
-        {
-            let _ = self.srqs[srq].queue.ring.retire(&self.ram, 1);
+        if qp.kind == QpType::GSI {
+            self.gsi_backlog = Default::default();
+        }
+        let held_one = qp.held_receive.take().is_some();
+        if let Receives::Shared(srq) = qp.receives {
+            let srq = &mut self.srqs[srq];
+            srq.line.leave(handle);
+            if held_one && !self.frozen {
+                let _ = srq.queue.ring.retire(&self.ram, 1);
+            }
         }
     }
 }

@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use pvrdma_ring::abi::extension::word;
 use pvrdma_ring::abi::{EventType, RecvHeader, Sge};
 use pvrdma_ring::handshake::WakeRequest;
 use pvrdma_ring::{Consumer, GuestRam, Layout, Result, Ring};
 
-use super::{Objects, Receives};
+use super::{Objects, Receives, SrqLine};
 use crate::Mailbox;
 use crate::work::{Checked, RecvWork};
 
@@ -79,6 +80,23 @@ pub struct Srq {
     /// While not 0, an event is due when fewer receives than this are left.
     pub limit: u32,
     pub dependents: u32,
+    pub line: SrqLine,
+}
+
+impl Srq {
+    /// A broken ring has none, and is reported when a receive is next taken.
+    fn posted(&self, ram: &GuestRam) -> u32 {
+        self.queue.ring.waiting(ram).unwrap_or(0)
+    }
+
+    pub fn doorbell_rang(&mut self, ram: &GuestRam) {
+        self.queue.doorbell_rang(ram);
+        if !self.line.is_empty() {
+            // Those for whom there is no receive yet sleep on, and need the next doorbell too.
+            let _ = self.queue.ask_for_doorbell(ram);
+            self.line.wake(self.posted(ram));
+        }
+    }
 }
 
 impl Objects {
@@ -105,11 +123,61 @@ impl Objects {
         }
     }
 
-    /// Has `sender`, of the device that owns `mailbox`, woken by the next doorbell for `qp`.
-    pub fn add_waiter(&mut self, qp: u32, mailbox: &Arc<Mailbox>, sender: u32) {
-        if self.recv_queue(qp).0.add_waiter(mailbox, sender) {
-            self.count_waiter();
+    /// `sender`, a QP and the mailbox of its device, has found no receive at `qp`, and will try
+    /// again by `next_try`. With `sleeps` it is woken as soon as there is one for it.
+    #[cold]
+    pub(crate) fn await_receive_for(
+        &mut self,
+        qp: u32,
+        (mailbox, sender): (Arc<Mailbox>, u32),
+        next_try: Instant,
+        sleeps: bool,
+    ) {
+        let (queue, ram) = self.recv_queue(qp);
+        if sleeps && let Err(error) = queue.ask_for_doorbell(ram) {
+            return self.break_qp(qp, error);
         }
+        // A receive that was posted since the sender looked has rung no doorbell.
+        match &mut self.qps[qp].receives {
+            Receives::Shared(srq) => {
+                let srq = &mut self.srqs[*srq];
+                srq.line.wait(qp, (mailbox, sender), next_try);
+                srq.line.wake(srq.posted(&self.ram));
+            }
+            Receives::Own(_) if !sleeps => {}
+            Receives::Own(queue) => {
+                if !matches!(queue.ring.peek(&self.ram), Ok(None)) {
+                    mailbox.post(sender);
+                } else if queue.add_waiter(&mailbox, sender) {
+                    self.count_waiter();
+                }
+            }
+        }
+    }
+
+    /// Whether a connected QP may take its next receive now, or must leave it to those of its SRQ
+    /// that have waited longer. If it may, it has left their line.
+    #[inline]
+    pub(crate) fn takes_its_turn(&mut self, handle: u32, now: Instant) -> bool {
+        let qp = &self.qps[handle];
+        let Receives::Shared(srq) = qp.receives else {
+            return true;
+        };
+        let srq = &mut self.srqs[srq];
+        if srq.line.is_empty() || qp.held_receive.is_held() {
+            return true;
+        }
+        srq.line.expire(now);
+        // A broken ring is reported by the attempt to take from it.
+        let Ok(posted) = srq.queue.ring.waiting(&self.ram) else {
+            return true;
+        };
+        let is_admitted = posted > 0 && srq.line.admits(handle, posted);
+        if is_admitted {
+            srq.line.leave(handle);
+            srq.line.wake(posted - 1);
+        }
+        is_admitted
     }
 
     fn count_waiter(&mut self) {
@@ -163,8 +231,10 @@ impl Objects {
     #[inline(always)]
     pub(crate) fn peek_plain_receive(&mut self, handle: u32) -> Option<(u64, Sge)> {
         let qp = &self.qps[handle];
-        let has_limit = matches!(qp.receives, Receives::Shared(srq) if self.srqs[srq].limit != 0);
-        if has_limit || qp.held_receive.is_held() {
+        let needs_more = |srq: &Srq| srq.limit != 0 || !srq.line.is_empty();
+        if matches!(qp.receives, Receives::Shared(srq) if needs_more(&self.srqs[srq]))
+            || qp.held_receive.is_held()
+        {
             return None;
         }
         let (queue, ram) = self.recv_queue(handle);
@@ -192,7 +262,8 @@ mod tests {
     #[test]
     fn waiters_that_no_doorbell_wakes_do_not_pile_up() {
         let mailbox = Arc::new(Mailbox::new(|| {}));
-        let mut objects = Objects::new("a".into(), &Limits::DEVICE, mailbox.clone());
+        let mut objects = Objects::new("a".into(), mailbox.clone());
+        objects.make_tables(&Limits::DEVICE, false);
         let ring = Ring::new(Layout::Fast, 0, &[0], 1, 16).unwrap();
         let srq = Srq {
             context: 0,
@@ -200,6 +271,7 @@ mod tests {
             queue: RecvQueue::new(ring, 0),
             limit: 0,
             dependents: 0,
+            line: SrqLine::default(),
         };
         let srq = objects.srqs.insert(srq).unwrap();
         for sender in 0..WAITERS_PER_SWEEP {

@@ -4,16 +4,15 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Weak};
 
-use pvrdma_ring::abi::{AddressVector, GRH_SIZE, GSI_QPN, Gid};
+use pvrdma_ring::abi::{AddressVector, GRH_SIZE, GSI_QPN, Gid, MULTICAST_QPN};
 
 use super::adapter::Adapter;
 use super::host::{self, Context};
 use super::neighbours::{Neighbour, Neighbours};
 use crate::link::{Member, Route, Source};
 use crate::local::network_header;
-use crate::{Objects, Peer};
+use crate::{Destination, Objects, Peer};
 
-const MULTICAST_QPN: u32 = 0xff_ffff;
 /// Where an IPv4 header starts, within the room for a network header.
 const IPV4_AT: usize = 20;
 
@@ -41,8 +40,8 @@ pub(super) struct Addresses {
 
 impl Addresses {
     #[inline]
-    pub fn reach(&mut self, source: Option<Gid>, destination: Gid, qp: u32) -> Reach {
-        let Some(source) = source.filter(|&source| self.member.owns(source)) else {
+    pub fn reach(&mut self, source: Option<Gid>, destination: Destination, qp: u32) -> Reach {
+        let Some(source) = source.filter(|&source| self.member.may_send_as(source)) else {
             return Reach::NoAddress;
         };
         match self.member.route(destination, qp) {
@@ -50,7 +49,7 @@ impl Addresses {
             Route::NoQp(host) if self.adapter.gids.contains(&host) => Reach::NoQp,
             Route::NoQp(host) => Reach::Awaited(host),
             Route::Unowned if self.is_granted && source == self.own => {
-                self.reach_native(destination, qp)
+                self.reach_native(destination.gid, qp)
             }
             Route::Unowned => Reach::NoAddress,
         }
@@ -110,8 +109,8 @@ impl Addresses {
         let own = self.neighbour(self.own, own_qp);
         let noted = (own.filter(|_| self.adapter.gids.contains(&host)))
             .and_then(|own| own.address_used_by(source_qp));
-        let bound = objects.gids.iter().flatten().copied();
-        let owned = bound.filter(|&gid| self.member.owns(gid));
+        let bound = objects.gids.iter().flatten().map(|entry| entry.gid);
+        let owned = bound.filter(|&gid| self.member.may_send_as(gid));
         let address = AddressVector {
             dgid: (noted.or_else(|| nearest(owned, source))).unwrap_or(self.own),
             class_and_flow: u32::from(traffic_class) << 20,

@@ -16,6 +16,7 @@ use super::memory::Memory;
 use super::neighbours::Neighbours;
 use super::removal::{NodeWatch, Removable};
 use crate::link::Directory;
+use crate::objects::GSI_HANDLE;
 use crate::{Attachment, Backend, Fabric};
 
 /// A device that is to be attached.
@@ -111,7 +112,7 @@ impl Fabric for VerbsFabric {
         let opened = opened.expect("a device that was admitted");
         let own = opened.granted.unwrap_or(self.adapter.gid);
         let mailbox = attachment.mailbox;
-        let wake = move || mailbox.post(pvrdma_ring::abi::GSI_QPN);
+        let wake = move || mailbox.post(GSI_HANDLE);
         let member = (self.directory).join(attachment.name, &attachment.network, own, wake);
         let addresses = Addresses {
             member,

@@ -6,13 +6,11 @@
 use std::io;
 use std::sync::Arc;
 
-use pvrdma_ring::Span;
 use pvrdma_ring::abi::command::MrKind;
 use pvrdma_ring::abi::{Access, PAGE_SIZE, Sge};
 
 use super::by_handle::ByHandle;
 use super::host::{self, Context, Pd, Stitched};
-use crate::objects::Mr;
 use crate::{Error, Objects, Result};
 
 pub(super) struct Memory {
@@ -35,6 +33,10 @@ impl Memory {
     pub fn register(&mut self, objects: &mut Objects, handle: u32, atomics: bool) -> Result<()> {
         let mr = &mut objects.mrs[handle];
         if mr.kind != MrKind::USER {
+            return Ok(());
+        } else if mr.length == 0 {
+            // Hosts refuse such an MR, and no request that has bytes may use it.
+            mr.rkey = self.forbidden.rkey;
             return Ok(());
         }
         let mut access = mr.access - Access::MW_BIND;
@@ -74,11 +76,11 @@ impl Memory {
     #[inline]
     pub fn translate(&self, objects: &Objects, pd: u32, sge: &Sge, access: Access) -> Option<Sge> {
         objects.region(pd, sge, access)?;
-        let lkey = self.mrs.get(Mr::handle_of(sge.lkey))?.lkey;
+        let lkey = self.mrs.get(objects.mr_handle(sge.lkey)?)?.lkey;
         Some(Sge { lkey, ..*sge })
     }
 
-    /// An SGE that fails the receive which uses it.
+    /// An SGE that fails the request which uses it.
     pub fn forbidden(&self, length: u32) -> Sge {
         Sge {
             addr: 0,
@@ -86,35 +88,4 @@ impl Memory {
             lkey: self.forbidden.lkey,
         }
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Direction {
-    FromGuest,
-    ToGuest,
-}
-
-/// Copies between `bytes` and the start of a scatter list. `None` if a key is bad or it is short.
-/// It serves headers and management datagrams, never a program's payload.
-pub(super) fn copy(
-    objects: &Objects,
-    (pd, sges): (u32, &[Sge]),
-    bytes: &mut [u8],
-    direction: Direction,
-) -> Option<()> {
-    let mut access = Access::empty();
-    access.set(Access::LOCAL_WRITE, direction == Direction::ToGuest);
-    let mut rest = Span::from(bytes);
-    let mut sges = sges.iter().filter(|sge| sge.length > 0);
-    while !rest.is_empty() {
-        let mut region = objects.region(pd, sges.next()?, access)?;
-        while region.remaining() > 0 && !rest.is_empty() {
-            let span = region.next_span(&objects.ram, rest.len() as u64)?;
-            rest = rest.after(match direction {
-                Direction::FromGuest => rest.copy_from(span),
-                Direction::ToGuest => span.copy_from(rest),
-            });
-        }
-    }
-    Some(())
 }

@@ -27,7 +27,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use pvrdma_ring::abi::{EventType, GSI_QPN, Gid, PortState, QpAttrMask, QpAttributes, QpState};
+use pvrdma_ring::abi::{EventType, PortState, QpAttrMask, QpAttributes, QpState, QpType};
 
 pub use self::adapter::{AdapterChoice, OpenError};
 use self::addresses::Addresses;
@@ -36,8 +36,12 @@ pub use self::fabric::{Tenant, VerbsFabric};
 use self::host::{Channel, Completions, Pd, RecvList, SendList};
 use self::memory::Memory;
 use self::queues::{HostQp, HostSrq};
+use crate::objects::GSI_HANDLE;
 use crate::work::{RecvWork, SendWork};
-use crate::{Backend, Error, Limits, Object, Objects, PortStatus, Progress, Result, Turn};
+use crate::{
+    AddressChange, Backend, Clash, Error, Limits, Object, Objects, PortStatus, Progress, Result,
+    Turn,
+};
 
 /// The index of the completion channel in [`Backend::descriptors`].
 const CHANNEL: usize = 0;
@@ -85,6 +89,19 @@ impl Verbs {
             is_lost: false,
         }
     }
+
+    /// A host QP cannot be paused, so each of these kinds that could move data is ended.
+    fn stop_qps(&mut self, objects: &Objects, is_affected: impl Fn(QpType) -> bool) {
+        let now = Instant::now();
+        for (handle, qp) in self.qps.iter_mut() {
+            let guest = &objects.qps[handle];
+            if is_affected(guest.kind) && !matches!(guest.state(), QpState::RESET | QpState::INIT) {
+                qp.start_flushing(now);
+                qp.was_stopped = true;
+                objects.mailbox.post(handle);
+            }
+        }
+    }
 }
 
 #[cold]
@@ -114,13 +131,18 @@ impl Backend for Verbs {
         }
     }
 
-    fn bind(&mut self, gid: Gid) -> Result<()> {
-        self.common.addresses.member.claim(gid);
-        Ok(())
+    fn change_address(&mut self, change: AddressChange) {
+        self.common.addresses.member.change_address(change);
     }
 
-    fn unbind(&mut self, gid: Gid) {
-        self.common.addresses.member.release(gid);
+    fn clashes(&self) -> Vec<Clash> {
+        self.common.addresses.member.clashes()
+    }
+
+    /// Daemons send no datagram to a suspended address, but programs on bare metal still could.
+    fn link_went_down(&mut self, objects: &mut Objects) {
+        let is_granted = self.common.addresses.is_granted;
+        self.stop_qps(objects, |kind| kind == QpType::RC || is_granted);
     }
 
     fn create(&mut self, objects: &mut Objects, object: Object) -> Result<()> {
@@ -137,7 +159,7 @@ impl Backend for Verbs {
             Object::Mr(mr) => memory.register(objects, mr, addresses.adapter.limits.atomics)?,
             Object::Srq(handle) => self.create_srq(objects, handle)?,
             // What came for an earlier QP1 is out of date.
-            Object::Qp(GSI_QPN) => while addresses.member.take_datagram().is_some() {},
+            Object::Qp(GSI_HANDLE) => while addresses.member.take_datagram().is_some() {},
             Object::Qp(handle) => self.create_qp(objects, handle)?,
         }
         Ok(())
@@ -161,14 +183,14 @@ impl Backend for Verbs {
         attributes: &QpAttributes,
     ) -> Result<()> {
         match qp {
-            GSI_QPN => Ok(()),
+            GSI_HANDLE => Ok(()),
             _ => self.change_qp(objects, qp, mask, attributes),
         }
     }
 
     fn advance(&mut self, objects: &mut Objects, qp: u32, turn: &mut Turn) -> Progress {
         match qp {
-            GSI_QPN => manager::advance(&mut self.common, objects, turn),
+            GSI_HANDLE => manager::advance(&mut self.common, objects, turn),
             _ => self.serve(objects, qp, turn),
         }
     }
@@ -184,16 +206,8 @@ impl Backend for Verbs {
         }
     }
 
-    /// A host QP cannot be paused, so each that could touch the guest's memory is ended.
     fn freeze(&mut self, objects: &mut Objects) {
-        let now = Instant::now();
-        for (handle, qp) in self.qps.iter_mut() {
-            if !matches!(objects.qps[handle].state(), QpState::RESET | QpState::INIT) {
-                qp.start_flushing(now);
-                qp.was_stopped = true;
-                objects.mailbox.post(handle);
-            }
-        }
+        self.stop_qps(objects, |_| true);
     }
 
     fn memory_changed(&mut self, objects: &Objects) {

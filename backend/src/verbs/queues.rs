@@ -139,7 +139,7 @@ impl Verbs {
 
     pub(super) fn create_qp(&mut self, objects: &mut Objects, handle: u32) -> Result<()> {
         let sizes = self.host_sizes(objects, handle);
-        let guest = &mut objects.qps[handle];
+        let guest = &objects.qps[handle];
         let srq = match guest.receives {
             Receives::Own(_) => None,
             Receives::Shared(srq) => Some(srq),
@@ -159,7 +159,7 @@ impl Verbs {
         if let Some(shared) = shared {
             shared.users.insert(handle);
         }
-        guest.number = qp.number;
+        objects.renumber_qp(handle, qp.number);
         let addresses = &self.common.addresses;
         let neighbour = Neighbour::new(qp.clone(), addresses.own, addresses.device.clone(), handle);
         addresses.neighbours.write().insert(qp.number, neighbour);

@@ -4,10 +4,9 @@ use pvrdma_ring::abi::{Access, Cqe, EventType, GRH_SIZE, QpState, QpType, Sge, S
 
 use super::Common;
 use super::host;
-use super::memory::{Direction, copy};
 use super::slots::Slots;
 use crate::local::packet_type;
-use crate::objects::Receives;
+use crate::objects::{Direction, Receives};
 use crate::{Objects, Turn};
 
 /// The most receives in one post.
@@ -81,7 +80,11 @@ impl Receiver {
             return;
         };
         cqe.wr_id = posted.wr_id;
-        if cqe.status != Status::SUCCESS {
+        // Anybody can send a datagram that is too long, so that must not end the QP.
+        let was_too_long = cqe.status == Status::LOCAL_LENGTH
+            && qp.made_from.kind == QpType::UD
+            && qp.state().is_ok_and(|state| state != QpState::ERR);
+        if cqe.status != Status::SUCCESS && !was_too_long {
             objects.fail_qp(handle, None);
         }
         if let Some(fault) = posted.fault.filter(|_| cqe.status != Status::FLUSHED) {
@@ -165,14 +168,17 @@ fn restore_header(
 ) -> bool {
     let (buffer, mut header) = ((objects.recv_pd(handle), &posted.sges[..]), [0; GRH_SIZE]);
     // A guest that has deregistered the buffer since goes without.
-    if copy(objects, buffer, &mut header, Direction::FromGuest).is_none() {
+    if objects
+        .copy(buffer, &mut header, Direction::FromGuest)
+        .is_none()
+    {
         return true;
     }
     let qps = (cqe.src_qp, objects.qps[handle].number);
     let payload = (cqe.byte_len as u16).saturating_sub(GRH_SIZE as u16);
     let is_ours = (common.addresses).restore(objects, &mut header, qps, payload);
     cqe.sl = packet_type(&header);
-    copy(objects, buffer, &mut header, Direction::ToGuest);
+    objects.copy(buffer, &mut header, Direction::ToGuest);
     is_ours
 }
 

@@ -10,10 +10,13 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use pvrdma_ring::abi::{EventType, Gid, PortState, QpAttrMask, QpAttributes, QpState};
+use pvrdma_ring::abi::{EventType, PortState, QpAttrMask, QpAttributes, QpState};
 
 use super::Verbs;
-use crate::{Backend, Error, Limits, Object, Objects, PortStatus, Progress, Result, Turn};
+use crate::{
+    AddressChange, Backend, Clash, Error, Limits, Object, Objects, PortStatus, Progress, Result,
+    Turn,
+};
 
 /// The index of the watch in [`Backend::descriptors`].
 const WATCH: usize = 0;
@@ -119,13 +122,19 @@ impl Backend for Removable {
         (self.verbs.as_ref()).map_or(self.port_afterwards, Verbs::port)
     }
 
-    fn bind(&mut self, gid: Gid) -> Result<()> {
-        self.verbs.as_mut().ok_or_else(gone)?.bind(gid)
+    fn change_address(&mut self, change: AddressChange) {
+        if let Some(verbs) = &mut self.verbs {
+            verbs.change_address(change);
+        }
     }
 
-    fn unbind(&mut self, gid: Gid) {
+    fn clashes(&self) -> Vec<Clash> {
+        self.verbs.as_ref().map_or_else(Vec::new, Verbs::clashes)
+    }
+
+    fn link_went_down(&mut self, objects: &mut Objects) {
         if let Some(verbs) = &mut self.verbs {
-            verbs.unbind(gid);
+            verbs.link_went_down(objects);
         }
     }
 

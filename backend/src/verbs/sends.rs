@@ -113,6 +113,11 @@ impl Sender {
     fn post(&mut self, common: &mut Common, objects: &mut Objects, handle: u32, qp: &host::Qp) {
         common.send_list.signal();
         self.window.note_signal();
+        if objects.ram.is_lost() {
+            // The requests and their inline data may have been read from blank pages.
+            common.send_list.clear();
+            return objects.fail_qp(handle, None);
+        }
         if let Err(error) = common.send_list.post(qp) {
             super::host_failed(objects, handle, "post sends", &error);
         }
@@ -208,7 +213,9 @@ impl Sender {
         // To some adapters a length of 0 means 2 GiB.
         for sge in work.sges.as_slice().iter().filter(|sge| sge.length > 0) {
             let translated = common.memory.translate(objects, qp.pd, sge, access);
-            sges[count] = translated.ok_or(Status::LOCAL_PROTECTION)?;
+            // The host is left to refuse a result's buffer, which it does after the remote key.
+            let deferred = (!access.is_empty()).then(|| common.memory.forbidden(sge.length));
+            sges[count] = translated.or(deferred).ok_or(Status::LOCAL_PROTECTION)?;
             count += 1;
         }
         Ok(count)

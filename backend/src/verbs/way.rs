@@ -57,7 +57,7 @@ impl Way {
         attributes: &mut QpAttributes,
     ) -> io::Result<(Self, Route)> {
         let (path, peer) = (attributes.path, attributes.dest_qp_num);
-        let host = match addresses.reach(objects.gid(path.sgid_index), path.dgid, peer) {
+        let host = match addresses.reach(objects.gid(path.sgid_index), (&path).into(), peer) {
             Reach::Open(host) => Some(host),
             Reach::Awaited(host) => Some(host)
                 .filter(|_| !matches!(addresses.member.source(host, peer), Source::Foreign)),
@@ -105,7 +105,7 @@ impl Way {
         let (path, peer) = (attributes.path, attributes.dest_qp_num);
         let number = objects.qps[handle].number;
         let is_welcome = (self.neighbour.as_ref()).is_none_or(|peer| peer.is_connected_to(number));
-        let stall = match addresses.reach(objects.gid(path.sgid_index), path.dgid, peer) {
+        let stall = match addresses.reach(objects.gid(path.sgid_index), (&path).into(), peer) {
             Reach::Open(host) if self.host == Some(host) && is_welcome => {
                 if attributes.rnr_retry != ENDLESS && self.gives_way(addresses, objects, now) {
                     return Passage::Moment;
@@ -114,6 +114,7 @@ impl Way {
                 (self.cleared, objects.qps[handle].stall) = (Some((path.dgid, peer)), None);
                 return Passage::Clear(None);
             }
+            _ if !objects.is_link_up => Stall::LinkDown,
             Reach::NoAddress => Stall::UnknownAddress(path.dgid),
             _ => Stall::PeerNotConnected,
         };
@@ -134,7 +135,7 @@ impl Way {
         let operands: DatagramOperands = header.operands.get();
         let (address, peer) = (operands.address, operands.remote_qpn & 0xff_ffff);
         let source = objects.gid(address.gid_index);
-        let host = match addresses.reach(source, address.dgid, peer) {
+        let host = match addresses.reach(source, (&address).into(), peer) {
             Reach::Open(host) => host,
             Reach::Awaited(_) => {
                 let until = self.retries.backlogged(now, ANNOUNCEMENT_PATIENCE);

@@ -5,12 +5,12 @@ use std::ops::Range;
 use pvrdma_ring::abi::command::{
     Command, CreateBind, CreateContext, CreateCq, CreateCqResponse, CreateMr, CreateMrResponse,
     CreateQp, CreateQpResponse, CreateSrq, DestroyBind, Handle, ModifyQp, ModifySrq, MrKind,
-    QueryPort, QueryQp, SrqAttributes,
+    NO_VLAN, QueryPort, QueryQp, SrqAttributes,
 };
-use pvrdma_ring::abi::extension::DoorbellKind;
+use pvrdma_ring::abi::extension::{CreateBindWithMac, DoorbellKind, SetLink};
 use pvrdma_ring::abi::{
-    Access, FastRegisterOperands, Gid, PAGE_SIZE, PORT, PortAttributes, QpAttrMask, QpAttributes,
-    QpState, SrqAttrMask,
+    Access, FastRegisterOperands, Gid, Mac, PAGE_SIZE, PORT, PortAttributes, QpAttrMask,
+    QpAttributes, QpState, SrqAttrMask,
 };
 use pvrdma_ring::guest::write_directory;
 use pvrdma_ring::{CqShape, QpShape, SrqShape};
@@ -82,15 +82,41 @@ impl Guest {
     }
 
     pub fn bind_gid(&mut self, index: u32, gid: Gid) -> Result<()> {
-        let request = CreateBind {
+        self.command(Command::CREATE_BIND, &self.bind_request(index, gid))
+    }
+
+    /// Binds `gid` as our driver does for an interface with this MAC, on this VLAN or on `NO_VLAN`.
+    pub fn bind_gid_on(&mut self, index: u32, gid: Gid, mac: Mac, vlan: u32) -> Result<()> {
+        let request = CreateBindWithMac {
+            bind: CreateBind {
+                vlan,
+                ..self.bind_request(index, gid)
+            },
+            mac,
+            ..Default::default()
+        };
+        self.command(Command::CREATE_BIND, &request)
+    }
+
+    fn bind_request(&self, index: u32, gid: Gid) -> CreateBind {
+        CreateBind {
             mtu: 1024,
-            vlan: 0xfff,
+            vlan: NO_VLAN,
             index,
             gid,
             gid_type: self.device.capabilities.gid_types,
             ..Default::default()
-        };
-        self.command(Command::CREATE_BIND, &request)
+        }
+    }
+
+    pub fn set_link(&mut self, is_up: bool) -> Result<()> {
+        self.command(
+            Command::SET_LINK,
+            &SetLink {
+                is_up: is_up.into(),
+                reserved: 0,
+            },
+        )
     }
 
     pub fn unbind_gid(&mut self, index: u32, gid: Gid) -> Result<()> {

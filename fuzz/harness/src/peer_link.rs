@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use pvrdma_backend::link::{Datagram, Directory, Key, Link, Route};
+use pvrdma_backend::{Address, AddressChange, Destination};
 use pvrdma_driver::{TIMEOUT, numbered_gid};
 use socket2::SockRef;
 
@@ -29,7 +30,11 @@ pub fn run(bytes: &[u8]) -> Result<()> {
     let directory = Arc::<Directory>::default();
     let (host, own) = (numbered_gid(9), numbered_gid(0));
     let mut guest = directory.join("guest".into(), NETWORKS[0], host, || {});
-    guest.claim(own);
+    guest.change_address(AddressChange::Claim {
+        address: Address::Gid(own),
+        is_granted: false,
+    });
+    let routed = |gid| Destination { gid, mac: [9; 6] };
     guest.add_qp(2);
     let listen = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
     let (listener, silent_peer) = (listen()?, listen()?);
@@ -49,12 +54,12 @@ pub fn run(bytes: &[u8]) -> Result<()> {
     })?;
 
     ensure!(
-        guest.owns(own) && guest.route(own, 2) == Route::Qp(host),
+        guest.may_send_as(own) && guest.route(routed(own), 2) == Route::Qp(host),
         "a peer took a guest's place"
     );
     for gid in (0..4).map(numbered_gid) {
         let _ = (
-            guest.route(gid, 1),
+            guest.route(routed(gid), 1),
             guest.source(gid, 1),
             guest.is_host(gid),
         );
@@ -101,8 +106,10 @@ fn message(input: &mut Input<'_>) -> Message {
                 .repeat(input.pick(&[1, 1, 1, 1, 1, 1, 1, 20]));
             Change::Join { network, host: gid }
         }
-        3..=5 => Change::Claim(gid),
-        6 => Change::Release(gid),
+        3 | 4 => Change::Bind(gid),
+        // It announces no MAC, with which its guest could share an address as on Ethernet.
+        5 => Change::HoldsGid(gid, !input.one_in(4)),
+        6 => Change::Unbind(gid),
         7 | 8 => Change::AddQp(number),
         9 => Change::RemoveQp(number),
         10 => Change::SetSource(number, gid),

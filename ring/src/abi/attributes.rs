@@ -50,7 +50,9 @@ wire_flags! {
 }
 
 wire_flags! {
-    DeviceFlags(u32) { PORT_ACTIVE_EVENT = 10, SYS_IMAGE_GUID = 11, RC_RNR_NAK = 12, }
+    DeviceFlags(u32) {
+        CURRENT_QP_STATE = 7, PORT_ACTIVE_EVENT = 10, SYS_IMAGE_GUID = 11, RC_RNR_NAK = 12,
+    }
 }
 
 wire_flags! {
@@ -90,7 +92,8 @@ wire_structs! {
         max_mr: u32,
         max_pd: u32,
         max_qp_rd_atom: u32,
-        reserved_116: [u32; 2],
+        reserved_116: u32,
+        max_res_rd_atom: u32,
         max_qp_init_rd_atom: u32,
         reserved_128: [u32; 9],
         max_ah: u32,

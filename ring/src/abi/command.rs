@@ -4,6 +4,8 @@ use super::{Access, Gid, GidType, QpAttrMask, QpAttributes, QpSizes, QpType, Srq
 
 /// The longest request.
 pub const MAX_REQUEST_SIZE: usize = 184;
+/// What a GID has for a VLAN if it is on none.
+pub const NO_VLAN: u32 = 0xfff;
 /// Room for the longest response.
 pub const MAX_RESPONSE_SIZE: usize = 256;
 
@@ -14,6 +16,7 @@ wire_enum! {
         MODIFY_QP = 10, QUERY_QP = 11, DESTROY_QP = 12, CREATE_UC = 13, DESTROY_UC = 14,
         CREATE_BIND = 15, DESTROY_BIND = 16, CREATE_SRQ = 17, MODIFY_SRQ = 18, QUERY_SRQ = 19,
         DESTROY_SRQ = 20, HELLO = 0x100, GOODBYE = 0x101, HEARTBEAT = 0x102,
+        SET_LINK = 0x103, QUERY_COUNTERS = 0x104,
     }
 }
 
@@ -159,6 +162,7 @@ wire_structs! {
 
     CreateBind(32) {
         mtu: u32,
+        /// [`NO_VLAN`], or the VLAN that has the address.
         vlan: u32,
         index: u32,
         gid: Gid,

@@ -17,7 +17,7 @@ wire_enum! {
 }
 
 wire_flags! {
-    CqeFlags(u32) { GRH = 0, IMMEDIATE = 1, INVALIDATE = 2, NETWORK_HEADER_TYPE = 6, }
+    CqeFlags(u32) { GRH = 0, IMMEDIATE = 1, INVALIDATE = 2, VLAN = 5, NETWORK_HEADER_TYPE = 6, }
 }
 
 impl CqeFlags {
@@ -62,7 +62,8 @@ wire_structs! {
         port_num: u8,
         smac: [u8; 6],
         network_hdr_type: NetworkHeader,
-        reserved: [u8; 2],
+        /// Zero outside fast rings.
+        vlan_id: u16,
         /// Zero outside fast rings.
         stamp: u32,
     }

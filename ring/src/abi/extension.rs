@@ -1,6 +1,7 @@
 //! What the vhost-user transport adds to the pvrdma ABI. See `docs/guest-abi.md`.
 
-use super::Capabilities;
+use super::command::CreateBind;
+use super::{Capabilities, Mac};
 
 /// The virtio device id reserved for RDMA.
 pub const VIRTIO_ID: u32 = 42;
@@ -39,7 +40,7 @@ pub mod word {
 }
 
 wire_flags! {
-    Features(u64) { FAST_RINGS = 0, }
+    Features(u64) { FAST_RINGS = 0, LINK_STATE = 1, COUNTERS = 2, }
 }
 
 wire_enum! {
@@ -63,6 +64,29 @@ wire_structs! {
         max_inline_data: u32,
         reserved: u32,
         capabilities: Capabilities,
+    }
+
+    /// A CREATE_BIND that also names the interface which has the address.
+    CreateBindWithMac(40) {
+        bind: CreateBind,
+        mac: Mac,
+        reserved: [u8; 2],
+    }
+
+    SetLink(8) {
+        is_up: u32,
+        reserved: u32,
+    }
+
+    /// The response of QUERY_COUNTERS: totals since HELLO.
+    PortCounters(56) {
+        messages_sent: u64,
+        bytes_sent: u64,
+        messages_received: u64,
+        bytes_received: u64,
+        dropped_datagrams: u64,
+        error_completions: u64,
+        doorbells: u64,
     }
 
     Doorbell(8) {

@@ -5,6 +5,9 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+/// An Ethernet address.
+pub type Mac = [u8; 6];
+
 /// An IPv6 address, or an IPv4 address in its `::ffff:a.b.c.d` form.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(transparent)]
@@ -13,6 +16,34 @@ pub struct Gid(pub [u8; 16]);
 impl Gid {
     pub fn ip(self) -> IpAddr {
         Ipv6Addr::from(self.0).to_canonical()
+    }
+
+    /// The link-local GID that Linux binds first for a NIC.
+    pub fn default_for([a, b, c, d, e, f]: Mac) -> Self {
+        Self([
+            0xfe,
+            0x80,
+            0,
+            0,
+            0,
+            0,
+            0,
+            0,
+            a ^ 2,
+            b,
+            c,
+            0xff,
+            0xfe,
+            d,
+            e,
+            f,
+        ])
+    }
+
+    /// The NIC whose default GID this is.
+    pub fn mac(self) -> Option<Mac> {
+        let [.., a, b, c, _, _, d, e, f] = self.0;
+        Some([a ^ 2, b, c, d, e, f]).filter(|&mac| Self::default_for(mac) == self)
     }
 }
 

@@ -78,14 +78,17 @@ mod work;
 
 pub use attributes::*;
 pub use completion::*;
-pub use gid::Gid;
+pub use gid::{Gid, Mac};
 pub use work::*;
 
 pub const PAGE_SIZE: u64 = 4096;
 /// Addresses in one page directory, or in one of its tables.
 pub const ADDRESSES_PER_PAGE: u64 = PAGE_SIZE / 8;
-/// The most pages that a page directory can list.
-pub const MAX_PAGES: u64 = ADDRESSES_PER_PAGE * ADDRESSES_PER_PAGE;
+/// The most pages that a directory of one page can list.
+pub const STOCK_MAX_PAGES: u64 = ADDRESSES_PER_PAGE * ADDRESSES_PER_PAGE;
+/// The most pages that a directory can list: 1 GiB that starts anywhere in a page. The address of
+/// the last table is then the first word of the next page.
+pub const MAX_PAGES: u64 = STOCK_MAX_PAGES + 1;
 
 /// The oldest ABI version.
 pub const VERSION_MIN: u32 = 17;
@@ -102,7 +105,9 @@ pub const PORT: u8 = 1;
 pub const DEFAULT_PKEY: u16 = 0xffff;
 /// The QP number at which connection managers listen.
 pub const GSI_QPN: u32 = 1;
-/// The Q_Key of that QP.
+/// The QP number of all multicast groups.
+pub const MULTICAST_QPN: u32 = 0xff_ffff;
+/// The Q_Key of QP1.
 pub const GSI_QKEY: u32 = 0x8001_0000;
 /// The context handle that stands for the guest's kernel.
 pub const KERNEL_CONTEXT: u32 = 0;

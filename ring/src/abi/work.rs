@@ -11,6 +11,12 @@ wire_enum! {
     }
 }
 
+impl Opcode {
+    /// libibverbs' own number for a send with invalidate, which the stock provider hands on
+    /// untranslated, and without the key.
+    pub const STOCK_USER_SEND_WITH_INV: Self = Self(9);
+}
+
 wire_flags! {
     SendFlags(u32) { FENCE = 0, SIGNALLED = 1, SOLICITED = 2, INLINE = 3, }
 }

@@ -5,6 +5,7 @@ mod walk;
 
 use std::net::IpAddr;
 
+use pvrdma_backend::Clash;
 use pvrdma_backend::objects::Counters;
 use pvrdma_ring::abi::PAGE_SIZE;
 use serde::{Deserialize, Serialize};
@@ -39,6 +40,11 @@ pub struct DeviceStatus {
     pub network: String,
     pub state: DeviceState,
     pub gids: Vec<IpAddr>,
+    #[serde(default)]
+    pub clashes: Vec<Clash>,
+    /// The guest has said that its NIC is down.
+    #[serde(default)]
+    pub link_down: bool,
     pub objects: ObjectCounts,
     /// What counts against `max-registered`.
     #[serde(default)]
@@ -59,7 +65,9 @@ impl Device {
                 _ if objects.frozen => DeviceState::Stopped,
                 _ => DeviceState::Running,
             },
-            gids: objects.gids.iter().flatten().map(|gid| gid.ip()).collect(),
+            gids: state.permitted_gids().map(|entry| entry.gid.ip()).collect(),
+            clashes: state.backend.clashes(),
+            link_down: !objects.is_link_up,
             objects: ObjectCounts {
                 contexts: objects.contexts.len(),
                 pds: objects.pds.len(),

@@ -1,19 +1,23 @@
 //! Binding GIDs, and who can reach whom.
 
 use anyhow::Result;
-use pvrdma_driver::abi::{Gid, Status};
+use pvrdma_driver::abi::{AddressVector, Gid, Mac, PortState, Status};
 use pvrdma_driver::{Connection, Payload, Qp, SendWr};
 
 use super::datagrams::deliver_along;
 use super::retries::expect_silence;
-use crate::end::{End, QKEY, expect_delivery, impatient, pair, usual};
+use crate::end::{End, QKEY, expect_delivery, expect_health, impatient, pair, pair_with, usual};
 
 cases! {
     second_address_works_for_both_qp_types [Device],
     addresses_come_and_go_under_traffic [Device],
     removed_address_is_unreachable [Device],
     first_claimant_keeps_a_gid [Device, OwnDaemon],
-    second_claimant_inherits_a_gid [Device, OwnDaemon],
+    first_claimant_keeps_a_gid_across_a_reboot [Device, OwnDaemon],
+    released_gid_is_lent_until_it_is_bound_again [Device, OwnDaemon],
+    resolved_mac_decides_who_receives [Device, OwnDaemon],
+    mac_stays_with_its_device_across_a_reboot [Device, OwnDaemon],
+    nothing_moves_while_the_link_is_down [Device, OwnDaemon, OwnDriver],
     networks_are_apart [Device, SeparateNetworks],
     reach_keeps_a_guest_from_its_neighbour [Device, OwnDaemon, NarrowReach],
     networks_can_use_the_same_gid [Device, SeparateNetworks],
@@ -88,7 +92,153 @@ fn clash(a: &mut End, b: &mut End) -> Result<Gid> {
     let log = b.daemon().0.log();
     let warns = |line: &str| line.contains("WARN") && line.contains(&contested.to_string());
     assert!(log.lines().any(warns), "the clash is not logged");
+    for end in [a, b] {
+        expect_clash(end, &contested.to_string())?;
+    }
     Ok(contested)
+}
+
+#[track_caller]
+fn expect_clash(end: &mut End, address: &str) -> Result<()> {
+    let (daemon, device) = end.daemon();
+    let (name, status) = (daemon.status(device)?.name, daemon.ask(&["status"])?);
+    let clash = format!("address clash: {address} is also claimed by");
+    let shows_it = |line: &str| line.trim_start().starts_with(&name) && line.contains(&clash);
+    assert!(status.lines().any(shows_it), "{status}");
+    Ok(())
+}
+
+/// Checks that a datagram along `address` does not reach `b`.
+#[track_caller]
+fn expect_no_route(a: &mut End, address: AddressVector, b: &mut End) -> Result<()> {
+    let (qa, qb, into) = (a.ud()?, b.ud()?, b.area(100)?);
+    b.receive(qb, into, 1)?;
+    let datagram = SendWr::send(Payload::EMPTY).to(address, qb.number, QKEY);
+    a.run(qa, datagram, Status::SUCCESS);
+    b.expect_no_completion();
+    Ok(())
+}
+
+/// Checks that `end`, sending to `gid` at `dmac`, does not reach itself.
+#[track_caller]
+fn expect_no_loopback(end: &mut End, gid: Gid, dmac: Mac) -> Result<()> {
+    let (qp, into) = (end.ud()?, end.area(100)?);
+    let address = AddressVector {
+        dmac,
+        ..end.address_handle(gid)
+    };
+    end.receive(qp, into, 1)?;
+    end.run(
+        qp,
+        SendWr::send(Payload::EMPTY).to(address, qp.number, QKEY),
+        Status::SUCCESS,
+    );
+    end.expect_no_completion();
+    Ok(())
+}
+
+fn first_claimant_keeps_a_gid_across_a_reboot(a: &mut End, b: &mut End) -> Result<()> {
+    let contested = clash(a, b)?;
+    a.guest().reset_machine()?;
+    a.guest().load_driver()?;
+    expect_no_loopback(b, contested, Mac::default())?;
+    expect_clash(b, &contested.to_string())?;
+    b.guest().unbind_gid(1, contested)?;
+    b.guest().bind_gid(1, contested)?;
+    a.reopen()?;
+    a.guest().bind_gid(1, contested)?;
+    let (qa, qb, way) = (a.ud()?, b.ud()?, (b.address(), b.address_handle(contested)));
+    deliver_along((b, qb), (a, qa), way)
+}
+
+const MACS: [Mac; 2] = [[2, 0, 0, 0, 0, 0xa], [2, 0, 0, 0, 0, 0xb]];
+
+/// Tells the device of a NIC as every Linux guest does, by its default GID.
+fn add_nic(end: &mut End, mac: Mac) -> Result<()> {
+    Ok(end.guest().bind_gid(3, Gid::default_for(mac))?)
+}
+
+/// As when a floating address is added to `b` while `a` still has it.
+fn resolved_mac_decides_who_receives(a: &mut End, b: &mut End) -> Result<()> {
+    let (floating, [mac_a, mac_b]) = (clash(a, b)?, MACS);
+    add_nic(a, mac_a)?;
+    add_nic(b, mac_b)?;
+    let at = |end: &End, gid, dmac| AddressVector {
+        dmac,
+        ..end.address_handle(gid)
+    };
+    let (qa, qb, router) = (a.ud()?, b.ud()?, [2, 0, 0, 0, 0, 1]);
+    let way = (a.address(), at(a, floating, mac_b));
+    deliver_along((a, qa), (b, qb), way)?;
+    for mac in [mac_a, router] {
+        let way = (b.address(), at(b, floating, mac));
+        deliver_along((b, qb), (a, qa), way)?;
+    }
+    // A device gets nothing for an address that it has not bound.
+    expect_no_route(a, at(a, b.address(), mac_a), b)?;
+
+    let (qa, qb) = (a.qp(usual)?, b.qp(usual)?);
+    a.connect(
+        qa,
+        Connection {
+            peer_mac: mac_b,
+            ..a.route(floating, qb)
+        },
+    )?;
+    b.connect(
+        qb,
+        Connection {
+            peer_mac: mac_a,
+            ..from_index_1(a.address(), qa)
+        },
+    )?;
+    expect_delivery((a, qa), (b, qb))?;
+    expect_delivery((b, qb), (a, qa))
+}
+
+fn mac_stays_with_its_device_across_a_reboot(a: &mut End, b: &mut End) -> Result<()> {
+    let (contested, [mac, _]) = (clash(a, b)?, MACS);
+    add_nic(a, mac)?;
+    add_nic(b, mac)?;
+    expect_clash(b, "02:00:00:00:00:0a")?;
+    // A clean shutdown removes the addresses first.
+    a.guest().unbind_gid(1, contested)?;
+    a.guest().unbind_gid(3, Gid::default_for(mac))?;
+    a.guest().reset()?;
+    expect_no_loopback(b, contested, mac)?;
+    a.reopen()?;
+    a.guest().bind_gid(1, contested)?;
+    add_nic(a, mac)?;
+    let address = AddressVector {
+        dmac: mac,
+        ..b.address_handle(contested)
+    };
+    let (qa, qb, source) = (a.ud()?, b.ud()?, b.address());
+    deliver_along((b, qb), (a, qa), (source, address))
+}
+
+fn nothing_moves_while_the_link_is_down(a: &mut End, b: &mut End) -> Result<()> {
+    let (outward, _) = pair_with(a, b, usual, impatient)?;
+    let (inward, _) = pair_with(b, a, usual, impatient)?;
+    a.guest().set_link(false)?;
+    assert_eq!(a.guest().query_port()?.state, PortState::DOWN);
+    assert!(
+        a.daemon()
+            .0
+            .ask(&["status"])?
+            .contains("the guest's NIC is down")
+    );
+    expect_no_route(a, a.address_handle(b.address()), b)?;
+    expect_no_route(b, b.address_handle(a.address()), a)?;
+    expect_silence(b, inward, a)?;
+    let ((from, _), into) = (a.source(8)?, b.area(8)?);
+    a.post(outward, SendWr::write(from.sge(0, 8), into.remote(0)))?;
+    assert_ne!(a.next_completion(a.cq).status, Status::SUCCESS);
+    b.expect_untouched(into);
+
+    a.guest().set_link(true)?;
+    assert_eq!(a.guest().query_port()?.state, PortState::ACTIVE);
+    expect_health(a, b)
 }
 
 fn first_claimant_keeps_a_gid(a: &mut End, b: &mut End) -> Result<()> {
@@ -99,25 +249,18 @@ fn first_claimant_keeps_a_gid(a: &mut End, b: &mut End) -> Result<()> {
     expect_route(b, fresh, a, contested)
 }
 
-fn second_claimant_inherits_a_gid(a: &mut End, b: &mut End) -> Result<()> {
+fn released_gid_is_lent_until_it_is_bound_again(a: &mut End, b: &mut End) -> Result<()> {
     let (contested, fresh) = (clash(a, b)?, a.spare_address(3));
     a.guest().unbind_gid(1, contested)?;
     a.guest().bind_gid(1, fresh)?;
     expect_route(a, fresh, b, contested)?;
-    expect_route(b, contested, a, fresh)
+    expect_route(b, contested, a, fresh)?;
+    a.guest().bind_gid(1, contested)?;
+    expect_no_loopback(b, contested, Mac::default())
 }
 
 fn networks_are_apart(a: &mut End, b: &mut End) -> Result<()> {
-    let (qa, qb, into) = (a.ud()?, b.ud()?, b.area(100)?);
-    b.receive(qb, into, 1)?;
-    let address = a.address_handle(b.address());
-    a.run(
-        qa,
-        SendWr::send(Payload::EMPTY).to(address, qb.number, QKEY),
-        Status::SUCCESS,
-    );
-    b.expect_no_completion();
-
+    expect_no_route(a, a.address_handle(b.address()), b)?;
     let (qa, qb) = (a.qp(usual)?, b.qp(usual)?);
     // A backend may refuse the connection, or let it time out.
     let _ = b.connect(qb, b.route(a.address(), qa));

@@ -72,7 +72,11 @@ fn directory(end: &mut End, count: usize) -> Result<u64> {
 fn device_describes_itself(a: &mut End, b: &mut End) -> Result<()> {
     let (limits, port) = (a.guest().device().capabilities, a.guest().query_port()?);
     assert!(limits.max_sge >= 16 && limits.max_qp_wr >= 16384 && limits.max_srq_wr >= 16384);
-    assert!(limits.max_mr_size >= 1 << 30);
+    assert!(limits.max_mr_size >= (1 << 30) - PAGE as u64);
+    assert_eq!(
+        limits.max_res_rd_atom,
+        limits.max_qp * limits.max_qp_rd_atom
+    );
     assert_ne!(limits.node_guid, [0; 8]);
     assert_ne!(limits.node_guid, b.guest().device().capabilities.node_guid);
     assert_eq!(port.state, PortState::ACTIVE);

@@ -18,7 +18,7 @@ cases! {
     privileged_qkey_stands_for_the_senders_own,
     no_receive_means_dropped,
     absent_or_connected_qp_gets_nothing,
-    receive_buffer_has_no_room_for_the_header,
+    datagram_that_is_too_long_costs_only_its_receive,
     failed_send_stops_only_the_send_queue,
     longer_than_the_mtu,
     rdma_is_refused [Device],
@@ -200,7 +200,7 @@ fn absent_or_connected_qp_gets_nothing(a: &mut End, b: &mut End) -> Result<()> {
     Ok(())
 }
 
-fn receive_buffer_has_no_room_for_the_header(a: &mut End, b: &mut End) -> Result<()> {
+fn datagram_that_is_too_long_costs_only_its_receive(a: &mut End, b: &mut End) -> Result<()> {
     let (qa, qb) = (a.ud()?, b.ud()?);
     let (from, into) = (a.area(100)?, b.area(100 + GRH_SIZE - 1)?);
     b.receive(qb, into, 1)?;
@@ -211,7 +211,9 @@ fn receive_buffer_has_no_room_for_the_header(a: &mut End, b: &mut End) -> Result
     );
     b.expect(1, Status::LOCAL_LENGTH);
     a.expect_state(qa, QpState::RTS);
-    Ok(())
+    b.expect_state(qb, QpState::RTS);
+    b.expect_untouched(into);
+    deliver((a, qa), (b, qb))
 }
 
 fn failed_send_stops_only_the_send_queue(a: &mut End, b: &mut End) -> Result<()> {

@@ -13,6 +13,7 @@ cases! {
     bad_remote_key_or_range,
     region_lacks_the_right,
     write_with_immediate_to_a_bad_key,
+    remote_key_of_a_read_is_met_first,
     qp_lacks_the_right,
     misaligned_atomic,
     receive_buffer_is_too_short,
@@ -188,14 +189,23 @@ fn write_with_immediate_to_a_bad_key(a: &mut End, b: &mut End) -> Result<()> {
     b.receive(qb, remote, 1)?;
     let request = Operation::WriteWithImmediate.request(local.sge(0, 8), bad.remote(0));
     expect_failure(a, qa, request, Status::REMOTE_ACCESS)?;
-    // The specification lets the responder notice before or after it takes the receive.
-    let status = b.next_completion(b.cq).status;
-    assert!(
-        matches!(status, Status::LOCAL_ACCESS | Status::FLUSHED)
-            || b.on_rxe && status == Status::REMOTE_ACCESS,
-        "{status:?}"
-    );
+    let status = match b.on_rxe {
+        true => Status::REMOTE_ACCESS,
+        false => Status::LOCAL_ACCESS,
+    };
+    b.expect(1, status);
+    b.expect_state(qb, QpState::ERR);
     b.expect_untouched(remote);
+    Ok(())
+}
+
+fn remote_key_of_a_read_is_met_first(a: &mut End, b: &mut End) -> Result<()> {
+    let ((_, local), (_, remote)) = (Fault::UnknownKey.prepare(a)?, Fault::UnknownKey.prepare(b)?);
+    for operation in [Operation::Read, Operation::CompareSwap, Operation::FetchAdd] {
+        let (qa, qb) = pair(a, b)?;
+        let request = operation.request(local.sge(0, 8), remote.remote(0));
+        expect_refusal((a, qa), (b, qb), request, EventType::QP_ACCESS_ERROR)?;
+    }
     Ok(())
 }
 
@@ -315,7 +325,7 @@ fn cq_overrun(a: &mut End, b: &mut End) -> Result<()> {
 }
 
 fn unknown_opcode(a: &mut End, b: &mut End) -> Result<()> {
-    for opcode in [7, 9, 12, 15, u32::MAX] {
+    for opcode in [7, 12, 15, u32::MAX] {
         let (qa, _) = pair(a, b)?;
         let request = SendWr::new(Opcode(opcode), Payload::EMPTY, Default::default());
         expect_failure(a, qa, request.id(opcode.into()), Status::LOCAL_QP_OPERATION)?;

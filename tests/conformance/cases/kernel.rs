@@ -1,11 +1,14 @@
 //! What only a guest's kernel may use: QP1, the DMA MR, fast registration and invalidation.
 
 use anyhow::Result;
+use pvrdma_driver::abi::command::NO_VLAN;
 use pvrdma_driver::abi::{
     Access, CqeFlags, CqeOpcode, EventType, FastRegisterOperands, GRH_SIZE, GSI_QKEY, GSI_QPN, Gid,
-    PORT, QpType, Sge, Status,
+    Opcode, PORT, QpType, Sge, Status,
 };
-use pvrdma_driver::{Context, FULL_ACCESS, FastMr, Mr, Payload, Qp, QpConfig, RecvWr, SendWr};
+use pvrdma_driver::{
+    Context, FULL_ACCESS, FastMr, Layout, Mr, Payload, Qp, QpConfig, RecvWr, SendWr,
+};
 
 use super::datagrams::expect_datagram;
 use crate::end::{Area, End, PAGE, pair};
@@ -14,7 +17,8 @@ cases! {
     qp1_carries_management_datagrams [Device, Gsi],
     qp1_carries_them_over_ipv6 [Device, Gsi],
     qp1_reaches_its_own_address [Device, Gsi],
-    qp1_sender_waits_for_a_receive [Device, Gsi],
+    qp1_datagram_waits_for_a_receive_and_its_sender_does_not [Device, Gsi],
+    qp1_names_the_vlan_of_a_datagram [Device, Gsi, OwnDriver],
     qp1_loses_none_of_a_burst [Device, Gsi],
     qp1_exists_once_and_only_for_the_kernel [Device, Gsi],
     dma_mr_uses_physical_addresses [Device, DmaMr],
@@ -24,8 +28,10 @@ cases! {
     fast_registration_maps_pages_again_and_again [Device, FastRegistration],
     fast_mr_is_closed_until_registered [Device, FastRegistration],
     fast_registration_keeps_to_its_limits [Device, FastRegistration],
+    valid_fast_mr_cannot_be_registered_again [Device, FastRegistration],
     local_invalidate_closes_the_region [Device, FastRegistration],
     send_with_invalidate_closes_the_region [Device, FastRegistration],
+    process_answers_a_kernel_with_an_invalidation [Device, FastRegistration],
     ordinary_region_cannot_be_invalidated [Device, FastRegistration],
     process_cannot_register_fast_or_invalidate [Device, FastRegistration],
 }
@@ -142,13 +148,38 @@ fn qp1_reaches_its_own_address(a: &mut End, _: &mut End) -> Result<()> {
     Ok(())
 }
 
-fn qp1_sender_waits_for_a_receive(a: &mut End, b: &mut End) -> Result<()> {
+fn qp1_datagram_waits_for_a_receive_and_its_sender_does_not(
+    a: &mut End,
+    b: &mut End,
+) -> Result<()> {
     let (client, server) = (Manager::new(a)?, Manager::new(b)?);
     client.send(a, 0, b.address())?;
+    a.succeeds(0);
     b.expect_no_completion();
     server.listen(b)?;
     server.expect(b, [a.address(), b.address()], &client);
-    a.succeeds(0);
+    Ok(())
+}
+
+fn qp1_names_the_vlan_of_a_datagram(a: &mut End, b: &mut End) -> Result<()> {
+    let (client, server) = (Manager::new(a)?, Manager::new(b)?);
+    let [here, there] = [a.spare_address(1), b.spare_address(1)];
+    // Both have one address on several VLANs, as with link-local ones.
+    for (index, vlan) in [(1, NO_VLAN), (2, 10), (3, 20)] {
+        a.guest()
+            .bind_gid_on(index, here, [2, 0, 0, 0, 0, 1], vlan)?;
+        b.guest()
+            .bind_gid_on(index, there, [2, 0, 0, 0, 0, 2], vlan)?;
+    }
+    for (index, vlan) in [(1, None), (2, Some(10)), (3, Some(20))] {
+        server.listen(b)?;
+        client.send(a, index, there)?;
+        let cqe = b.succeeds(1);
+        assert_eq!(
+            cqe.wc_flags.contains(CqeFlags::VLAN).then_some(cqe.vlan_id),
+            vlan
+        );
+    }
     Ok(())
 }
 
@@ -342,9 +373,11 @@ fn fast_registration_keeps_to_its_limits(a: &mut End, b: &mut End) -> Result<()>
     old_key.rkey ^= 1;
     renewed.expect_closed_to_writes(a, b, old_key)?;
 
-    let spoilers: [fn(&mut FastRegisterOperands); 4] = [
+    let spoilers: [fn(&mut FastRegisterOperands); 6] = [
         |operands| operands.page_list_len = 5,
         |operands| operands.length += 1,
+        |operands| operands.access_flags |= Access::ZERO_BASED,
+        |operands| operands.access_flags = Access::REMOTE_WRITE,
         |operands| operands.pl_pdir_dma = 1 << 50,
         |operands| operands.rkey ^= 0x5a << 24,
     ];
@@ -354,6 +387,54 @@ fn fast_registration_keeps_to_its_limits(a: &mut End, b: &mut End) -> Result<()>
         spoil(&mut operands);
         expect_error(b, qb, SendWr::fast_register(operands))?;
     }
+    Ok(())
+}
+
+fn valid_fast_mr_cannot_be_registered_again(a: &mut End, b: &mut End) -> Result<()> {
+    let mut mapped = Mapped::new(a, b, FULL_ACCESS)?;
+    let (first, other, (_, qb)) = (mapped.fast.mr, b.area(8)?, pair(a, b)?);
+    let again = SendWr::fast_register(map(b, &mut mapped.fast, other, FULL_ACCESS)?);
+    b.run(qb, again, Status::MEMORY_BIND);
+    let (from, bytes) = a.source(8)?;
+    a.run(
+        mapped.qa,
+        SendWr::write(from.sge(0, 8), first.remote(0)),
+        Status::SUCCESS,
+    );
+    b.expect_bytes(mapped.area, &[(0, &bytes)]);
+    b.expect_untouched(other);
+    Ok(())
+}
+
+/// As SPDK's target answers the kernel's NVMe host.
+fn process_answers_a_kernel_with_an_invalidation(a: &mut End, b: &mut End) -> Result<()> {
+    let process = a.pd.context;
+    let mapped = Mapped::new(a, b, FULL_ACCESS)?;
+    a.enter(process)?;
+    let ((qa, qb), (from, bytes), into) = (pair(a, b)?, a.source(16)?, b.area(16)?);
+    let (key, mut answer) = (mapped.fast.mr.rkey, SendWr::send(from.sge(0, 16)));
+    let passes_the_key = a.guest().device().layout == Layout::Fast;
+    match passes_the_key {
+        true => answer = answer.invalidating(key),
+        false => answer.header.opcode = Opcode::STOCK_USER_SEND_WITH_INV,
+    }
+    b.receive(qb, into, 1)?;
+    a.run(qa, answer, Status::SUCCESS);
+    let cqe = b.succeeds(1);
+    b.expect_bytes(into, &[(0, &bytes)]);
+    let invalidated = cqe
+        .wc_flags
+        .contains(CqeFlags::INVALIDATE)
+        .then_some(cqe.immediate);
+    assert_eq!(invalidated, passes_the_key.then_some(key));
+    if invalidated.is_none() {
+        b.run(qb, SendWr::local_invalidate(key), Status::SUCCESS);
+    }
+    a.run(
+        qa,
+        SendWr::write(from.sge(0, 8), mapped.fast.mr.remote(0)),
+        Status::REMOTE_ACCESS,
+    );
     Ok(())
 }
 

@@ -41,6 +41,8 @@ pub enum Need {
     Inline,
     /// A memory region of 1 GiB.
     HugeMr,
+    /// The commands and fields that only our own driver has.
+    OwnDriver,
     /// The SQD state.
     Drain,
     /// What the local backend promises about order, beyond the verbs specification.

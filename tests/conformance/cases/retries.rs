@@ -9,6 +9,8 @@ use super::operation::Operation;
 use crate::end::{End, impatient, pair, pair_with, usual};
 
 cases! {
+    old_connection_does_not_reach_a_new_one,
+    sequence_numbers_count_packets [Device, LocalOrdering],
     sender_waits_for_a_receive,
     rnr_retries_run_out,
     waiting_send_holds_up_later_work,
@@ -85,6 +87,57 @@ pub fn expect_silence(a: &mut End, qp: Qp, b: &mut End) -> Result<()> {
     let write = SendWr::write(from.sge(0, 8), into.remote(0));
     expect_failure(a, qp, write, Status::RETRIES_EXCEEDED)?;
     b.expect_untouched(into);
+    Ok(())
+}
+
+fn old_connection_does_not_reach_a_new_one(a: &mut End, b: &mut End) -> Result<()> {
+    let starting_at = |psn| {
+        move |connection| Connection {
+            psn,
+            ..impatient(connection)
+        }
+    };
+    let ((qa, qb), (from, _), into) = (
+        pair_with(a, b, usual, starting_at(5000))?,
+        a.source(8)?,
+        b.area(8)?,
+    );
+    a.post(qa, SendWr::send(from.sge(0, 8)).id(1))?;
+    a.expect_no_completion();
+    b.set_state(qb, QpState::RESET)?;
+    b.connect(qb, starting_at(1000)(b.route(a.address(), qa)))?;
+    b.receive(qb, into, 2)?;
+    a.expect(1, Status::RETRIES_EXCEEDED);
+    b.expect_no_completion();
+    b.expect_untouched(into);
+    Ok(())
+}
+
+fn sequence_numbers_count_packets(a: &mut End, b: &mut End) -> Result<()> {
+    let near_the_end = |connection| Connection {
+        psn: 0xff_fffe,
+        ..connection
+    };
+    let ((qa, qb), local, remote) = (
+        pair_with(a, b, usual, near_the_end)?,
+        a.area(3000)?,
+        b.area(3000)?,
+    );
+    // The MTU is 1024 bytes.
+    for (len, psn) in [(0, 0xff_ffff), (1024, 0), (1025, 2)] {
+        a.run(
+            qa,
+            SendWr::write(local.sge(0, len), remote.remote(0)),
+            Status::SUCCESS,
+        );
+        assert_eq!([a.query_qp(qa)?.sq_psn, b.query_qp(qb)?.rq_psn], [psn; 2]);
+    }
+    a.run(
+        qa,
+        SendWr::read(local.sge(0, 3000), remote.remote(0)),
+        Status::SUCCESS,
+    );
+    assert_eq!([a.query_qp(qa)?.sq_psn, b.query_qp(qb)?.rq_psn], [5; 2]);
     Ok(())
 }
 

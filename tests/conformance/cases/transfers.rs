@@ -1,6 +1,7 @@
 //! Data arrives whole, where it should and nowhere else.
 
 use anyhow::Result;
+use pvrdma_driver::abi::command::{Command, CreateMr, CreateMrResponse};
 use pvrdma_driver::abi::{CqeFlags, CqeOpcode, Sge, Status};
 use pvrdma_driver::{FULL_ACCESS, Payload, Qp, RecvWr, Remote, SendWr, pattern};
 
@@ -25,6 +26,8 @@ cases! {
     queues_16384_deep,
     rings_wrap_around,
     region_of_one_gibibyte [HugeMr],
+    largest_region_may_start_anywhere [Device, HugeMr],
+    region_may_be_empty [Device],
     qp_connected_to_itself,
     two_qps_in_one_process,
 }
@@ -357,6 +360,39 @@ fn region_of_one_gibibyte(a: &mut End, b: &mut End) -> Result<()> {
     }
     let beyond = SendWr::write(from.sge(0, 2), huge.remote(SIZE - 1));
     a.run(qa, beyond, Status::REMOTE_ACCESS);
+    Ok(())
+}
+
+fn largest_region_may_start_anywhere(a: &mut End, b: &mut End) -> Result<()> {
+    let size = b.guest().device().capabilities.max_mr_size as usize;
+    let ((qa, _), (from, bytes)) = (pair(a, b)?, a.source(8)?);
+    let (pd, address) = (b.pd, b.alloc(size + PAGE)?);
+    for skew in [16, PAGE as u64 - 1] {
+        let largest = b.register(pd, address + skew, size, FULL_ACCESS)?;
+        let end = largest.remote(size - 8);
+        a.run(qa, SendWr::write(from.sge(0, 8), end), Status::SUCCESS);
+        assert_eq!(b.bytes(end.address, 8), bytes);
+    }
+    Ok(())
+}
+
+fn region_may_be_empty(a: &mut End, b: &mut End) -> Result<()> {
+    let ((qa, _), (from, _), area, pd) = (pair(a, b)?, a.source(8)?, b.area(32)?, b.pd);
+    let request = CreateMr {
+        start: area.address + 16,
+        pd_handle: pd.handle,
+        access_flags: FULL_ACCESS,
+        ..CreateMr::default()
+    };
+    let CreateMrResponse { rkey, .. } = b.guest().command(Command::CREATE_MR, &request)?;
+    let empty = pvrdma_driver::Mr { rkey, ..area.mr }.remote(16);
+    a.run(qa, SendWr::write(from.sge(0, 0), empty), Status::SUCCESS);
+    a.run(
+        qa,
+        SendWr::write(from.sge(0, 1), empty),
+        Status::REMOTE_ACCESS,
+    );
+    b.expect_untouched(area);
     Ok(())
 }
 

@@ -27,6 +27,7 @@ fn rig(name: &str, transports: [Transport; 2]) -> Spawned {
 fn objection(case: &Case) -> Option<&'static str> {
     case.needs.iter().find_map(|need| match need {
         Need::Inline => Some("the stock ABI has no inline data"),
+        Need::OwnDriver => Some("the stock driver tells the device of no link state, MAC or VLAN"),
         Need::Freeze => Some("vfio-user does not tell the device of a pause"),
         _ => None,
     })

@@ -76,6 +76,7 @@ type Deviations = &'static [(&'static str, &'static str)];
 const OF_THE_BACKEND: Deviations = &[
     ("solicited_only_ignores_other_messages", "the host does not say which were solicited"),
     ("region_of_one_gibibyte", "its scattered pages are more than the usual vm.max_map_count"),
+    ("largest_region_may_start_anywhere", "its scattered pages are more than the usual vm.max_map_count"),
     ("misaligned_atomic", "the daemon refuses it, so the responder notices nothing"),
     ("dma_mr_uses_physical_addresses", "the DMA MR serves QP1 only"),
     ("dma_mr_ends_where_ram_ends", "the DMA MR serves QP1 only"),
@@ -86,7 +87,7 @@ const OF_THE_BACKEND: Deviations = &[
 const THROUGH_THE_DAEMON: Deviations = &[
     ("rtr_receives_and_reports_establishment", "rxe does not report establishment"),
     ("keys_are_checked_in_the_pd_of_the_srq", "rxe checks an SRQ's keys in the PD of the QP"),
-    ("receive_buffer_has_no_room_for_the_header", "rxe does not complete such a receive"),
+    ("datagram_that_is_too_long_costs_only_its_receive", "rxe does not complete such a receive"),
 ];
 
 /// Those that the daemon makes up for.

@@ -162,11 +162,17 @@ impl SendList {
         // library is done with them when it returns.
         let code = unsafe { sys::ibv_post_send(qp.raw.get(), first, &mut null_mut()) };
         let result = check(code);
+        self.clear();
+        result
+    }
+
+    #[inline]
+    pub fn clear(&mut self) {
         self.requests.clear();
         self.sges.clear();
         self.inline.clear();
+        self.inline_sges.clear();
         self.handles.clear();
-        result
     }
 }
 

@@ -37,7 +37,7 @@ pub struct Actor {
     pub qps: Vec<(Qp, QpType)>,
     pub grants: Vec<Grant>,
     pub fast: Option<FastMr>,
-    /// The handles in the keys of all receives, reads and atomics that it has posted.
+    /// The names in the keys of all receives, reads and atomics that it has posted.
     pub offered: HashSet<u32>,
     /// Its rings may hold any WQE.
     pub has_scribbled: bool,
@@ -80,7 +80,7 @@ impl Actor {
 
     pub fn check(&mut self) -> Result<()> {
         let is_writable = |grant: &&Grant| {
-            let is_offered = self.has_scribbled || self.offered.contains(&grant.mr.handle);
+            let is_offered = self.has_scribbled || self.offered.contains(&(grant.mr.lkey >> 8));
             let remote = Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
             grant.access.intersects(remote)
                 || is_offered && grant.access.contains(Access::LOCAL_WRITE)

@@ -1,0 +1,130 @@
+//! The 24-bit names that peers use: QP numbers, and the upper bits of keys.
+//!
+//! Names are a secret permutation of a counter. So none can be worked out from others, and one
+//! that was given up comes back only after the counter has gone all the way round.
+
+use std::hash::{BuildHasher, RandomState};
+
+use pvrdma_ring::abi::{GSI_QPN, MULTICAST_QPN};
+
+const HALF_BITS: u32 = 12;
+const HALF_MASK: u32 = (1 << HALF_BITS) - 1;
+const FEISTEL_ROUNDS: u32 = 8;
+const FIRST_SLOTS: usize = 16;
+
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    /// 0 in a free slot.
+    name: u32,
+    handle: u32,
+}
+
+pub(crate) struct Names {
+    secret: RandomState,
+    counter: u32,
+    /// By the low bits of the name, so a look-up is one load. Names that would collide are
+    /// skipped, and at most half of the slots are in use.
+    slots: Vec<Slot>,
+    len: usize,
+}
+
+impl Default for Names {
+    fn default() -> Self {
+        Self {
+            secret: RandomState::new(),
+            counter: 0,
+            slots: vec![Slot::default(); FIRST_SLOTS],
+            len: 0,
+        }
+    }
+}
+
+impl Names {
+    /// Gives `handle` a new name, which is never one of the QP numbers with a meaning.
+    pub fn assign(&mut self, handle: u32) -> u32 {
+        if 2 * self.len == self.slots.len() {
+            self.grow();
+        }
+        loop {
+            self.counter = self.counter.wrapping_add(1);
+            let name = self.permute(self.counter);
+            let index = self.index(name);
+            if name > GSI_QPN && name != MULTICAST_QPN && self.slots[index].name == 0 {
+                self.slots[index] = Slot { name, handle };
+                self.len += 1;
+                return name;
+            }
+        }
+    }
+
+    /// Does nothing unless `handle` has that name.
+    pub fn release(&mut self, name: u32, handle: u32) {
+        if self.find(name) == Some(handle) {
+            let index = self.index(name);
+            self.slots[index] = Slot::default();
+            self.len -= 1;
+        }
+    }
+
+    #[inline(always)]
+    pub fn find(&self, name: u32) -> Option<u32> {
+        let slot = self.slots.get(self.index(name))?;
+        (slot.name == name && name != 0).then_some(slot.handle)
+    }
+
+    /// Eight more secret bits for the latest name, which differ when that name comes back.
+    pub fn tag(&self) -> u8 {
+        self.secret.hash_one(u64::from(self.counter)) as u8
+    }
+
+    #[inline(always)]
+    fn index(&self, name: u32) -> usize {
+        name as usize & (self.slots.len() - 1)
+    }
+
+    fn grow(&mut self) {
+        let larger = vec![Slot::default(); 2 * self.slots.len()];
+        for slot in std::mem::replace(&mut self.slots, larger) {
+            if slot.name != 0 {
+                let index = self.index(slot.name);
+                self.slots[index] = slot;
+            }
+        }
+    }
+
+    fn permute(&self, value: u32) -> u32 {
+        let (mut left, mut right) = (value >> HALF_BITS & HALF_MASK, value & HALF_MASK);
+        for round in 0..FEISTEL_ROUNDS {
+            let mixed = self.secret.hash_one(round << HALF_BITS | right) as u32;
+            (left, right) = (right, left ^ mixed & HALF_MASK);
+        }
+        left << HALF_BITS | right
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn names_are_found_until_they_are_released_and_do_not_come_back() {
+        let mut names = Names::default();
+        let first: Vec<_> = (0..1000).map(|handle| names.assign(handle)).collect();
+        let mut seen = HashSet::<u32>::from_iter(first.iter().copied());
+        assert_eq!(seen.len(), first.len());
+        for _ in 0..20_000 {
+            let name = names.assign(1000);
+            assert!(seen.insert(name), "{name:#x} came back");
+            names.release(name, 7);
+            assert_eq!(names.find(name), Some(1000));
+            names.release(name, 1000);
+            assert_eq!(names.find(name), None);
+        }
+        for (handle, &name) in (0..).zip(&first) {
+            assert_eq!(names.find(name), Some(handle));
+        }
+        assert_eq!((names.find(0), names.slots.len()), (None, 2048));
+    }
+}
