@@ -15,7 +15,8 @@
 #include "pvrdmad-uverbs.h"
 
 /* The features that this driver asks the device for */
-#define PVRDMAD_FEATURES PVRDMAD_FEATURE_FAST_RINGS
+#define PVRDMAD_FEATURES (PVRDMAD_FEATURE_FAST_RINGS | PVRDMAD_FEATURE_LINK_STATE | \
+			  PVRDMAD_FEATURE_COUNTERS)
 
 /* One array of entries within a ring's pages */
 struct pvrdmad_array {

@@ -14,6 +14,7 @@ vpr_same_value(PVRDMAD_WC_RECV_WRITE_IMM, IB_WC_RECV_RDMA_WITH_IMM);
 vpr_same_value(PVRDMAD_WC_GRH, IB_WC_GRH);
 vpr_same_value(PVRDMAD_WC_WITH_IMM, IB_WC_WITH_IMM);
 vpr_same_value(PVRDMAD_WC_WITH_INVALIDATE, IB_WC_WITH_INVALIDATE);
+vpr_same_value(PVRDMAD_WC_WITH_VLAN, IB_WC_WITH_VLAN);
 
 static int create_cq(struct ib_cq *ib, const struct ib_cq_init_attr *attr,
 		     struct vpr_cq_caller *caller)
@@ -99,7 +100,8 @@ static void fill_wc(struct ib_wc *wc, const struct pvrdmad_cqe *cqe,
 		.ex.invalidate_rkey = cqe->imm_or_rkey,
 		.src_qp = cqe->src_qp,
 		.wc_flags = cqe->wc_flags & (PVRDMAD_WC_GRH | PVRDMAD_WC_WITH_IMM |
-					     PVRDMAD_WC_WITH_INVALIDATE),
+					     PVRDMAD_WC_WITH_INVALIDATE | PVRDMAD_WC_WITH_VLAN),
+		.vlan_id = cqe->vlan_id,
 		.pkey_index = cqe->pkey_index,
 		.sl = cqe->sl,
 		.port_num = VPR_PORT,

@@ -155,6 +155,8 @@ static void describe(struct vpr_dev *dev)
 	ib_set_device_ops(ib, &vpr_cq_ops);
 	ib_set_device_ops(ib, &vpr_qp_ops);
 	ib_set_device_ops(ib, &vpr_post_ops);
+	if (dev->features & PVRDMAD_FEATURE_COUNTERS)
+		ib_set_device_ops(ib, &vpr_counter_ops);
 	if (dev->caps.max_srq)
 		ib_set_device_ops(ib, &vpr_srq_ops);
 	if ((dev->caps.bmme_flags & PVRDMAD_BMME_FAST_REGISTER) ==

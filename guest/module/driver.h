@@ -83,6 +83,7 @@ struct vpr_port {
 	spinlock_t nic_lock;
 	struct notifier_block notifier;
 	struct vpr_task refresh;
+	bool link_up;		/* as the device was last told */
 	bool was_active;
 };
 
@@ -288,6 +289,9 @@ extern const struct ib_device_ops vpr_port_ops;
 void vpr_port_init(struct vpr_dev *dev);
 int vpr_port_start(struct vpr_dev *dev);
 void vpr_port_stop(struct vpr_dev *dev);
+
+/* counters.c */
+extern const struct ib_device_ops vpr_counter_ops;
 
 /* pages.c */
 int vpr_directory_alloc(struct vpr_directory *directory, size_t pages);

@@ -43,21 +43,25 @@ static struct ib_mr *get_dma_mr(struct ib_pd *pd, int access)
 	return IS_ERR(mr) ? ERR_CAST(mr) : &mr->ib;
 }
 
+/* An empty MR has no umem. */
 static struct vpr_mr *create_user_mr(struct ib_pd *pd, struct ib_umem *umem,
 				     u64 iova, int access)
 {
 	struct pvrdmad_create_mr request = {
 		.flags = PVRDMAD_MR_USER,
 		.start = iova,
-		.length = umem->length,
 		.access_flags = access & VPR_ACCESS_FLAGS,
 	};
 	struct vpr_directory directory;
-	int err = vpr_directory_of_umem(&directory, umem);
 	struct vpr_mr *mr;
+	int err;
 
+	if (!umem)
+		return create_mr(pd, &request);
+	err = vpr_directory_of_umem(&directory, umem);
 	if (err)
 		return ERR_PTR(err);
+	request.length = umem->length;
 	request.pdir_dma = vpr_directory_address(&directory);
 	request.nchunks = directory.count;
 	mr = create_mr(pd, &request);
@@ -78,11 +82,11 @@ static struct ib_mr *reg_user_mr(struct ib_pd *pd, u64 start, u64 length,
 
 	if (access & IB_ZERO_BASED)
 		return ERR_PTR(-EOPNOTSUPP);
-	if (!length || length > to_dev(pd->device)->caps.max_mr_size ||
+	if (length > to_dev(pd->device)->caps.max_mr_size ||
 	    offset_in_page(start) != offset_in_page(iova))
 		return ERR_PTR(-EINVAL);
 
-	umem = ib_umem_get_va(pd->device, start, length, access);
+	umem = length ? ib_umem_get_va(pd->device, start, length, access) : NULL;
 	if (IS_ERR(umem))
 		return ERR_CAST(umem);
 	mr = create_user_mr(pd, umem, iova, access);

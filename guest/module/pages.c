@@ -9,24 +9,28 @@
 
 #include "driver.h"
 
-static u64 *alloc_table(void)
+static u64 *alloc_addresses(size_t count)
 {
-	return (u64 *)get_zeroed_page(GFP_KERNEL_ACCOUNT);
+	return (u64 *)__get_free_pages(GFP_KERNEL_ACCOUNT | __GFP_ZERO,
+				       get_order(count * sizeof(u64)));
+}
+
+static u32 table_count(const struct vpr_directory *directory)
+{
+	return DIV_ROUND_UP(directory->capacity, PVRDMAD_TABLE_ENTRIES);
 }
 
 int vpr_directory_alloc(struct vpr_directory *directory, size_t pages)
 {
 	if (!pages || pages > PVRDMAD_MAX_PAGES)
 		return -EINVAL;
-	*directory = (struct vpr_directory){
-		.tables = alloc_table(),
-		.capacity = pages,
-	};
+	*directory = (struct vpr_directory){ .capacity = pages };
+	directory->tables = alloc_addresses(table_count(directory));
 	if (!directory->tables)
 		return -ENOMEM;
 
-	for (u32 i = 0; i < DIV_ROUND_UP(pages, PVRDMAD_TABLE_ENTRIES); i++) {
-		u64 *table = alloc_table();
+	for (u32 i = 0; i < table_count(directory); i++) {
+		u64 *table = alloc_addresses(PVRDMAD_TABLE_ENTRIES);
 
 		if (!table) {
 			vpr_directory_free(directory);
@@ -44,9 +48,9 @@ void vpr_directory_free(struct vpr_directory *directory)
 
 	if (!tables)
 		return;
-	for (u32 i = 0; i < PVRDMAD_TABLE_ENTRIES && tables[i]; i++)
+	for (u32 i = 0; i < table_count(directory) && tables[i]; i++)
 		free_page((unsigned long)phys_to_virt(tables[i]));
-	free_page((unsigned long)tables);
+	free_pages((unsigned long)tables, get_order(table_count(directory) * sizeof(u64)));
 	*directory = (struct vpr_directory){};
 }
 

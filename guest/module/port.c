@@ -3,8 +3,8 @@
 
 #include <linux/etherdevice.h>
 #include <linux/if_arp.h>
-#include <linux/if_vlan.h>
 #include <linux/rtnetlink.h>
+#include <rdma/ib_cache.h>
 #include <rdma/ib_mad.h>
 
 #include "driver.h"
@@ -34,7 +34,7 @@ static int query_port(struct ib_device *ib, u32 port, struct ib_port_attr *attr)
 	};
 	struct vpr_dev *dev = to_dev(ib);
 	int err = vpr_ask(dev, PVRDMAD_CMD_QUERY_PORT, &request, &device);
-	bool active = device.state == IB_PORT_ACTIVE && nic_is_up(&dev->port);
+	bool active = device.state == IB_PORT_ACTIVE && READ_ONCE(dev->port.link_up);
 
 	if (err && !pvrdmad_gone(dev->status))
 		return err;
@@ -82,14 +82,18 @@ static int query_pkey(struct ib_device *ib, u32 port, u16 index, u16 *pkey)
 
 static int add_gid(const struct ib_gid_attr *attr, void **context)
 {
-	struct pvrdmad_create_bind request = {
+	struct pvrdmad_create_bind_with_mac request = { .bind = {
 		.mtu = 1024,
-		.vlan = VLAN_VID_MASK,
 		.index = attr->index,
 		.gid_type = PVRDMAD_GID_TYPE_ROCE_V2,
-	};
+	} };
+	u16 vlan;
+	int err = rdma_read_gid_l2_fields(attr, &vlan, request.mac);
 
-	memcpy(request.gid, attr->gid.raw, sizeof(request.gid));
+	if (err)
+		return err;
+	request.bind.vlan = min_t(u16, vlan, PVRDMAD_NO_VLAN);
+	memcpy(request.bind.gid, attr->gid.raw, sizeof(request.bind.gid));
 	return vpr_tell(to_dev(attr->device), PVRDMAD_CMD_CREATE_BIND, &request);
 }
 
@@ -151,6 +155,16 @@ static bool pair(struct vpr_dev *dev)
 	return nic;
 }
 
+/* The device is told first, so a port that shows as down moves nothing. */
+static void follow_link(struct vpr_dev *dev)
+{
+	struct pvrdmad_set_link request = { .is_up = nic_is_up(&dev->port) };
+
+	if (dev->features & PVRDMAD_FEATURE_LINK_STATE)
+		vpr_tell(dev, PVRDMAD_CMD_SET_LINK, &request);
+	WRITE_ONCE(dev->port.link_up, request.is_up);
+}
+
 static void refresh(struct work_struct *work)
 {
 	struct vpr_dev *dev = container_of(work, struct vpr_dev, port.refresh.work);
@@ -159,6 +173,7 @@ static void refresh(struct work_struct *work)
 
 	if (pair(dev))
 		rdma_roce_rescan_device(&dev->ib);
+	follow_link(dev);
 
 	active = !query_port(&dev->ib, VPR_PORT, &attr) &&
 		 attr.state == IB_PORT_ACTIVE;

@@ -55,6 +55,14 @@ static int query_device(struct ib_device *ib, struct ib_device_attr *attr,
 	return 0;
 }
 
+static void get_dev_fw_str(struct ib_device *ib, char *text)
+{
+	u64 version = to_dev(ib)->caps.fw_ver;
+
+	snprintf(text, IB_FW_VERSION_NAME_MAX, "%u.%u.%u", (u16)(version >> 32),
+		 (u16)(version >> 16), (u16)version);
+}
+
 static int alloc_context(struct ib_ucontext *ib, struct ib_udata *udata)
 {
 	struct vpr_dev *dev = to_dev(ib->device);
@@ -151,6 +159,7 @@ const struct ib_device_ops vpr_verbs_ops = {
 	.uverbs_abi_ver = PVRDMAD_UVERBS_ABI,
 
 	.query_device = query_device,
+	.get_dev_fw_str = get_dev_fw_str,
 	.alloc_ucontext = alloc_context,
 	.dealloc_ucontext = dealloc_context,
 	.disassociate_ucontext = disassociate_context,

@@ -13,6 +13,9 @@ skip() {
     exit 77
 }
 
+# Usage: needs_own_driver REASON
+needs_own_driver() { [ "$TRANSPORT" = vhost-user ] || skip "$1"; }
+
 is_server() { [ "$GUEST" = 1 ]; }
 is_client() { [ "$GUEST" = 2 ]; }
 

@@ -3,9 +3,9 @@
 # After each it prints `@result SUITE/NAME STATUS`, which `cargo xtask test` reads.
 
 for check in $CHECKS; do
-    # Only this check reboots a guest, so that is where a guest carries on.
+    # Only a check of this name reboots a guest, so that is where a guest carries on.
     if [ "$BOOT" -gt 1 ] && [ -z "${resumed-}" ]; then
-        [ "$check" = lifecycle/reboot ] || continue
+        [ "${check#*/}" = reboot ] || continue
         resumed=yes
     fi
 

@@ -52,6 +52,7 @@ const PLANS: &[Plan] = &[
             "perftest",
             "cm",
             "addresses",
+            "attributes",
             "watchdog",
             "lifecycle",
             "provider",
@@ -65,6 +66,7 @@ const PLANS: &[Plan] = &[
             "perftest",
             "cm",
             "addresses",
+            "attributes",
             "watchdog",
             "lifecycle",
         ],
@@ -74,6 +76,14 @@ const PLANS: &[Plan] = &[
         &[VhostUser, VfioUser],
         &["pingpong", "perftest", "cm"],
     ),
+    Plan {
+        guests: 3,
+        ..quick("vhost-user", &[VhostUser], &["failover"])
+    },
+    Plan {
+        guests: 3,
+        ..quick("vfio-user", &[VfioUser], &["failover"])
+    },
     Plan {
         slow: true,
         ..quick("vhost-user", &[VhostUser], &["nvme", "hpc"])
