@@ -2,8 +2,9 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
+use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
@@ -13,7 +14,8 @@ use log::LevelFilter;
 use nix::unistd::Gid;
 use pvrdma_backend::verbs::AdapterChoice;
 use pvrdmad::config::{
-    BackendConfig, Config, ConfigFile, DeviceConfig, Mistake, SocketSource, parse_group,
+    BackendConfig, Config, ConfigFile, DeviceConfig, Mistake, Setting, SocketSource, parse_cpus,
+    parse_group, split_settings,
 };
 use pvrdmad::device::Tuning;
 use pvrdmad::peers::Peers;
@@ -38,10 +40,10 @@ pub enum Command {
     Setup(crate::setup::Command),
     #[command(flatten)]
     Watch(crate::watch::Command),
-    /// Add a device to a running daemon, until it stops, and print the path of its socket
+    /// Add a device to a running daemon for good, or change one, and print the path of its socket
     Add {
         /// The device's name, which makes its socket NAME.sock in the daemon's --socket-folder; and
-        /// any keys of --device
+        /// any keys of --device. For a device that exists, other keys stay, and KEY= resets one
         #[arg(required = true, value_name = "NAME|KEY=VALUE")]
         settings: Vec<String>,
         #[command(flatten)]
@@ -55,6 +57,13 @@ pub enum Command {
         force: bool,
         #[command(flatten)]
         daemon: ChangeArgs,
+    },
+    /// Have a running daemon read its configuration file again, as SIGHUP does, and print the changes
+    Reload(ChangeArgs),
+    /// Check a configuration file, and print its devices; no daemon needs to run
+    Check {
+        #[arg(default_value = "/etc/pvrdmad/pvrdmad.toml")]
+        file: PathBuf,
     },
     /// Print a shell's completions for this program
     Completions { shell: Shell },
@@ -107,26 +116,33 @@ pub struct ServeArgs {
     #[arg(long, value_name = "N", conflicts_with = "device", value_parser = clap::value_parser!(RawFd).range(0..))]
     fd: Option<RawFd>,
     #[arg(long, value_name = "socket=PATH[,KEY=VALUE...]", help = device_help())]
-    device: Vec<DeviceConfig>,
+    #[arg(value_parser = parse_device)]
+    device: Vec<DeviceSettings>,
     #[command(flatten)]
     backend: BackendArgs,
     #[command(flatten)]
     peers: Peers,
-    /// Answer status, top, metrics, add and remove at this socket
+    /// Answer status, top, metrics, add, remove and reload at this socket
     #[arg(long, value_name = "PATH")]
     control: Option<PathBuf>,
-    /// Let `pvrdmad add` make sockets in this folder
+    /// Make sockets in this folder for `pvrdmad add`, and for devices that have a name and no socket
     #[arg(long, value_name = "FOLDER", conflicts_with = "fd")]
     socket_folder: Option<PathBuf>,
+    /// Keep the devices of `pvrdmad add` in this file [default: the --control path, plus .devices]
+    #[arg(long, value_name = "FILE")]
+    state_file: Option<PathBuf>,
     /// Let this group open the devices' sockets too
     #[arg(long, value_name = "GROUP", value_parser = parse_group, conflicts_with = "fd")]
     socket_group: Option<Gid>,
     /// Give up system calls, files and capabilities that serving does not need
     #[arg(long, value_enum, ignore_case = true, default_value = "on")]
     sandbox: Switch,
-    /// Threads that move data; a device goes to the one that has the fewest
-    #[arg(long, value_name = "N", default_value = "1")]
-    workers: NonZeroUsize,
+    /// Threads that move data; a device goes to the one that has the fewest [default: 1, or one for each of --worker-cpus]
+    #[arg(long, value_name = "N")]
+    workers: Option<NonZeroUsize>,
+    /// Pin the workers to these CPUs, one each and in order, such as 2,4-7
+    #[arg(long, value_name = "CPUS", value_delimiter = ',', value_parser = parse_cpus)]
+    worker_cpus: Vec<RangeInclusive<usize>>,
     /// Warn after this many consecutive empty polls of a CQ; 0 is off
     #[arg(long, value_name = "N", default_value_t = Tuning::default().empty_poll_warn)]
     empty_poll_warn: u32,
@@ -139,6 +155,16 @@ pub struct ServeArgs {
     /// Print the vhost-user backend's capabilities as JSON, and exit
     #[arg(long)]
     pub print_capabilities: bool,
+}
+
+/// The socket may depend on --socket-folder, so the device is made later.
+#[derive(Clone)]
+struct DeviceSettings(Vec<Setting>);
+
+fn parse_device(text: &str) -> anyhow::Result<DeviceSettings> {
+    let settings = split_settings(text)?;
+    DeviceConfig::from_settings(&settings, Some(Path::new("/")))?;
+    Ok(DeviceSettings(settings))
 }
 
 fn device_help() -> String {
@@ -217,40 +243,73 @@ impl BackendArgs {
     }
 }
 
+/// What a daemon's `command_line` and its file say together, checked.
+pub fn read_config(command_line: Vec<OsString>) -> anyhow::Result<Config> {
+    let flags = Cli::try_parse_from(&command_line)?.serve;
+    let config = match &flags.config {
+        None => flags.into_config(Vec::new())?,
+        Some(path) => {
+            let file = ConfigFile::read(path, Cli::command())?;
+            let both = Cli::try_parse_from(file.combine(command_line)?)?.serve;
+            let config = both.into_config(file.devices);
+            let config = config.map_err(|mistake| file.places.locate(mistake))?;
+            Config {
+                places: Some(file.places),
+                ..config
+            }
+        }
+    };
+    config.check().map(|()| config)
+}
+
 impl ServeArgs {
-    /// What the flags and their file say together, and the level to log at.
-    pub fn resolve(self) -> anyhow::Result<(Config, Option<LevelFilter>)> {
-        let Some(path) = &self.config else {
-            let level = self.log_level;
-            return Ok((self.into_config(Vec::new())?, level));
-        };
-        let file = ConfigFile::read(path, Cli::command())?;
-        let both = Cli::parse_from(file.combine(std::env::args_os().collect())?).serve;
-        let level = both.log_level;
-        let config = both.into_config(file.devices.clone());
-        Ok((config.map_err(|mistake| file.locate(mistake))?, level))
+    /// Whether the configuration can be read a second time, which that of a pipe cannot.
+    pub fn check_rereadable(&self) -> anyhow::Result<()> {
+        let path = (self.config.as_ref()).context("the daemon was started without --config")?;
+        let is_file = !path.exists() || path.is_file();
+        anyhow::ensure!(is_file, "{path:?} is not a file that can be read again");
+        Ok(())
     }
 
-    fn into_config(self, mut devices: Vec<DeviceConfig>) -> Result<Config, Mistake> {
-        let single = self
-            .socket_path
-            .map(SocketSource::Path)
-            .or(self.fd.map(SocketSource::Inherited));
-        devices.extend(single.map(DeviceConfig::new).into_iter().chain(self.device));
-        let config = Config {
+    fn into_config(self, mut devices: Vec<Vec<Setting>>) -> Result<Config, Mistake> {
+        let absolute = |key, path: Option<PathBuf>| {
+            let path = path.map(std::path::absolute).transpose();
+            path.map_err(|error| Mistake::new(key, format!("bad {key}: {error}")))
+        };
+        let control = absolute("control", self.control)?;
+        let socket_folder = absolute("socket-folder", self.socket_folder)?;
+        let beside_control = control
+            .as_ref()
+            .map(|it| it.with_added_extension("devices"));
+
+        devices.extend(self.device.into_iter().map(|settings| settings.0));
+        let devices = devices.iter().enumerate().map(|(index, settings)| {
+            let device = DeviceConfig::from_settings(settings, socket_folder.as_deref());
+            device.map_err(|mistake| mistake.of_device(index))
+        });
+        let mut devices = devices.collect::<Result<Vec<_>, _>>()?;
+        let single = absolute("socket-path", self.socket_path)?.map(SocketSource::Path);
+        devices.extend((single.or(self.fd.map(SocketSource::Inherited))).map(DeviceConfig::new));
+
+        let worker_cpus = Vec::from_iter(self.worker_cpus.into_iter().flatten());
+        let workers = self.workers.or(NonZeroUsize::new(worker_cpus.len()));
+        Ok(Config {
             devices,
             backend: self.backend.into_config()?,
             peers: self.peers,
-            control: self.control,
-            socket_folder: self.socket_folder,
+            control,
+            socket_folder,
             socket_group: self.socket_group,
+            state_file: absolute("state-file", self.state_file)?.or(beside_control),
             sandbox: self.sandbox == Switch::On,
-            workers: self.workers,
+            workers: workers.unwrap_or(NonZeroUsize::MIN),
+            worker_cpus,
             tuning: Tuning {
                 empty_poll_warn: self.empty_poll_warn,
                 linger: Duration::from_micros(self.spin_time.into()),
             },
-        };
-        config.check().map(|()| config)
+            log_level: self.log_level,
+            places: None,
+        })
     }
 }

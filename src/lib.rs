@@ -2,6 +2,7 @@
 //! promise of a stable API.
 #![doc(hidden)]
 
+mod broker;
 pub mod config;
 pub mod control;
 pub mod daemon;

@@ -1,6 +1,7 @@
 //! The `pvrdmad` program.
 
 mod cli;
+mod manage;
 mod output;
 mod reference;
 mod setup;
@@ -10,7 +11,7 @@ use std::backtrace::{Backtrace, BacktraceStatus};
 use std::process::ExitCode;
 
 use clap::Parser;
-use pvrdmad::{control, daemon, logging};
+use pvrdmad::{daemon, logging};
 
 use crate::cli::{Cli, Command};
 
@@ -24,26 +25,26 @@ fn main() -> ExitCode {
 fn run(cli: Cli) -> anyhow::Result<()> {
     let output = match cli.command {
         Some(Command::Watch(command)) => return watch::run(command),
-        Some(Command::Add { settings, daemon }) => {
-            let socket = control::request_add(&daemon.socket.control, &settings, daemon.timeout)?;
-            socket.display().to_string()
-        }
+        Some(Command::Add { settings, daemon }) => manage::add(&daemon, &settings)?,
         Some(Command::Remove {
             name,
             force,
             daemon,
-        }) => {
-            return control::request_remove(&daemon.socket.control, name, force, daemon.timeout);
-        }
+        }) => return manage::remove(&daemon, name, force),
+        Some(Command::Reload(daemon)) => manage::reload(&daemon)?,
+        Some(Command::Check { file }) => manage::check(&file)?,
         Some(Command::Completions { shell }) => reference::completions(shell)?,
         Some(Command::Manual) => reference::manual()?,
         Some(Command::Setup(command)) => return setup::run(command),
         None if cli.serve.print_capabilities => serde_json::json!({ "type": "rdma" }).to_string(),
         None => {
-            let (config, log_level) = cli.serve.resolve()?;
-            logging::set_level(log_level);
+            let read = || cli::read_config(std::env::args_os().collect());
+            let config = read()?;
+            logging::set_level(config.log_level);
             exit_on_panic();
-            return daemon::run(&config);
+            return daemon::run(config, &|| {
+                cli.serve.check_rereadable().and_then(|()| read())
+            });
         }
     };
     output::print(&output).map(drop)

@@ -1,27 +1,37 @@
 //! The link to the daemons of other hosts, as the command line describes it.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::num::NonZeroU16;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use pvrdma_backend::link::{Key, Link};
+use parking_lot::Mutex;
+use pvrdma_backend::link::{Key, Link, PeerAddress};
 use pvrdma_backend::verbs::VerbsFabric;
 
 use crate::config::Mistake;
 
-#[derive(Args, Clone, Debug, Default)]
+#[derive(Args, Clone, Debug, Default, PartialEq, Eq)]
 pub struct Peers {
     /// Link to the daemon of another host, for --backend verbs; repeat for more
-    #[arg(long = "peer", value_name = "IP[:PORT]", value_parser = parse_address)]
-    addresses: Vec<SocketAddr>,
+    #[arg(long = "peer", value_name = "HOST[:PORT]", value_parser = parse_peer)]
+    peers: Vec<Peer>,
     /// The 32 secret bytes that linked daemons share
     #[arg(long = "peer-key", value_name = "FILE")]
     key: Option<PathBuf>,
     /// The address by which peers know this daemon [default: that of its GID, port 7820]
     #[arg(long = "peer-listen", value_name = "IP[:PORT]", value_parser = parse_address)]
     listen: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Peer {
+    Address(SocketAddr),
+    /// `host:port`
+    Name(String),
 }
 
 fn parse_address(text: &str) -> Result<SocketAddr> {
@@ -32,9 +42,80 @@ fn parse_address(text: &str) -> Result<SocketAddr> {
     address.map_err(|_| anyhow!("write it like 192.0.2.1, 192.0.2.1:7820 or [2001:db8::1]:7820"))
 }
 
+fn parse_peer(text: &str) -> Result<Peer> {
+    if let Ok(address) = parse_address(text) {
+        return Ok(Peer::Address(address));
+    }
+    let (host, port) = match text.split_once(':') {
+        Some((host, port)) => (host, port.parse().ok().map(NonZeroU16::get)),
+        None => (text, Some(Link::DEFAULT_PORT)),
+    };
+    let is_label = |label: &str| {
+        !label.is_empty() && (label.chars()).all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
+    };
+    let mut labels = host.strip_suffix('.').unwrap_or(host).split('.');
+    // What ends in a number is an address with a slip in it.
+    let is_name = labels.clone().all(is_label)
+        && labels
+            .next_back()
+            .is_some_and(|it| it.parse::<u64>().is_err());
+    let port = port
+        .filter(|_| is_name)
+        .context("write it like host2, host2:7820, 192.0.2.1 or [2001:db8::1]:7820")?;
+    Ok(Peer::Name(format!("{}:{port}", host.to_ascii_lowercase())))
+}
+
+/// Who has which address, since peers are told apart by it.
+#[derive(Clone)]
+struct AddressBook {
+    own: SocketAddr,
+    holders: Arc<Mutex<HashMap<IpAddr, usize>>>,
+}
+
+impl AddressBook {
+    /// Picks one of a peer's `addresses`. A daemon passes over its own, so that all hosts can be
+    /// given one list.
+    fn choose(&self, peer: usize, addresses: &[SocketAddr]) -> Result<Option<SocketAddr>> {
+        let own = self.own;
+        if addresses.contains(&own) {
+            return Ok(None);
+        }
+        let first = addresses.first().context("it has no address")?;
+        let reachable = addresses.iter().find(|it| it.is_ipv4() == own.is_ipv4());
+        let address = reachable.with_context(|| {
+            format!("the peer {first} cannot be reached from {own}; see --peer-listen")
+        })?;
+        let mut holders = self.holders.lock();
+        holders.retain(|_, holder| *holder != peer);
+        ensure!(
+            *holders.entry(address.ip()).or_insert(peer) == peer,
+            "two peers have the address {}, by which they are told apart",
+            address.ip()
+        );
+        Ok(Some(*address))
+    }
+
+    /// Debian gives a host's own name a loopback address.
+    fn choose_by_name(&self, peer: usize, addresses: &[SocketAddr]) -> Result<Option<SocketAddr>> {
+        let is_loopback = |it: &SocketAddr| it.ip().is_loopback() && it.port() == self.own.port();
+        match !self.own.ip().is_loopback() && addresses.iter().any(is_loopback) {
+            true => Ok(None),
+            false => self.choose(peer, addresses),
+        }
+    }
+}
+
 impl Peers {
     pub fn is_empty(&self) -> bool {
-        self.addresses.is_empty()
+        self.peers.is_empty()
+    }
+
+    /// Those that need looking up, as `host:port`.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.peers.iter().filter_map(|peer| match peer {
+            Peer::Name(name) => Some(name.as_str()),
+            Peer::Address(_) => None,
+        })
     }
 
     /// Not left to the parser of flags, which sees the file's settings one by one.
@@ -48,37 +129,54 @@ impl Peers {
         Err(Mistake::new(key, format!("--{key} needs --{needed}")))
     }
 
-    /// Reads the key and listens, if there are peers.
-    pub fn open(&self, fabric: &VerbsFabric) -> Result<Option<Link>> {
-        let Some(path) = &self.key else {
+    pub fn read_key(&self) -> Result<Option<Key>> {
+        let read = |path: &PathBuf| {
+            Key::read(path).with_context(|| format!("cannot use the key file {path:?}"))
+        };
+        self.key.as_ref().map(read).transpose()
+    }
+
+    /// Reads the key and listens, if there are peers. Names go to `look_up` later, and again and
+    /// again, so a name server that is down keeps no daemon from starting.
+    pub fn open(
+        &self,
+        fabric: &VerbsFabric,
+        look_up: impl Fn(&str) -> Result<Vec<SocketAddr>> + Clone + Send + Sync + 'static,
+    ) -> Result<Option<Link>> {
+        let Some(key) = self.read_key()? else {
             return Ok(None);
         };
-        let key = Key::read(path).with_context(|| format!("cannot use the key file {path:?}"))?;
         let usual = SocketAddr::new(fabric.host_gid().ip(), Link::DEFAULT_PORT);
         let own = self.listen.unwrap_or(usual);
-        let peers = self.other_than(own)?;
+        let peers = self.other_than(own, look_up)?;
         let listener = TcpListener::bind(own)
             .with_context(|| format!("cannot listen for peers at {own}; see --peer-listen"))?;
         Ok(Some(Link::new(fabric.directory(), listener, &peers, &key)))
     }
 
-    /// A daemon passes over its own address, so that all hosts can be given one list.
-    fn other_than(&self, own: SocketAddr) -> Result<Vec<SocketAddr>> {
-        let mut peers = self.addresses.clone();
-        peers.retain(|&peer| peer != own);
-        let mut seen = HashSet::new();
-        for peer in &peers {
-            ensure!(
-                seen.insert(peer.ip()),
-                "two peers have the address {}, by which they are told apart",
-                peer.ip()
-            );
-            ensure!(
-                peer.is_ipv4() == own.is_ipv4(),
-                "the peer {peer} cannot be reached from {own}; see --peer-listen"
-            );
+    fn other_than(
+        &self,
+        own: SocketAddr,
+        look_up: impl Fn(&str) -> Result<Vec<SocketAddr>> + Clone + Send + Sync + 'static,
+    ) -> Result<Vec<PeerAddress>> {
+        let holders = Arc::default();
+        let (book, mut others) = (AddressBook { own, holders }, Vec::new());
+        for (number, peer) in self.peers.iter().cloned().enumerate() {
+            match peer {
+                Peer::Address(address) => {
+                    others.extend(book.choose(number, &[address])?.map(PeerAddress::from));
+                }
+                Peer::Name(name) => {
+                    let (book, look_up) = (book.clone(), look_up.clone());
+                    others.push(PeerAddress::named(name, move |name| {
+                        let chosen =
+                            look_up(name).and_then(|all| book.choose_by_name(number, &all));
+                        chosen.map_err(|error| format!("{error:#}"))
+                    }));
+                }
+            }
         }
-        Ok(peers)
+        Ok(others)
     }
 }
 
@@ -89,13 +187,28 @@ mod tests {
 
     use super::*;
 
+    /// The addresses of the peers that are not this daemon.
     fn others(own: &str, all: &[&str]) -> Result<Vec<String>> {
-        let addresses = all.iter().map(|text| parse_address(text));
         let peers = Peers {
-            addresses: addresses.collect::<Result<_>>()?,
+            peers: all
+                .iter()
+                .map(|text| parse_peer(text))
+                .collect::<Result<_>>()?,
             ..Peers::default()
         };
-        let others = peers.other_than(parse_address(own)?)?;
+        let look_up = |name: &str| {
+            let addresses: &[_] = match name {
+                "one:7820" => &["192.0.2.1:7820"],
+                "debian:7820" => &["127.0.1.1:7820"],
+                "two.example:9" => &["[2001:db8::2]:9", "192.0.2.2:9"],
+                _ => return Err(anyhow!("unknown name")),
+            };
+            addresses.iter().map(|text| parse_address(text)).collect()
+        };
+        let mut others = Vec::new();
+        for peer in peers.other_than(parse_address(own)?, look_up)? {
+            others.extend(peer.find().map_err(|error| anyhow!(error))?);
+        }
         Ok(others.iter().map(ToString::to_string).collect())
     }
 
@@ -104,13 +217,20 @@ mod tests {
         let all = ["192.0.2.1", "192.0.2.2", "192.0.2.3:9"];
         let expected = ["192.0.2.2:7820", "192.0.2.3:9"];
         assert_eq!(others("192.0.2.1", &all).unwrap(), expected);
+        let all = ["one", "debian", "Two.example:9"];
+        assert_eq!(others("192.0.2.1", &all).unwrap(), ["192.0.2.2:9"]);
     }
 
     #[test]
     fn a_mistake_in_the_list_is_named() {
         for (all, message) in [
-            (&["host2"][..], "write it like"),
+            (&["192.0.2"][..], "write it like"),
+            (&["192.0.2.256"], "write it like"),
+            (&["one:http"], "write it like"),
+            (&["one two"], "write it like"),
+            (&["three"], "unknown name"),
             (&["192.0.2.2", "192.0.2.2:9"], "two peers have"),
+            (&["two.example:9", "192.0.2.2"], "two peers have"),
             (&["2001:db8::2"], "cannot be reached from"),
         ] {
             let error = others("192.0.2.1", all).unwrap_err().to_string();

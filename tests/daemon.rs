@@ -97,12 +97,15 @@ fn print_capabilities_needs_no_other_flag() -> Result<()> {
 #[test]
 fn bad_arguments_name_their_cause() -> Result<()> {
     let folder = TempDir::new()?;
-    let cases: [(&[&str], &str); 6] = [
+    let cases: [(&[&str], &str); 9] = [
         (&[], "--socket-path"),
         (&["--socket-path", "a", "--fd", "3"], "--fd"),
         (&["--socket-path", "missing/a"], "missing/a"),
         (&["--device", "socket=a,colour=red"], "colour"),
         (&["--device", "socket=a,mac=nonsense"], "nonsense"),
+        (&["--device", "socket=a,max-qps=100000"], "use at most"),
+        (&["--device", "socket=a,max-registered=16"], "like 16GiB"),
+        (&["--socket-path", "a", "--worker-cpus", "1023"], "CPU 1023"),
         (&["--socket-path", "a", "--workers", "0"], "--workers"),
     ];
     for (args, cause) in cases {

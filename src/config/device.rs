@@ -1,28 +1,31 @@
 //! One device's settings, whether from `--device`, the file or `pvrdmad add`.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::os::fd::RawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
-use bytesize::ByteSize;
+use anyhow::Context;
 use clap::ValueEnum;
-use ipnet::IpNet;
 use macaddr::MacAddr6;
-use pvrdma_backend::AddressSet;
 use serde::{Deserialize, Serialize};
 
-use super::{BackendConfig, Mistake, unknown_key};
+use super::values::{
+    MAX_NAME_LENGTH, is_name_character, parse_address, parse_count, parse_mac, parse_name,
+    parse_size, parse_subnets, parse_transport,
+};
+use super::{Mistake, unknown_key};
 use crate::device::{Identity, Policy};
 
 const DEFAULT_NETWORK: &str = "default";
 /// The keys that take several values.
 pub(super) const LIST_KEYS: [&str; 2] = ["addresses", "reach"];
-const MAX_NAME_LENGTH: usize = 64;
+/// The keys that cannot change under a VMM. The others apply at once.
+const FIXED_KEYS: [&str; 5] = ["network", "mac", "transport", "host-gid", "worker"];
 
 type Setter = fn(&mut DeviceConfig, &str) -> anyhow::Result<()>;
 
@@ -33,6 +36,8 @@ const SETTERS: &[(&str, Setter)] = &[
     ("network", |d, text| parse_name(text).map(|name| d.network = name)),
     ("mac", |d, text| parse_mac(text).map(|mac| d.mac = Some(mac))),
     ("transport", |d, text| parse_transport(text).map(|kind| d.transport = kind)),
+    ("socket-group", |d, text| { d.socket_group = Some(text.into()); Ok(()) }),
+    ("worker", |d, text| parse_count(text).map(|number| d.worker = number)),
     ("host-gid", |d, text| parse_address(text).map(|gid| d.host_gid = Some(gid))),
     ("addresses", |d, text| parse_subnets(text).map(|set| d.policy.addresses = set)),
     ("reach", |d, text| parse_subnets(text).map(|set| d.policy.reach = set)),
@@ -56,13 +61,14 @@ pub enum Transport {
     VfioUser,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SocketSource {
     Path(PathBuf),
     Inherited(RawFd),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "Written", try_from = "Written")]
 pub struct DeviceConfig {
     pub socket: SocketSource,
     pub name: Arc<str>,
@@ -72,6 +78,28 @@ pub struct DeviceConfig {
     /// An address of the host that the guest may use as its own, on the verbs backend.
     pub host_gid: Option<IpAddr>,
     pub policy: Policy,
+    /// By name or number, in place of the daemon's.
+    pub socket_group: Option<String>,
+    pub worker: Option<usize>,
+    /// What was given, but for the socket. All else follows from these two.
+    settings: Vec<Setting>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Written(SocketSource, Vec<Setting>);
+
+impl From<DeviceConfig> for Written {
+    fn from(device: DeviceConfig) -> Self {
+        Self(device.socket, device.settings)
+    }
+}
+
+impl TryFrom<Written> for DeviceConfig {
+    type Error = Mistake;
+
+    fn try_from(Written(socket, settings): Written) -> Result<Self, Mistake> {
+        Self::new(socket).with(&settings)
+    }
 }
 
 impl DeviceConfig {
@@ -96,6 +124,9 @@ impl DeviceConfig {
             transport: Transport::default(),
             host_gid: None,
             policy: Policy::default(),
+            socket_group: None,
+            worker: None,
+            settings: Vec::new(),
         }
     }
 
@@ -103,58 +134,104 @@ impl DeviceConfig {
         SETTERS.iter().map(|&(key, _)| key).collect()
     }
 
-    pub fn from_settings(settings: &[Setting]) -> Result<Self, Mistake> {
-        let socket = settings
-            .iter()
-            .find(|(key, path)| key == "socket" && !path.is_empty());
-        let (_, path) = socket.ok_or(Mistake::new("socket", "socket=PATH is missing"))?;
-        let mut device = Self::new(SocketSource::Path(path.into()));
-        for (index, (key, value)) in settings.iter().enumerate() {
-            let wrong = |message| Mistake::new(key, message);
-            if settings[..index].iter().any(|(other, _)| other == key) {
-                return Err(wrong(format!("{key:?} is given twice")));
-            } else if key != "socket" {
-                let found = SETTERS.iter().find(|(known, _)| known == key);
-                let (_, set) =
-                    found.ok_or_else(|| wrong(unknown_key(key, Self::optional_keys())))?;
-                set(&mut device, value)
-                    .map_err(|fix| wrong(format!("bad {key} {value:?}: {fix}")))?;
+    /// A device that has a name needs no socket if there is a socket `folder`.
+    pub fn from_settings(settings: &[Setting], folder: Option<&Path>) -> Result<Self, Mistake> {
+        let wrong = |message: &str| Mistake::new("socket", message);
+        let path = match (
+            value_of(settings, "socket"),
+            value_of(settings, "name"),
+            folder,
+        ) {
+            (Some(path), ..) => path.into(),
+            (None, Some(name), Some(folder)) => folder.join(format!("{name}.sock")),
+            (None, None, Some(_)) => return Err(wrong("give the device a name or a socket")),
+            (None, _, None) => {
+                return Err(wrong(
+                    "socket=PATH is missing; give it, or a name and a socket-folder",
+                ));
             }
-        }
-        Ok(device)
+        };
+        let path =
+            std::path::absolute(path).map_err(|error| wrong(&format!("bad socket: {error}")))?;
+        Self::new(SocketSource::Path(path)).with(settings)
     }
 
-    /// Whether it can join `others`.
-    pub fn check<'a>(
-        &self,
-        backend: &BackendConfig,
-        others: impl IntoIterator<Item = &'a Self>,
-    ) -> Result<(), Mistake> {
-        if self.host_gid.is_some() && *backend == BackendConfig::Local {
-            return Err(Mistake::new("host-gid", "host-gid= needs --backend verbs"));
+    fn with(mut self, settings: &[Setting]) -> Result<Self, Mistake> {
+        check_unique(settings)?;
+        for (key, value) in settings.iter().filter(|(key, _)| key != "socket") {
+            let wrong = |message| Mistake::new(key, message);
+            let found = SETTERS.iter().find(|(known, _)| known == key);
+            let (_, set) = found.ok_or_else(|| wrong(unknown_key(key, Self::optional_keys())))?;
+            set(&mut self, value).map_err(|fix| wrong(format!("bad {key} {value:?}: {fix}")))?;
+            self.settings.push((key.clone(), value.clone()));
         }
-        others.into_iter().try_for_each(|other| {
-            let name = &other.name;
-            let (key, message) = if self.name == *name {
-                (
-                    "name",
-                    format!("a device is named {name} already; give each its own name="),
-                )
-            } else if self.socket == other.socket {
-                (
-                    "socket",
-                    format!("{name} has that socket already; give each device its own"),
-                )
-            } else if self.host_gid.is_some() && self.host_gid == other.host_gid {
-                (
-                    "host-gid",
-                    format!("that host-gid is in use already, by {name}; grant another"),
-                )
-            } else {
-                return Ok(());
-            };
-            Err(Mistake::new(key, message))
-        })
+        Ok(self)
+    }
+
+    /// Sets the keys of `changes`, and leaves the others. An empty value brings back the default.
+    pub fn amended(&self, changes: &[Setting], folder: Option<&Path>) -> Result<Self, Mistake> {
+        check_unique(changes)?;
+        let identity = [
+            ("name".into(), self.name.to_string()),
+            (
+                "socket".into(),
+                self.path()
+                    .unwrap_or(Path::new(""))
+                    .to_string_lossy()
+                    .into(),
+            ),
+        ];
+        let mut settings = Vec::from_iter(identity.into_iter().chain(self.settings().cloned()));
+        settings.retain(|(key, _)| changes.iter().all(|(changed, _)| changed != key));
+        let is_reset = |(key, value): &&Setting| {
+            value.is_empty() && (key == "socket" || Self::optional_keys().contains(&key.as_str()))
+        };
+        settings.extend(changes.iter().filter(|it| !is_reset(it)).cloned());
+        Self::from_settings(&settings, folder)
+    }
+
+    /// What was given, but for the name and the socket.
+    pub fn settings(&self) -> impl Iterator<Item = &Setting> {
+        self.settings.iter().filter(|(key, _)| key != "name")
+    }
+
+    pub fn path(&self) -> Option<&Path> {
+        match &self.socket {
+            SocketSource::Path(path) => Some(path),
+            SocketSource::Inherited(_) => None,
+        }
+    }
+
+    /// Whether they differ only in how they were written.
+    pub fn means_the_same(&self, other: &Self) -> bool {
+        let meaning = |device: &Self| Self {
+            settings: Vec::new(),
+            ..device.clone()
+        };
+        meaning(self) == meaning(other)
+    }
+
+    /// The keys of `new` that differ, and that cannot change under a VMM.
+    pub fn fixed_keys_changed_in(&self, new: &Self) -> Vec<&'static str> {
+        let changes = [
+            ("socket", self.socket != new.socket),
+            ("network", self.network != new.network),
+            ("mac", self.mac != new.mac),
+            ("transport", self.transport != new.transport),
+            ("host-gid", self.host_gid != new.host_gid),
+            ("worker", self.worker != new.worker),
+        ];
+        let changed = changes.into_iter().filter(|&(_, changed)| changed);
+        changed.map(|(key, _)| key).collect()
+    }
+
+    /// Takes from `new` all that can change under a VMM.
+    pub fn take_live_settings(&mut self, new: &Self) {
+        let is_fixed = |(key, _): &Setting| key == "name" || FIXED_KEYS.contains(&key.as_str());
+        self.settings.retain(is_fixed);
+        (self.settings).extend(new.settings.iter().filter(|it| !is_fixed(it)).cloned());
+        self.policy = new.policy.clone();
+        self.socket_group = new.socket_group.clone();
     }
 
     /// The GUID is the MAC's EUI-64, or else random.
@@ -178,65 +255,23 @@ impl DeviceConfig {
     }
 }
 
-/// Names go into logs and metrics as they are, so they hold nothing that needs quoting.
-fn is_name_character(c: char) -> bool {
-    c.is_ascii_alphanumeric() || "._-".contains(c)
-}
-
-fn parse_name(text: &str) -> anyhow::Result<Arc<str>> {
-    ensure!(
-        (1..=MAX_NAME_LENGTH).contains(&text.len()) && text.chars().all(is_name_character),
-        "use 1 to {MAX_NAME_LENGTH} letters, digits, dots, dashes and underscores"
-    );
-    Ok(text.into())
-}
-
-fn parse_mac(text: &str) -> anyhow::Result<MacAddr6> {
-    let mac: MacAddr6 = text
-        .parse()
-        .map_err(|_| anyhow!("write it like 52:54:00:12:34:56"))?;
-    ensure!(
-        mac.is_unicast() && !mac.is_nil(),
-        "no NIC can have that address"
-    );
-    Ok(mac)
-}
-
-fn parse_address(text: &str) -> anyhow::Result<IpAddr> {
-    text.parse()
-        .map_err(|_| anyhow!("write it as an IPv4 or IPv6 address"))
-}
-
-fn parse_subnets(text: &str) -> anyhow::Result<AddressSet> {
-    let parse = |text: &str| {
-        let subnet = (text.parse().ok()).or(text.parse::<IpAddr>().ok().map(IpNet::from));
-        subnet.context("write it like 192.0.2.0/24,2001:db8::1")
-    };
-    text.split(',').map(str::trim).map(parse).collect()
-}
-
-fn parse_count(text: &str) -> anyhow::Result<Option<usize>> {
-    text.parse().map(Some).context("write it as a whole number")
-}
-
-fn parse_size(text: &str) -> anyhow::Result<Option<u64>> {
-    let size: ByteSize = text.parse().map_err(|_| anyhow!("write it like 16GiB"))?;
-    Ok(Some(size.as_u64()))
-}
-
-fn parse_transport(text: &str) -> anyhow::Result<Transport> {
-    <Transport as ValueEnum>::from_str(text, true).map_err(|_| {
-        let known: Vec<_> = Transport::value_variants()
-            .iter()
-            .map(ToString::to_string)
-            .collect();
-        anyhow!("use {}", known.join(" or "))
-    })
-}
-
 impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
+    }
+}
+
+/// The value of `key`, unless it is missing or empty.
+pub fn value_of<'a>(settings: &'a [Setting], key: &str) -> Option<&'a str> {
+    let (_, value) = settings.iter().find(|(other, _)| other == key)?;
+    Some(value.as_str()).filter(|value| !value.is_empty())
+}
+
+fn check_unique(settings: &[Setting]) -> Result<(), Mistake> {
+    let mut seen = HashSet::new();
+    match settings.iter().find(|(key, _)| !seen.insert(key)) {
+        Some((key, _)) => Err(Mistake::new(key, format!("{key:?} is given twice"))),
+        None => Ok(()),
     }
 }
 
@@ -263,7 +298,7 @@ impl FromStr for DeviceConfig {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        Ok(Self::from_settings(&split_settings(text)?)?)
+        Ok(Self::from_settings(&split_settings(text)?, None)?)
     }
 }
 
@@ -293,6 +328,7 @@ mod tests {
     fn a_mistake_is_named_with_its_fix() {
         for (text, message) in [
             ("name=a", "socket=PATH is missing"),
+            ("socket=a,worker=first", "write it as a whole number"),
             ("/run/a", "\"/run/a\" is not key=value"),
             ("socket=a,socket=b", "\"socket\" is given twice"),
             (

@@ -1,14 +1,13 @@
 //! The configuration file. Its keys are the flags' names and its values go through the flags'
 //! parsers, so each setting has one definition.
 
-use std::collections::HashMap;
 use std::error::Error;
 use std::ffi::OsString;
 use std::num::{IntErrorKind, ParseIntError};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, Command, ValueHint};
@@ -16,20 +15,18 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::device::LIST_KEYS;
-use super::{DeviceConfig, Mistake, unknown_key};
-
-/// The key of a device's `[[device]]` line, in [`ConfigFile::places`].
-const HEADING: &str = "";
+use super::places::HEADING;
+use super::{DeviceConfig, Mistake, Places, Setting, unknown_key};
 
 pub struct ConfigFile {
     path: PathBuf,
-    text: String,
+    /// Where each line starts.
+    line_starts: Vec<usize>,
     flags: Command,
     /// All but the devices, each with its key and as a flag.
     arguments: Vec<(String, OsString)>,
-    pub devices: Vec<DeviceConfig>,
-    /// Where each key stands, by the index of its device if it has one.
-    places: HashMap<(Option<usize>, String), Range<usize>>,
+    pub devices: Vec<Vec<Setting>>,
+    pub places: Places,
 }
 
 impl ConfigFile {
@@ -38,29 +35,29 @@ impl ConfigFile {
         let text = std::fs::read_to_string(path)
             .with_context(|| format!("cannot read the configuration file {path:?}"))?;
         flags.build();
+        let later_starts = text.match_indices('\n').map(|(end, _)| end + 1);
         let mut file = Self {
             path: path.into(),
-            text: text.clone(),
+            line_starts: std::iter::once(0).chain(later_starts).collect(),
             flags,
             arguments: Vec::new(),
             devices: Vec::new(),
-            places: HashMap::new(),
+            places: Places::new(path),
         };
         let table = DeTable::parse(&text).map_err(|error| {
-            let fix = match error.message() {
-                "duplicate key" => "; remove one, or start another [[device]] between them",
-                _ => "",
-            };
-            file.complain(error.span(), &format!("{}{fix}", error.message()))
+            let line = error.span().map(|span| file.line_at(span));
+            let words = line.and_then(|line| text.lines().nth(line - 1));
+            let message = describe(error.message(), words.unwrap_or_default());
+            file.places.complain(line, &message)
         })?;
         for (key, value) in table.get_ref() {
             let name: &str = key.get_ref();
-            file.places.insert((None, name.into()), key.span());
+            file.places.note(None, name, file.line_at(key.span()));
             let taken = match name {
                 "device" => file.take_devices(value.get_ref()),
                 _ => file.take_option(name, value.get_ref()),
             };
-            taken.map_err(|mistake| file.locate(mistake))?;
+            taken.map_err(|mistake| file.places.locate(mistake))?;
         }
         Ok(file)
     }
@@ -78,30 +75,9 @@ impl ConfigFile {
         Ok(command_line)
     }
 
-    /// Adds the line, if the setting is the file's. Its devices must be the first.
-    pub fn locate(
-        &self,
-        Mistake {
-            key,
-            device,
-            message,
-        }: Mistake,
-    ) -> anyhow::Error {
-        let place = |key: &str| self.places.get(&(device, key.into())).cloned();
-        self.complain(place(&key).or(place(HEADING)), &message)
-    }
-
-    fn complain(&self, place: Option<Range<usize>>, message: &str) -> anyhow::Error {
-        let path = self.path.to_string_lossy();
-        let path = path.escape_debug();
-        match place {
-            Some(Range { start, .. }) => {
-                let earlier = self.text.bytes().take(start);
-                let line = 1 + earlier.filter(|&byte| byte == b'\n').count();
-                anyhow!("{path}:{line}: {message}")
-            }
-            None => anyhow!("with {path}: {message}"),
-        }
+    fn line_at(&self, span: Range<usize>) -> usize {
+        self.line_starts
+            .partition_point(|&start| start <= span.start)
     }
 
     fn options(&self) -> impl Iterator<Item = (&str, &Arg)> {
@@ -162,7 +138,7 @@ impl ConfigFile {
                 .keys()
                 .map(|key| (key.get_ref().to_string(), key.span()));
             for (key, place) in keys.chain([(HEADING.into(), device.span())]) {
-                self.places.insert((Some(index), key), place);
+                self.places.note(Some(index), &key, self.line_at(place));
             }
             let device = self.device(table);
             self.devices
@@ -171,11 +147,11 @@ impl ConfigFile {
         Ok(())
     }
 
-    fn device(&self, table: &DeTable<'_>) -> Result<DeviceConfig, Mistake> {
+    fn device(&self, table: &DeTable<'_>) -> Result<Vec<Setting>, Mistake> {
         let mut settings = Vec::new();
         for (key, value) in table {
             let key: &str = key.get_ref();
-            if self.flag(key).is_some() {
+            if self.flag(key).is_some() && !DeviceConfig::optional_keys().contains(&key) {
                 let fix =
                     format!("{key} is not a device's key; move it above the first [[device]]");
                 return Err(Mistake::new(key, fix));
@@ -187,7 +163,31 @@ impl ConfigFile {
             };
             settings.push((key.into(), text));
         }
-        DeviceConfig::from_settings(&settings)
+        Ok(settings)
+    }
+}
+
+/// TOML takes a bare MAC for a time, and a bare address or size for a number, and says so.
+fn describe(syntax_error: &str, line: &str) -> String {
+    if syntax_error == "duplicate key" {
+        return format!("{syntax_error}; remove one, or start another [[device]] between them");
+    }
+    let setting = line.split('#').next().and_then(|it| it.split_once('='));
+    let (key, value) = setting.map_or(("", ""), |(key, value)| (key.trim(), value.trim()));
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || " .,:/_-".contains(c);
+    let is_bare = |text: &str| !text.is_empty() && text.chars().all(is_plain);
+    let list = value.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+    let quoted = |text: &str| format!("{:?}", text.trim());
+    let fixed = match list {
+        Some(list) => format!(
+            "[{}]",
+            Vec::from_iter(list.split(',').map(quoted)).join(", ")
+        ),
+        None => quoted(value),
+    };
+    match is_bare(key) && !key.contains(' ') && is_bare(list.unwrap_or(value)) {
+        true => format!("the value must be quoted: {key} = {fixed}"),
+        false => syntax_error.into(),
     }
 }
 

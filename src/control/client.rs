@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Request, Status};
-use crate::config::split_settings;
+use crate::config::{Setting, split_settings};
 
 /// Long enough for an inspection of many full devices, which takes its time on purpose.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(60);
@@ -37,15 +37,27 @@ pub fn request_add(path: &Path, words: &[String], timeout: Duration) -> Result<P
     }
     let mut settings = split_settings(&text)?;
     // The daemon has another working folder.
-    for (_, socket) in settings.iter_mut().filter(|(key, _)| key == "socket") {
+    let is_socket = |(key, path): &&mut Setting| key == "socket" && !path.is_empty();
+    for (_, socket) in settings.iter_mut().filter(is_socket) {
         let absolute = std::path::absolute(&socket).context("bad socket")?;
         *socket = absolute.to_string_lossy().into_owned();
     }
     request(path, &Request::Add { settings }, timeout)
 }
 
-pub fn request_remove(path: &Path, name: String, force: bool, timeout: Duration) -> Result<()> {
+/// Returns a remark, if the daemon has one.
+pub fn request_remove(
+    path: &Path,
+    name: String,
+    force: bool,
+    timeout: Duration,
+) -> Result<Option<String>> {
     request(path, &Request::Remove { name, force }, timeout)
+}
+
+/// Returns a line for each change.
+pub fn request_reload(path: &Path, timeout: Duration) -> Result<Vec<String>> {
+    request(path, &Request::Reload, timeout)
 }
 
 /// `timeout` is for the daemon to start on it. Giving up later would not stop the daemon.
@@ -79,5 +91,8 @@ fn request<T: DeserializeOwned>(path: &Path, request: &Request, timeout: Duratio
     let answer = Result::<T, String>::deserialize(&mut reader).with_context(|| {
         format!("{path:?} gave no whole answer; is it the control socket of a running daemon?")
     })?;
-    answer.map_err(|error| anyhow!(error))
+    answer.map_err(|error| match error.starts_with("bad request") {
+        true => anyhow!("the running daemon is of another release, and needs a restart: {error}"),
+        false => anyhow!(error),
+    })
 }

@@ -6,16 +6,18 @@
 mod client;
 mod connection;
 mod server;
-
-use std::path::PathBuf;
+mod status;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::client::{request_add, request_inspection, request_remove, request_status};
+pub use self::client::{
+    request_add, request_inspection, request_reload, request_remove, request_status,
+};
 pub use self::server::{Service, serve};
-use crate::config::{Setting, Transport};
-use crate::device::DeviceStatus;
-use crate::inspection::Queues;
+pub use self::status::{
+    Origin, PeerStatus, Pending, ServedDevice, Status, WaitingDevice, WorkerStatus,
+};
+use crate::config::Setting;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "kebab-case")]
@@ -32,21 +34,5 @@ enum Request {
         name: String,
         force: bool,
     },
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Status {
-    pub devices: Vec<ServedDevice>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ServedDevice {
-    #[serde(flatten)]
-    pub status: DeviceStatus,
-    pub transport: Transport,
-    /// Absolute. There is none for `--fd`.
-    pub socket: Option<PathBuf>,
-    pub mac: Option<String>,
-    /// Only from an inspection, and only while the device may read its guest's memory.
-    pub queues: Option<Queues>,
+    Reload,
 }

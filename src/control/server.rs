@@ -30,10 +30,14 @@ pub trait Service {
 
     fn inspect(&mut self, device: Option<&str>) -> Result<Status>;
 
-    /// Returns the new device's socket.
+    /// Returns the socket of the device, which may have been there already.
     fn add(&mut self, settings: Vec<Setting>) -> Result<PathBuf>;
 
-    fn remove(&mut self, name: &str, force: bool) -> Result<()>;
+    /// Returns a remark, if there is one.
+    fn remove(&mut self, name: &str, force: bool) -> Result<Option<String>>;
+
+    /// Returns a line for each change.
+    fn reload(&mut self) -> Result<Vec<String>>;
 
     /// Runs between requests. Returns how soon it is to run again.
     fn sample(&mut self) -> Duration;
@@ -97,8 +101,9 @@ fn answer(line: &[u8], service: &mut impl Service) -> io::Result<Vec<u8>> {
     match serde_json::from_slice(line).context("bad request") {
         Ok(Request::Status) => encode(Ok(service.status())),
         Ok(Request::Inspect { device }) => encode(service.inspect(device.as_deref())),
-        Ok(Request::Add { settings }) => encode(service.add(settings).map_err(limits::explain)),
+        Ok(Request::Add { settings }) => encode(service.add(settings)),
         Ok(Request::Remove { name, force }) => encode(service.remove(&name, force)),
+        Ok(Request::Reload) => encode(service.reload()),
         Err(error) => encode::<()>(Err(error)),
     }
 }

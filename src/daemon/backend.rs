@@ -1,11 +1,14 @@
 //! The backend that a configuration chooses.
 
-use anyhow::Result;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
 use pvrdma_backend::Fabric;
 use pvrdma_backend::link::Link;
 use pvrdma_backend::local::LocalFabric;
 use pvrdma_backend::verbs::{Tenant, VerbsFabric};
 
+use crate::broker::Broker;
 use crate::config::{BackendConfig, Config, DeviceConfig};
 
 pub enum Backend {
@@ -14,16 +17,29 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// Also gives the link to other hosts, if there are any.
-    pub fn open(config: &Config) -> Result<(Self, Option<Link>)> {
+    pub fn open(config: &Config) -> Result<Self> {
         Ok(match &config.backend {
-            BackendConfig::Local => (Self::Local(LocalFabric::default()), None),
-            BackendConfig::Verbs(choice) => {
-                let fabric = VerbsFabric::open(choice)?;
-                let link = config.peers.open(&fabric)?;
-                (Self::Verbs(fabric), link)
-            }
+            BackendConfig::Local => Self::Local(LocalFabric::default()),
+            BackendConfig::Verbs(choice) => Self::Verbs(VerbsFabric::open(choice)?),
         })
+    }
+
+    /// The link to other hosts, if there are any. `broker` looks up those that have names.
+    pub fn link(&self, config: &Config, broker: Option<&Arc<Broker>>) -> Result<Option<Link>> {
+        let Self::Verbs(fabric) = self else {
+            return Ok(None);
+        };
+        let broker = broker.cloned();
+        let look_up = move |name: &str| broker.as_ref().context("no broker")?.look_up(name);
+        config.peers.open(fabric, look_up)
+    }
+
+    /// Finds what [`Self::admit`] would refuse in any case, and opens nothing.
+    pub fn check(&self, device: &DeviceConfig) -> Result<()> {
+        if let (Self::Verbs(fabric), Some(gid)) = (self, device.host_gid) {
+            fabric.check_host_gid(gid.into())?;
+        }
+        Ok(())
     }
 
     /// Does the part of attaching `device` that can fail.

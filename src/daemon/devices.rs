@@ -1,199 +1,324 @@
-//! The devices that a daemon serves, as they come and go.
+//! The devices that a daemon is to serve, and how those that it serves are brought in line.
+//!
+//! A change has two steps. [`Devices::change`] first does all that a mistake can fail, and leaves
+//! things as they were if one does. [`Devices::reconcile`] then updates, stops and starts devices.
+//! What a VMM is in the way of waits for the next call, which comes when that VMM leaves.
 
-use std::path::PathBuf;
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use parking_lot::Mutex;
+use anyhow::{Context, Result};
+use pvrdma_backend::link::Link;
 
 use super::backend::Backend;
-use super::job::Job;
-use crate::config::{Config, DeviceConfig, Setting, SocketSource};
-use crate::control::{ServedDevice, Service, Status};
-use crate::device::{Device, DeviceState};
-use crate::inspection::{Ages, Gentle, Queues};
-use crate::limits::Claim;
-use crate::socket::{Endpoint, SocketFile, SocketFolder};
-use crate::transport;
-use crate::worker::{Seat, Worker};
+use super::served::{DeviceSocket, Served};
+use crate::broker::Broker;
+use crate::config::{Config, DeviceConfig, Mistake};
+use crate::control::{Origin, Pending};
+use crate::device::Device;
+use crate::limits::{self, Claim};
+use crate::socket::Endpoint;
+use crate::worker::Worker;
 
-struct Served {
-    config: DeviceConfig,
-    file: Option<SocketFile>,
-    job: Job,
-    seat: Arc<Seat>,
-    worker: usize,
-    ages: Ages,
-    _descriptors: Claim,
+/// Why a device is not served.
+#[derive(PartialEq, Eq)]
+pub enum Obstacle {
+    /// This device has something that it needs, and gives that up when its VMM leaves.
+    Predecessor(Arc<str>),
+    Failure(String),
 }
 
-impl Served {
-    fn describe(&self, queues: Option<Queues>) -> ServedDevice {
-        // JSON has no way to say a path that is not UTF-8.
-        let socket = self.file.as_ref().map(|file| file.path().to_string_lossy());
-        ServedDevice {
-            status: self.seat.device.status(),
-            transport: self.config.transport,
-            socket: socket.map(|path| path.into_owned().into()),
-            mac: self.config.mac.map(|mac| mac.to_string().to_lowercase()),
-            queues,
+impl fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Predecessor(name) => {
+                write!(
+                    f,
+                    "{name} has its socket, MAC or host-gid, until the VMM of {name} leaves"
+                )
+            }
+            Self::Failure(error) => f.write_str(error),
         }
     }
 }
 
 pub struct Devices {
-    config: Config,
-    served: Vec<Served>,
-    workers: Vec<Worker>,
+    pub config: Config,
+    /// By `pvrdmad add`, as in the state file.
+    pub added: Vec<DeviceConfig>,
+    pub served: Vec<Served>,
+    pub waiting: BTreeMap<Arc<str>, Obstacle>,
+    pub workers: Vec<Worker>,
+    pub link: Option<Arc<Link>>,
     backend: Backend,
-    folder: Option<SocketFolder>,
+    broker: Option<Arc<Broker>>,
+    _workers_claim: Claim,
 }
 
 impl Devices {
     /// Starts the workers, and no device yet.
-    pub fn new(config: &Config, backend: Backend, folder: Option<SocketFolder>) -> Result<Self> {
-        let most_devices = (folder.as_ref()).map_or(config.devices.len(), |_| usize::MAX);
-        let workers = (0..config.workers.get().min(most_devices))
-            .map(|number| Worker::spawn(format!("worker{number}")))
-            .collect::<Result<_, _>>();
+    pub fn new(
+        config: Config,
+        added: Vec<DeviceConfig>,
+        backend: Backend,
+        link: Option<Arc<Link>>,
+        broker: Option<Arc<Broker>>,
+    ) -> Result<Self> {
+        let count = config.workers.get();
+        let spawn = |number| {
+            Worker::spawn(
+                format!("worker{number}"),
+                config.worker_cpus.get(number).copied(),
+            )
+        };
+        let workers = (0..count).map(spawn).collect::<Result<_, _>>();
         Ok(Self {
-            config: config.clone(),
-            served: Vec::new(),
             workers: workers.context("cannot start a worker")?,
+            // An epoll set and an alarm each.
+            _workers_claim: Claim::new(2 * count as u64)?,
+            config,
+            added,
+            served: Vec::new(),
+            waiting: BTreeMap::new(),
+            link,
             backend,
-            folder,
+            broker,
         })
     }
 
-    /// Serves a device that the backend has admitted, on the worker that has the fewest.
+    pub fn broker(&self) -> Result<&Arc<Broker>> {
+        (self.broker.as_ref()).context("the daemon was started without --config")
+    }
+
+    pub fn wanted(&self) -> impl Iterator<Item = (&DeviceConfig, Origin)> {
+        let configured = self.config.devices.iter().map(|it| (it, Origin::Config));
+        configured.chain(self.added.iter().map(|it| (it, Origin::Add)))
+    }
+
+    pub fn find_wanted(&self, name: &str) -> Option<(&DeviceConfig, Origin)> {
+        self.wanted().find(|(device, _)| &*device.name == name)
+    }
+
+    pub fn find_served(&self, name: &str) -> Option<usize> {
+        self.served.iter().position(|it| &*it.config.name == name)
+    }
+
+    pub fn pending(&self, served: &Served) -> Option<Pending> {
+        if !served.job.stopper().stops_when_idle() {
+            return None;
+        }
+        let wanted = self
+            .find_wanted(&served.config.name)
+            .map(|(device, _)| device);
+        let keys = wanted.map(|wanted| served.config.fixed_keys_changed_in(wanted));
+        let socket = wanted.and_then(DeviceConfig::path);
+        Some(Pending {
+            keys: keys.into_iter().flatten().map(Into::into).collect(),
+            socket: socket.map(|path| path.to_string_lossy().into_owned().into()),
+        })
+    }
+
+    /// Goes over to `config` and `added`, or else changes nothing.
+    pub fn change(&mut self, config: Config, added: Vec<DeviceConfig>) -> Result<(), Mistake> {
+        let sockets = self.prepare(&config, &added);
+        // This gives the sockets their groups back.
+        let sockets = sockets.inspect_err(|_| self.reconcile(Vec::new()))?;
+        (self.config, self.added) = (config, added);
+        self.reconcile(sockets);
+        Ok(())
+    }
+
+    /// Makes the new sockets, changes the groups of the old ones, and saves `added`.
+    fn prepare(
+        &mut self,
+        config: &Config,
+        added: &[DeviceConfig],
+    ) -> Result<Vec<DeviceSocket>, Mistake> {
+        let wrong = |key, index, error| {
+            Mistake::new(key, format!("{:#}", limits::explain(error))).of_device(index)
+        };
+        let old: HashMap<_, _> = self.wanted().map(|(it, _)| (&it.name, it)).collect();
+        let devices = config.devices.iter().chain(added).enumerate();
+        let mut sockets = Vec::new();
+        for (index, device) in devices
+            .clone()
+            .filter(|(_, it)| old.get(&it.name) != Some(it))
+        {
+            (self.backend.check(device)).map_err(|error| wrong("host-gid", index, error))?;
+            if self
+                .served
+                .iter()
+                .all(|it| it.config.socket != device.socket)
+            {
+                let socket = self.listen(config, device);
+                sockets.push(socket.map_err(|error| wrong("socket", index, error))?);
+            }
+        }
+        for (index, device) in devices {
+            let is_it = |it: &&mut Served| {
+                (&it.config.name, &it.config.socket) == (&device.name, &device.socket)
+            };
+            if let Some(served) = self.served.iter_mut().find(is_it) {
+                let broker = self.broker.as_deref();
+                let changed = set_group(broker, &mut served.socket, config, device);
+                changed.map_err(|error| wrong("socket-group", index, error))?;
+            }
+        }
+        if added != self.added {
+            let saved = self.broker().and_then(|broker| broker.save_devices(added));
+            saved.map_err(|error| Mistake::new("state-file", format!("{error:#}")))?;
+        }
+        Ok(sockets)
+    }
+
+    fn listen(&self, config: &Config, device: &DeviceConfig) -> Result<DeviceSocket> {
+        let claim = Claim::new(self.backend.descriptors_per_device())?;
+        let path = device.path().context("a new --fd needs a restart")?;
+        let group = config.group_of(device);
+        let (listener, file) = self.broker()?.listen(path, group.clone())?;
+        Ok(DeviceSocket {
+            file: Some(file),
+            source: device.socket.clone(),
+            endpoint: Endpoint::Listening(listener).into(),
+            group,
+            _claim: claim,
+        })
+    }
+
+    /// Makes the sockets of the added devices. A failure is met again when the device is started.
+    pub fn listen_for_added(&self) -> Vec<DeviceSocket> {
+        let sockets = self
+            .added
+            .iter()
+            .map(|device| self.listen(&self.config, device));
+        sockets.flatten().collect()
+    }
+
+    /// Serves what is wanted, as far as VMMs allow. Of `sockets`, those that it does not use go.
+    pub fn reconcile(&mut self, mut sockets: Vec<DeviceSocket>) {
+        let wanted: Vec<_> = self
+            .wanted()
+            .map(|(it, origin)| (it.clone(), origin))
+            .collect();
+        let places: HashMap<_, _> = wanted.iter().map(|(it, _)| &it.name).zip(0..).collect();
+        for served in &mut self.served {
+            let found = places.get(&served.config.name).map(|&place| &wanted[place]);
+            if let Some((device, origin)) = found {
+                served.update(device);
+                served.origin = *origin;
+            }
+            let (broker, socket) = (self.broker.as_deref(), &mut served.socket);
+            if let Err(error) = set_group(broker, socket, &self.config, &served.config) {
+                log::error!(target: &served.config.name, "{error:#}");
+            }
+            let stays =
+                found.is_some_and(|(it, _)| served.config.fixed_keys_changed_in(it).is_empty());
+            served.job.stopper().set_stop_when_idle(!stays);
+        }
+        for served in self
+            .served
+            .extract_if(.., |it| it.job.stopper().is_stopped())
+        {
+            if !places.contains_key(&served.config.name) {
+                log::info!(target: &served.config.name, "removed");
+            }
+            sockets.push(served.stop());
+        }
+
+        let earlier = std::mem::take(&mut self.waiting);
+        for (device, origin) in &wanted {
+            if self.find_served(&device.name).is_none()
+                && let Err(obstacle) = self.try_to_start(device, *origin, &mut sockets)
+            {
+                if let Obstacle::Failure(error) = &obstacle
+                    && earlier.get(&device.name) != Some(&obstacle)
+                {
+                    log::error!(target: &device.name, "cannot be served: {error}");
+                }
+                self.waiting.insert(device.name.clone(), obstacle);
+            }
+        }
+        (self.served).sort_by_key(|it| {
+            places
+                .get(&it.config.name)
+                .map_or(usize::MAX, |&place| place)
+        });
+    }
+
+    fn try_to_start(
+        &mut self,
+        device: &DeviceConfig,
+        origin: Origin,
+        sockets: &mut Vec<DeviceSocket>,
+    ) -> Result<(), Obstacle> {
+        let (leaving, staying): (Vec<_>, Vec<_>) =
+            (self.served.iter()).partition(|it| it.job.stopper().stops_when_idle());
+        let is_in_the_way =
+            |old: &&DeviceConfig| device.check_beside(old).is_err() || device.shares_mac_with(old);
+        if let Some(old) = leaving.iter().map(|it| &it.config).find(is_in_the_way) {
+            return Err(Obstacle::Predecessor(old.name.clone()));
+        }
+        // An added device may not suit a configuration that was edited while the daemon was down.
+        let others = || staying.iter().map(|it| &it.config);
+        let checked = device.check(&self.config, others());
+        let checked = checked.and_then(|()| device.check_mac(others()));
+        let started = checked.map_err(Into::into).and_then(|()| {
+            let mut socket = match sockets.iter().position(|it| it.source == device.socket) {
+                Some(index) => sockets.swap_remove(index),
+                None => self.listen(&self.config, device)?,
+            };
+            set_group(self.broker.as_deref(), &mut socket, &self.config, device)?;
+            self.backend.admit(device)?;
+            self.start(device.clone(), origin, socket)
+        });
+        started.map_err(|error| Obstacle::Failure(format!("{:#}", limits::explain(error))))
+    }
+
+    /// Serves a device that the backend has admitted.
     pub fn start(
         &mut self,
         config: DeviceConfig,
-        endpoint: Endpoint,
-        file: Option<SocketFile>,
+        origin: Origin,
+        socket: DeviceSocket,
     ) -> Result<()> {
-        let descriptors = Claim::new(self.backend.descriptors_per_device())?;
-        let load = |worker: &usize| self.served.iter().filter(|it| it.worker == *worker).count();
-        let worker = (0..self.workers.len()).min_by_key(load).unwrap_or(0);
+        let worker = config.worker.unwrap_or_else(|| self.least_loaded_worker());
         let (fabric, tuning) = (self.backend.fabric(), self.config.tuning);
         let seat =
             self.workers[worker].seat(|wake| Device::new(config.identity(), fabric, tuning, wake));
-        seat.device.set_policy(config.policy());
-        let job = seat.listen_to_backend().map_err(Into::into).and_then(|()| {
-            let (device, seat) = (config.clone(), seat.clone());
-            Job::start(&config.name, move |stopper| {
-                log::info!(target: &device.name, "ready for a {} VMM", device.transport);
-                transport::serve(&device, endpoint, &seat, stopper)
-            })
-        });
-        let job = job.inspect_err(|_| stop_listening_to_backend(&seat))?;
-        self.served.push(Served {
-            config,
-            file,
-            job,
-            seat,
-            worker,
-            ages: Ages::default(),
-            _descriptors: descriptors,
-        });
+        self.served
+            .push(Served::start(config, origin, socket, seat, worker)?);
         Ok(())
+    }
+
+    /// Devices that were given a worker count even before they are served.
+    fn least_loaded_worker(&self) -> usize {
+        let placed = self.served.iter().filter(|it| it.config.worker.is_none());
+        let given = self.wanted().filter_map(|(device, _)| device.worker);
+        let taken: Vec<_> = placed.map(|it| it.worker).chain(given).collect();
+        let load = |worker: &usize| taken.iter().filter(|it| *it == worker).count();
+        (0..self.workers.len()).min_by_key(load).unwrap_or(0)
     }
 
     /// Stops them all. The error is that of the first one that had failed.
     pub fn finish(&mut self) -> Result<()> {
-        self.served.iter().for_each(|served| served.job.stop());
+        self.served.iter().for_each(|it| it.job.stopper().stop());
         (self.served.drain(..)).try_for_each(|mut served| served.job.finish())
     }
-
-    fn find(&self, name: &str) -> Result<usize> {
-        let found = self.served.iter().position(|it| &*it.config.name == name);
-        found.with_context(|| format!("there is no device {name:?}; `pvrdmad status` lists them"))
-    }
 }
 
-/// Closing is not enough: devices share a file, which stays in a worker's set while one has it.
-fn stop_listening_to_backend(seat: &Seat) {
-    let _ = (seat.device).for_each_descriptor(|_, descriptor| seat.stop_listening(descriptor));
-}
-
-impl Service for &Mutex<Devices> {
-    fn status(&mut self) -> Status {
-        let devices = self.lock();
-        let devices = devices.served.iter().map(|it| it.describe(None)).collect();
-        Status { devices }
+fn set_group(
+    broker: Option<&Broker>,
+    socket: &mut DeviceSocket,
+    config: &Config,
+    device: &DeviceConfig,
+) -> Result<()> {
+    let group = config.group_of(device);
+    if let (Some(broker), Some(path)) = (broker, device.path())
+        && socket.group != group
+    {
+        broker.set_group(path, group.clone())?;
+        socket.group = group;
     }
-
-    fn inspect(&mut self, name: Option<&str>) -> Result<Status> {
-        let devices = &mut *self.lock();
-        let chosen = match name.map(|name| devices.find(name)).transpose()? {
-            Some(index) => &mut devices.served[index..=index],
-            None => &mut devices.served,
-        };
-        let inspect = |served: &mut Served| {
-            let queues = served
-                .seat
-                .device
-                .inspect(&mut served.ages, &mut Gentle::default());
-            served.describe(queues)
-        };
-        let devices = chosen.iter_mut().map(inspect).collect();
-        Ok(Status { devices })
-    }
-
-    fn sample(&mut self) -> Duration {
-        let mut pace = Gentle::default();
-        for served in &mut self.lock().served {
-            served.seat.device.sample(&mut served.ages, &mut pace);
-        }
-        pace.sampling_interval()
-    }
-
-    fn add(&mut self, mut settings: Vec<Setting>) -> Result<PathBuf> {
-        let devices = &mut *self.lock();
-        let folder = (devices.folder.as_ref())
-            .context("the daemon cannot make sockets; start it with --socket-folder")?;
-        let value = |wanted| settings.iter().find(|(key, _)| key == wanted);
-        if let (None, Some((_, name))) = (value("socket"), value("name")) {
-            let socket = folder.path().join(format!("{name}.sock"));
-            settings.push(("socket".into(), socket.to_string_lossy().into_owned()));
-        }
-        let device = DeviceConfig::from_settings(&settings)?;
-        let others = devices.served.iter().map(|served| &served.config);
-        device.check(&devices.config.backend, others)?;
-        let SocketSource::Path(path) = &device.socket else {
-            bail!("a device that is added needs a path");
-        };
-        let (listener, file) = folder.listen(path)?;
-        let path = file.path().into();
-        devices.backend.admit(&device)?;
-        devices.start(device, Endpoint::Listening(listener), Some(file))?;
-        Ok(path)
-    }
-
-    fn remove(&mut self, name: &str, force: bool) -> Result<()> {
-        let devices = &mut *self.lock();
-        let index = devices.find(name)?;
-        ensure!(
-            force || devices.served[index].seat.device.status().state == DeviceState::Listening,
-            "{name} has a VMM attached; stop that VM first, or give --force"
-        );
-        let Served {
-            file,
-            mut job,
-            seat,
-            ..
-        } = devices.served.remove(index);
-        drop(file);
-        let served = job.finish();
-        stop_listening_to_backend(&seat);
-        // The worker lets go after one more turn. Closing the host's device here spares it the wait.
-        let mut seat = seat;
-        while let Err(shared) = Arc::try_unwrap(seat) {
-            seat = shared;
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        log::info!(target: name, "removed");
-        served
-    }
+    Ok(())
 }

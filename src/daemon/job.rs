@@ -8,6 +8,9 @@ use nix::unistd::Pid;
 
 use crate::socket::Stopper;
 
+/// Tells the main thread that a job has ended after a stop, which may have waited for a VMM.
+pub const JOB_STOPPED: Signal = Signal::SIGUSR1;
+
 /// One that ends by itself stops the daemon, as a signal does. One that is dropped is finished.
 pub struct Job {
     stopper: Stopper,
@@ -25,22 +28,24 @@ impl Job {
             .name(name.into())
             .spawn(move || {
                 let result = serve(&own);
-                if !own.is_stopped() {
-                    kill(Pid::this(), Signal::SIGTERM)?;
-                }
+                let signal = match own.is_stopped() {
+                    true => JOB_STOPPED,
+                    false => Signal::SIGTERM,
+                };
+                kill(Pid::this(), signal)?;
                 result
             });
         let thread = Some(thread.context("cannot start a thread")?);
         Ok(Self { stopper, thread })
     }
 
-    pub fn stop(&self) {
-        self.stopper.stop();
+    pub fn stopper(&self) -> &Stopper {
+        &self.stopper
     }
 
     /// Stops it, and waits for its end.
     pub fn finish(&mut self) -> Result<()> {
-        self.stop();
+        self.stopper.stop();
         self.thread.take().map_or(Ok(()), |thread| {
             (thread.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })

@@ -1,12 +1,15 @@
-//! Starting everything that a configuration asks for, and stopping it on a signal.
+//! Starting everything that a configuration asks for, and changing or stopping it on a signal.
 
 mod backend;
+mod changes;
 mod devices;
 mod job;
+mod served;
+mod service;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 use parking_lot::Mutex;
@@ -14,79 +17,106 @@ use pvrdma_backend::link::Link;
 
 use self::backend::Backend;
 use self::devices::Devices;
-use self::job::Job;
-use crate::config::{BackendConfig, Config, DeviceConfig, SocketSource};
+use self::job::{JOB_STOPPED, Job};
+use self::served::DeviceSocket;
+use crate::broker::{Broker, ReadConfig};
+use crate::config::{
+    BackendConfig, Config, DeviceConfig, Mistake, SocketSource, parse_group, store,
+};
+use crate::control::{self, Origin};
+use crate::limits::{self, Claim};
+use crate::logging;
 use crate::readiness::Herald;
 use crate::sandbox::{self, Needs};
-use crate::socket::{self, Endpoint, SocketFile, SocketFolder};
-use crate::{control, limits, logging};
+use crate::socket::{self, Endpoint, SocketFile};
 
 /// Serves a checked `config` until SIGTERM or SIGINT, or until the VMM of a connected `--fd` leaves.
-pub fn run(config: &Config) -> Result<()> {
-    serve(config).map_err(limits::explain)
+pub fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
+    serve(config, read_config).map_err(limits::explain)
 }
 
-fn serve(config: &Config) -> Result<()> {
-    // Blocked before any thread starts, so that all of them inherit it.
-    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+fn serve(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
+    // Blocked before any thread or child starts, so that all of them inherit it.
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, JOB_STOPPED]);
     signals.thread_block()?;
     // Whoever can open a socket can reach every guest in its network.
     umask(Mode::S_IXUSR | Mode::S_IRWXG | Mode::S_IRWXO);
-
-    let mut inherited = inherit(config)?;
+    tolerate_old_mistakes(&config)?;
+    let inherited = inherit(&config)?;
     limits::raise().context("cannot raise the limits on files, threads and address space")?;
-    let folder = (config.socket_folder.as_deref())
-        .map(|path| SocketFolder::open(path, config.socket_group))
-        .transpose()?;
-    let (backend, link) = Backend::open(config)?;
+
+    let start_broker = |is_needed: bool| {
+        is_needed
+            .then(|| Broker::start(&config, read_config))
+            .transpose()
+    };
+    let broker = start_broker(config.places.is_some() || config.socket_folder.is_some())?;
+    // A name server can take its time, which must hold up no change of devices.
+    let resolver = start_broker(config.peers.names().next().is_some())?;
+    let backend = Backend::open(&config)?;
+    let link = backend.link(&config, resolver.as_ref())?.map(Arc::new);
     (config.devices.iter()).try_for_each(|device| backend.admit(device))?;
     let control = (config.control.as_deref()).map(|path| socket::listen(path, None));
     let (control, control_file) = control.transpose()?.unzip();
-    let open = |device: &DeviceConfig| match &device.socket {
-        SocketSource::Path(path) => socket::listen(path, config.socket_group)
-            .map(|(listener, file)| (Endpoint::Listening(listener), Some(file))),
-        SocketSource::Inherited(_) => {
-            Ok((inherited.take().context("--fd serves one device")?, None))
-        }
-    };
-    let sockets: Vec<_> = config.devices.iter().map(open).collect::<Result<_>>()?;
+    let sockets = open_sockets(&config, &backend, inherited)?;
+    // Only now is it certain that no other daemon has this configuration.
+    let added = load_added(&config)?;
 
     let herald = Herald::new().context("cannot start a thread")?;
     // Before any thread that serves starts, since each has its own confinement.
     if config.sandbox {
-        let files = sockets
-            .iter()
-            .flat_map(|(_, file)| file)
-            .chain(&control_file);
-        let declared = folder.iter().map(|folder| folder.path().into());
+        let files = sockets.iter().flat_map(|it| &it.file).chain(&control_file);
         let needs = Needs {
-            socket_folders: files.map(SocketFile::folder).chain(declared).collect(),
+            socket_folders: (files
+                .map(SocketFile::folder)
+                .chain(config.socket_folder.clone()))
+            .collect(),
             verbs: config.backend != BackendConfig::Local,
-            later_devices: folder.is_some(),
+            later_devices: broker.is_some(),
         };
         sandbox::enter_with(&needs, || backend.fabric().reopen())
             .context("cannot enter the sandbox; --sandbox off does without")?;
     }
     logging::start_writer().context("cannot start a thread")?;
-    let mut devices = Devices::new(config, backend, folder)?;
+    let configured = config.devices.clone();
+    let mut devices = Devices::new(config, added, backend, link.clone(), broker)?;
+    let added_sockets = devices.listen_for_added();
     // Whoever connects from now on waits in a socket's queue until it is served.
     herald.announce();
 
-    for (device, (endpoint, file)) in config.devices.iter().zip(sockets) {
-        devices.start(device.clone(), endpoint, file)?;
+    for (device, socket) in configured.into_iter().zip(sockets) {
+        devices.start(device, Origin::Config, socket)?;
     }
+    devices.reconcile(added_sockets);
     let devices = Arc::new(Mutex::new(devices));
-    let mut jobs = Vec::from_iter(link.map(start_link).transpose()?);
+    let mut jobs = Vec::from_iter(link.map(|link| start_link(link, resolver)).transpose()?);
     if let Some(listener) = control {
         let devices = devices.clone();
         jobs.push(Job::start("control", move |stopper| {
             control::serve(&listener, stopper, &*devices)
         })?);
     }
-    signals.wait()?;
+    loop {
+        match signals.wait()? {
+            // It logs what came of it.
+            Signal::SIGHUP => drop(devices.lock().reload()),
+            JOB_STOPPED => devices.lock().reconcile(Vec::new()),
+            _ => break,
+        }
+    }
     log::info!("stopping");
     let finished = jobs.into_iter().try_for_each(|mut job| job.finish());
     finished.and(devices.lock().finish())
+}
+
+/// A file that started an earlier release starts this one too, since VMs wait for their devices.
+fn tolerate_old_mistakes(config: &Config) -> Result<()> {
+    for mistake in config.senseless_settings() {
+        let line = config.places.as_ref().and_then(|it| it.line_of(&mistake));
+        ensure!(line.is_some(), mistake);
+        log::warn!("{}", config.locate(mistake));
+    }
+    Ok(())
 }
 
 /// Takes over the socket of `--fd`. This must come before the daemon opens anything itself.
@@ -101,10 +131,75 @@ fn inherit(config: &Config) -> Result<Option<Endpoint>> {
     fd.map(Endpoint::inherit).transpose()
 }
 
-fn start_link(link: Link) -> Result<Job> {
-    let link = Arc::new(link);
+fn open_sockets(
+    config: &Config,
+    backend: &Backend,
+    mut inherited: Option<Endpoint>,
+) -> Result<Vec<DeviceSocket>> {
+    if let Some(folder) = &config.socket_folder {
+        ensure!(
+            folder.is_dir(),
+            "the socket folder {folder:?} is not a folder; create it"
+        );
+    }
+    let mut open = |device: &DeviceConfig| -> Result<_> {
+        let claim = Claim::new(backend.descriptors_per_device())?;
+        let (endpoint, file) = match device.path() {
+            Some(path) => {
+                let own = device
+                    .socket_group
+                    .as_deref()
+                    .map(parse_group)
+                    .transpose()?;
+                let (listener, file) = socket::listen(path, own.or(config.socket_group))?;
+                (Endpoint::Listening(listener), Some(file))
+            }
+            None => (inherited.take().context("--fd serves one device")?, None),
+        };
+        Ok(DeviceSocket {
+            file,
+            source: device.socket.clone(),
+            endpoint: endpoint.into(),
+            group: config.group_of(device),
+            _claim: claim,
+        })
+    };
+    let sockets = config.devices.iter().enumerate().map(|(index, device)| {
+        let wrong = |error| Mistake::new("socket", format!("{error:#}")).of_device(index);
+        open(device).map_err(|error| config.locate(wrong(error)))
+    });
+    sockets.collect()
+}
+
+fn load_added(config: &Config) -> Result<Vec<DeviceConfig>> {
+    let Some(path) = &config.state_file else {
+        return Ok(Vec::new());
+    };
+    let Some(folder) = &config.socket_folder else {
+        if path.exists() {
+            log::warn!("the added devices in {path:?} are not served without --socket-folder");
+        }
+        return Ok(Vec::new());
+    };
+    let mut added = store::load(path, folder)?;
+    let lines = changes::yield_to(config, &mut added);
+    if !lines.is_empty() {
+        log::warn!("{}", lines.join("; "));
+        // The next change saves them again, and a full disk must not keep the daemon from starting.
+        if let Err(error) = store::save(path, &added) {
+            log::warn!("{error:#}");
+        }
+    }
+    Ok(added)
+}
+
+fn start_link(link: Arc<Link>, resolver: Option<Arc<Broker>>) -> Result<Job> {
     let stoppable = link.clone();
+    let stop = move || {
+        stoppable.stop();
+        resolver.inspect(|resolver| resolver.close());
+    };
     Job::start("link", move |stopper| {
-        Ok(stopper.interruptible(move || stoppable.stop(), || link.run())?)
+        Ok(stopper.interruptible(stop, || link.run())?)
     })
 }

@@ -37,7 +37,9 @@ pub(super) fn restrict(needs: &Needs) -> Result<bool, RulesetError> {
     if !is_enforced {
         log::warn!("this kernel has no Landlock, so the sandbox does not limit paths");
         if needs.verbs && needs.later_devices {
-            log::warn!("without Landlock, `pvrdmad add` on the verbs backend needs --sandbox off");
+            log::warn!(
+                "without Landlock, adding a device to the verbs backend needs --sandbox off"
+            );
         }
     }
     Ok(is_enforced)

@@ -124,6 +124,7 @@ fn conditional(needs: &Needs, has_landlock: bool) -> Vec<(c_long, Vec<Demand>)> 
         (libc::SYS_mprotect, no_code()),
         (libc::SYS_clone, vec![thread]),
         (libc::SYS_prctl, vec![is(0, libc::PR_SET_NAME)]),
+        (libc::SYS_sched_setaffinity, vec![is(0, this_thread)]),
         (libc::SYS_sched_getattr, vec![is(0, this_thread)]),
         (libc::SYS_sched_setattr, vec![is(0, this_thread)]),
         // To stay within its limits, and to name the one that it has met.

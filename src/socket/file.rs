@@ -15,37 +15,66 @@ use nix::unistd::Gid;
 const MAX_PATH_BYTES: usize = 107;
 const RANDOM_LETTERS: usize = 6;
 
+type Remover = Box<dyn FnOnce(&Path) + Send>;
+
 /// A socket's file, by its absolute path. It is removed when this is dropped.
-pub struct SocketFile(pub(super) PathBuf);
+pub struct SocketFile {
+    path: PathBuf,
+    remover: Option<Remover>,
+}
 
 impl SocketFile {
-    pub fn path(&self) -> &Path {
-        &self.0
+    /// For a file that another process has made, and is to remove.
+    pub fn removed_by(path: PathBuf, remover: impl FnOnce(&Path) + Send + 'static) -> Self {
+        let remover = Some(Box::new(remover) as Remover);
+        Self { path, remover }
     }
 
     pub fn folder(&self) -> PathBuf {
-        self.0.with_file_name("")
+        self.path.with_file_name("")
     }
 }
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
+        match self.remover.take() {
+            Some(remover) => remover(&self.path),
+            None => drop(fs::remove_file(&self.path)),
+        }
     }
 }
 
-/// Listens at `path`, replacing a socket that nobody has any more, and nothing else. The owner and
-/// `group` may connect.
+/// The shorter way to say an absolute `path`, if it needs one to fit a socket's address.
+fn shortened(path: &Path) -> &Path {
+    let is_long = path.as_os_str().len() > MAX_PATH_BYTES;
+    let here = std::env::current_dir().ok().filter(|_| is_long);
+    (here.and_then(|here| path.strip_prefix(here).ok())).unwrap_or(path)
+}
+
+pub fn check_length(path: &Path) -> Result<()> {
+    let length = shortened(path).as_os_str().len();
+    ensure!(
+        length <= MAX_PATH_BYTES,
+        "cannot listen at {path:?}: it has {length} bytes, and a socket's path at most {MAX_PATH_BYTES}"
+    );
+    Ok(())
+}
+
+/// Listens at an absolute `path`, replacing a socket that nobody has any more, and nothing else. The
+/// owner and `group` may connect.
 pub fn listen(path: &Path, group: Option<Gid>) -> Result<(UnixListener, SocketFile)> {
     let failure = || format!("cannot listen at {path:?}");
-    let absolute = std::path::absolute(path).with_context(failure)?;
+    check_length(path)?;
     remove_stale(path)?;
-    let (listener, draft) = listen_beside(path).with_context(failure)?.into_parts();
+    let (listener, draft) = listen_beside(shortened(path))
+        .with_context(failure)?
+        .into_parts();
     if group.is_some() {
         set_group(&draft, group).with_context(failure)?;
     }
     (draft.persist_noclobber(path).map_err(|error| error.error)).with_context(failure)?;
-    Ok((listener, SocketFile(absolute)))
+    let (path, remover) = (path.into(), None);
+    Ok((listener, SocketFile { path, remover }))
 }
 
 fn remove_stale(path: &Path) -> Result<()> {
@@ -57,7 +86,7 @@ fn remove_stale(path: &Path) -> Result<()> {
         "{path:?} exists and is not a socket; choose another path"
     );
     // A datagram probe is refused only by a dead socket, and does not disturb a live one.
-    match UnixDatagram::unbound()?.connect(path) {
+    match UnixDatagram::unbound()?.connect(shortened(path)) {
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => fs::remove_file(path)
             .with_context(|| format!("cannot remove the stale socket {path:?}")),
         _ => bail!("{path:?} is in use; stop its server or choose another path"),
@@ -68,11 +97,7 @@ fn remove_stale(path: &Path) -> Result<()> {
 /// fits.
 fn listen_beside(path: &Path) -> Result<tempfile::NamedTempFile<UnixListener>> {
     let name = path.file_name().context("it names no file")?.as_bytes();
-    let length = path.as_os_str().len();
-    let to_spare = MAX_PATH_BYTES.checked_sub(length).with_context(|| {
-        format!("a socket's path can have {MAX_PATH_BYTES} bytes, and it has {length}")
-    })?;
-    let room = name.len() + to_spare;
+    let room = name.len() + MAX_PATH_BYTES - path.as_os_str().len();
     let random_letters = RANDOM_LETTERS.min(room);
     let mut prefix = [b".", name, b"."].concat();
     prefix.truncate(room - random_letters);
@@ -87,10 +112,10 @@ fn listen_beside(path: &Path) -> Result<tempfile::NamedTempFile<UnixListener>> {
 }
 
 /// Lets `group` connect beside the owner, or nobody.
-pub(super) fn set_group(socket: &Path, group: Option<Gid>) -> Result<()> {
+pub fn set_group(socket: &Path, group: Option<Gid>) -> Result<()> {
     if let Some(group) = group {
         lchown(socket, None, Some(group.as_raw())).with_context(|| {
-            format!("cannot give it to group {group}, of which the daemon must be a member")
+            format!("cannot give the socket to group {group}, of which the daemon must be a member")
         })?;
     }
     let mode = group.map_or(0o600, |_| 0o660);

@@ -1,7 +1,6 @@
 //! The Unix sockets that the daemon listens on.
 
 mod file;
-mod folder;
 mod stopper;
 
 use std::fs::Permissions;
@@ -13,8 +12,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use anyhow::Context;
 use nix::sys::socket::{getsockopt, sockopt};
 
-pub use self::file::{SocketFile, listen};
-pub use self::folder::SocketFolder;
+pub use self::file::{SocketFile, check_length, listen, set_group};
 pub use self::stopper::Stopper;
 
 /// Where a device's VMMs come from.

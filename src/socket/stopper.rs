@@ -21,6 +21,17 @@ struct State {
     alarm: Option<Arc<EventFd>>,
     /// How to end the current connection.
     hang_up: Option<HangUp>,
+    /// From before a connection is accepted until nothing of it is left.
+    is_busy: bool,
+    stops_when_idle: bool,
+}
+
+impl State {
+    fn sound_alarm(&mut self) {
+        if let Some(alarm) = self.alarm.take() {
+            let _ = alarm.write(1);
+        }
+    }
 }
 
 impl Stopper {
@@ -28,14 +39,41 @@ impl Stopper {
         Ok(Self(Arc::new(Mutex::new(State {
             alarm: Some(EventFd::from_flags(EfdFlags::EFD_CLOEXEC)?.into()),
             hang_up: None,
+            is_busy: false,
+            stops_when_idle: false,
         }))))
     }
 
     pub fn stop(&self) {
-        if let Some(alarm) = self.0.lock().alarm.take() {
-            let _ = alarm.write(1);
-        }
+        self.0.lock().sound_alarm();
         self.hang_up();
+    }
+
+    /// Stops now if there is no connection, and else at its end, unless that is called off.
+    pub fn set_stop_when_idle(&self, stop: bool) {
+        let mut state = self.0.lock();
+        state.stops_when_idle = stop;
+        if stop && !state.is_busy {
+            state.sound_alarm();
+        }
+    }
+
+    pub fn stops_when_idle(&self) -> bool {
+        self.0.lock().stops_when_idle
+    }
+
+    /// Runs `serve` for one connection, unless it is too late.
+    pub fn unless_stopped(&self, serve: impl FnOnce()) {
+        match &mut *self.0.lock() {
+            State { alarm: None, .. } => return,
+            state => state.is_busy = true,
+        }
+        serve();
+        let mut state = self.0.lock();
+        state.is_busy = false;
+        if state.stops_when_idle {
+            state.sound_alarm();
+        }
     }
 
     /// Ends the current connection only.

@@ -18,11 +18,11 @@ use crate::worker::Seat;
 /// Serves one VMM after another until stopped, or until the only one has left.
 pub fn serve(
     config: &DeviceConfig,
-    endpoint: Endpoint,
+    endpoint: &Endpoint,
     seat: &Arc<Seat>,
     stopper: &Stopper,
 ) -> anyhow::Result<()> {
-    let serve_one = |endpoint: &Endpoint| {
+    let serve_one = || {
         let (mut arrival, watch) = (Arrival::new(endpoint, seat), Watch::new(stopper));
         let result = limits::claim_for_vmm().and_then(|_claim| match config.transport {
             Transport::VhostUser => vhost_user::serve(config, &mut arrival, seat, stopper, &watch),
@@ -37,11 +37,11 @@ pub fn serve(
             Err(error) => log::warn!(target: &config.name, "refused a VMM: {error:#}"),
         }
     };
-    match &endpoint {
-        Endpoint::Connected(..) => serve_one(&endpoint),
+    match endpoint {
+        Endpoint::Connected(..) => stopper.unless_stopped(serve_one),
         Endpoint::Listening(listener) => {
             while stopper.await_connection(listener)? {
-                serve_one(&endpoint);
+                stopper.unless_stopped(serve_one);
             }
         }
     }

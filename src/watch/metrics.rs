@@ -1,7 +1,7 @@
-//! `pvrdmad metrics`. Every series is of a device, so their number does not grow with queues.
+//! `pvrdmad metrics`. No series is of a queue, so their number does not grow with queues.
 
 use anyhow::Result;
-use prometheus::{GaugeVec, IntCounterVec, Opts, Registry, TextEncoder};
+use prometheus::{CounterVec, GaugeVec, IntCounterVec, Opts, Registry, TextEncoder};
 use pvrdma_backend::objects::Counters;
 use pvrdmad::control::{ServedDevice, Status};
 use pvrdmad::device::DeviceState;
@@ -50,22 +50,86 @@ const STATES: [DeviceState; 4] = [
     DeviceState::Stopped,
 ];
 
-pub fn render(status: &Status) -> Result<String> {
-    let registry = Registry::new_custom(Some("pvrdmad".into()), None)?;
-    let gauge = |name: &str, help: &str, labels: &[&str]| -> Result<_> {
+struct Metrics(Registry);
+
+impl Metrics {
+    fn gauge(&self, name: &str, help: &str, labels: &[&str]) -> Result<GaugeVec> {
         let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
-        registry.register(Box::new(gauge.clone()))?;
+        self.0.register(Box::new(gauge.clone()))?;
         Ok(gauge)
-    };
-    gauge("devices", "Devices that the daemon serves.", &[])?
-        .with_label_values::<&str>(&[])
-        .set(status.devices.len() as f64);
+    }
+
+    fn counter(&self, name: &str, help: &str, labels: &[&str]) -> Result<CounterVec> {
+        let counter = CounterVec::new(Opts::new(name, help), labels)?;
+        self.0.register(Box::new(counter.clone()))?;
+        Ok(counter)
+    }
+}
+
+pub fn render(status: &Status) -> Result<String> {
+    let metrics = Metrics(Registry::new_custom(Some("pvrdmad".into()), None)?);
+    add_daemon(&metrics, status)?;
+    add_devices(&metrics, status)?;
+    Ok(TextEncoder::new().encode_to_string(&metrics.0.gather())?)
+}
+
+fn add_daemon(metrics: &Metrics, status: &Status) -> Result<()> {
+    const NO_LABELS: &[&str] = &[];
+    for (name, help, value) in [
+        (
+            "devices",
+            "Devices that the daemon serves.",
+            status.devices.len(),
+        ),
+        (
+            "waiting_devices",
+            "Devices that it should serve and does not.",
+            status.waiting.len(),
+        ),
+    ] {
+        let gauge = metrics.gauge(name, help, NO_LABELS)?;
+        gauge.with_label_values(NO_LABELS).set(value as f64);
+    }
+    let lost = metrics.counter(
+        "lost_log_lines_total",
+        "Lines that standard error did not take.",
+        NO_LABELS,
+    )?;
+    (lost.with_label_values(NO_LABELS)).inc_by(status.lost_log_lines as f64);
+    if let (Some(version), Some(backend)) = (&status.version, &status.backend) {
+        let info = metrics.gauge("build_info", "The running daemon.", &["version", "backend"])?;
+        info.with_label_values(&[version, backend]).set(1.0);
+    }
+    let time = metrics.counter(
+        "worker_cpu_seconds_total",
+        "CPU time of a worker, spinning included.",
+        &["worker"],
+    )?;
+    let devices = metrics.gauge("worker_devices", "Devices of a worker.", &["worker"])?;
+    for (number, worker) in status.workers.iter().enumerate() {
+        let label = [number.to_string()];
+        time.with_label_values(&label).inc_by(worker.cpu_seconds);
+        devices.with_label_values(&label).set(worker.devices as f64);
+    }
+    let linked = metrics.gauge(
+        "peer_up",
+        "1 while a peer is linked in both directions.",
+        &["peer"],
+    )?;
+    for peer in &status.peers {
+        (linked.with_label_values(&[&peer.name])).set(peer.problem.is_none().into());
+    }
+    Ok(())
+}
+
+fn add_devices(metrics: &Metrics, status: &Status) -> Result<()> {
+    let gauge = |name, help, labels| metrics.gauge(name, help, labels);
     for &(name, help, value) in COUNTERS {
         let counter = IntCounterVec::new(Opts::new(name, help), &["device"])?;
         for ServedDevice { status, .. } in &status.devices {
             (counter.with_label_values(&[&status.name])).inc_by(value(&status.counters));
         }
-        registry.register(Box::new(counter))?;
+        metrics.0.register(Box::new(counter))?;
     }
     for &(name, help, value) in OF_QUEUES {
         let gauge = gauge(name, help, &["device"])?;
@@ -90,12 +154,29 @@ pub fn render(status: &Status) -> Result<String> {
         "Objects that the guest has.",
         &["device", "kind"],
     )?;
+    let registered = gauge(
+        "registered_bytes",
+        "What counts against max-registered.",
+        &["device"],
+    )?;
+    let workers = gauge(
+        "device_worker",
+        "The number of a device's worker.",
+        &["device"],
+    )?;
     for ServedDevice {
-        status, transport, ..
+        status,
+        transport,
+        worker,
+        ..
     } in &status.devices
     {
         let (name, counts) = (&*status.name, status.objects);
         (info.with_label_values(&[name, &status.network, &transport.to_string()])).set(1.0);
+        (registered.with_label_values(&[name])).set(status.registered_bytes as f64);
+        if let Some(worker) = worker {
+            workers.with_label_values(&[name]).set(*worker as f64);
+        }
         for state in STATES {
             (states.with_label_values(&[name, &text::state(state)]))
                 .set((state == status.state).into());
@@ -111,5 +192,5 @@ pub fn render(status: &Status) -> Result<String> {
             objects.with_label_values(&[name, kind]).set(count as f64);
         }
     }
-    Ok(TextEncoder::new().encode_to_string(&registry.gather())?)
+    Ok(())
 }

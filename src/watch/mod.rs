@@ -1,6 +1,7 @@
 //! The subcommands that show what a running daemon does.
 
 mod metrics;
+mod settings;
 mod stalls;
 mod status;
 mod text;

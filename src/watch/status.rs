@@ -1,29 +1,30 @@
-//! `pvrdmad status` as text: the stalls, the devices, and the most notable QPs and CQs.
+//! `pvrdmad status` as text: the stalls, the devices, the most notable QPs and CQs, and the settings.
 
 use std::cmp::Reverse;
 
 use pvrdmad::control::{ServedDevice, Status};
 use pvrdmad::inspection::{CqStatus, PeerQp, Queues};
 
-use super::stalls;
 use super::text::Column::{self, Number, Text, Word};
 use super::text::{age, amount, state, table};
+use super::{settings, stalls};
 
 /// Without `--all`, a list ends after so many rows.
 const FEW: usize = 5;
 
 pub fn render(status: &Status, all: bool) -> String {
-    if status.devices.is_empty() {
-        return "There is no device; `pvrdmad add NAME` adds one.".into();
-    }
     let most = if all { usize::MAX } else { FEW };
-    let parts = [
-        stall_list(status, most).or(Some("Nothing is stalled.".into())),
-        Some(device_list(status)),
-        qp_list(status, most),
-        cq_list(status, most),
-    ];
-    Vec::from_iter(parts.into_iter().flatten()).join("\n\n")
+    let mut parts = Vec::from_iter(settings::waiting(status));
+    if !status.devices.is_empty() {
+        parts.push(stall_list(status, most).unwrap_or("Nothing is stalled.".into()));
+        parts.push(device_list(status));
+        parts.extend(qp_list(status, most));
+        parts.extend(cq_list(status, most));
+    } else if parts.is_empty() {
+        parts.push("There is no device; `pvrdmad add NAME` adds one.".into());
+    }
+    parts.extend(settings::render(status));
+    parts.join("\n\n")
 }
 
 /// The first `most` of `rows`, if there are any.

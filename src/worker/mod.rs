@@ -1,5 +1,6 @@
 //! The threads that give devices their turns. A worker spins only while a device wants turns.
 
+mod cpu;
 pub(crate) mod time_slice;
 mod turnstile;
 
@@ -115,7 +116,8 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn spawn(name: String) -> io::Result<Self> {
+    /// The thread stays on `cpu`, if one is given.
+    pub fn spawn(name: String, cpu: Option<usize>) -> io::Result<Self> {
         let desk = Arc::new(Desk {
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             alarm: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
@@ -134,13 +136,19 @@ impl Worker {
             timers: Vec::new(),
             last_kick: Instant::now(),
         };
-        let thread = std::thread::Builder::new()
-            .name(name)
-            .spawn(|| rounds.run())?;
-        Ok(Self {
-            desk,
-            thread: Some(thread),
-        })
+        let (report, pinned) = std::sync::mpsc::channel();
+        let thread = std::thread::Builder::new().name(name).spawn(move || {
+            let _ = report.send(cpu.map_or(Ok(()), cpu::pin_this_thread));
+            rounds.run();
+        })?;
+        let thread = Some(thread);
+        let worker = Self { desk, thread };
+        pinned.recv().map_err(io::Error::other)?.map(|()| worker)
+    }
+
+    /// Spinning counts.
+    pub fn cpu_time(&self) -> Duration {
+        (self.thread.as_ref().and_then(cpu::time_used_by)).unwrap_or_default()
     }
 
     /// Seats the device that `make` builds around the function that wakes this worker for it.

@@ -7,16 +7,11 @@ use std::os::unix::net::UnixListener;
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use nix::unistd::getgid;
-use pvrdma_driver::{Guest, wait_for};
+use pvrdma_driver::{Guest, QpConfig, wait_for};
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::support::{self, Daemon, RAM_SIZE};
-
-#[track_caller]
-fn expect_refusal(daemon: &Daemon, args: &[&str], reason: &str) {
-    let complaint = daemon.ask(args).unwrap_err().to_string();
-    assert!(complaint.contains(reason), "{complaint}");
-}
 
 #[test]
 fn devices_come_and_go_beside_traffic() -> Result<()> {
@@ -62,8 +57,8 @@ fn only_a_stale_socket_is_replaced() -> Result<()> {
     fs::write(daemon.socket(2), "precious")?;
     daemon.ask(&["add", "device0"])?;
     daemon.guest(0)?.query_port()?;
-    expect_refusal(&daemon, &["add", "device1"], "is in use");
-    expect_refusal(&daemon, &["add", "device2"], "is not a socket");
+    daemon.expect_refusal(&["add", "device1"], "is in use");
+    daemon.expect_refusal(&["add", "device2"], "is not a socket");
     assert!(daemon.socket(1).exists());
     assert_eq!(fs::read(daemon.socket(2))?, b"precious");
     Ok(())
@@ -84,17 +79,23 @@ fn a_refusal_says_why_and_changes_nothing() -> Result<()> {
         (daemon.control_socket(), "is in use"),
     ] {
         let socket = format!("socket={}", socket.display());
-        expect_refusal(&daemon, &["add", "new", &socket], reason);
+        daemon.expect_refusal(&["add", "new", &socket], reason);
     }
-    expect_refusal(&daemon, &["add", "device0"], "named device0 already");
-    expect_refusal(&daemon, &["add", "../a"], "bad name");
-    expect_refusal(&daemon, &["add", "a", "netwrok=b"], "did you mean network?");
-    expect_refusal(
-        &daemon,
-        &["add", "a", "host-gid=::1"],
-        "needs --backend verbs",
-    );
-    expect_refusal(&daemon, &["remove", "a"], "there is no device \"a\"");
+    daemon.expect_refusal(&["add", "device0", "max-qps=1"], "change it there");
+    for (setting, reason) in [
+        ("max-qps=100000", "more than a device can have; use at most"),
+        ("max-registered=16", "16 bytes, too few"),
+        ("addresses=", "bad addresses"),
+        ("worker=1", "there is no worker 1"),
+        ("socket-group=no-such-group", "there is no such group"),
+    ] {
+        daemon.expect_refusal(&["add", "a", setting], reason);
+    }
+    assert!(!daemon.file("a.sock").exists() && !daemon.file("control.devices").exists());
+    daemon.expect_refusal(&["add", "../a"], "bad name");
+    daemon.expect_refusal(&["add", "a", "netwrok=b"], "did you mean network?");
+    daemon.expect_refusal(&["add", "a", "host-gid=::1"], "needs --backend verbs");
+    daemon.expect_refusal(&["remove", "a"], "there is no device \"a\"");
     assert!(daemon.status(1).is_err());
     assert_eq!(fs::read_dir(&elsewhere)?.count(), 0);
     daemon.guest(0)?.query_port()?;
@@ -104,8 +105,58 @@ fn a_refusal_says_why_and_changes_nothing() -> Result<()> {
 #[test]
 fn without_a_socket_folder_devices_can_only_go() -> Result<()> {
     let daemon = Daemon::start(1, &[])?;
-    expect_refusal(&daemon, &["add", "a"], "start it with --socket-folder");
+    daemon.expect_refusal(&["add", "a"], "start it with --socket-folder");
     daemon.ask(&["remove", "device0"])?;
     assert!(!daemon.socket(0).exists() && daemon.status(0).is_err());
     daemon.ask(&["status"]).map(drop)
+}
+
+#[test]
+fn one_mac_is_refused_twice_in_a_network_only() -> Result<()> {
+    let daemon = Daemon::extensible(0, &[])?;
+    daemon.ask(&["add", "a", "mac=52:54:00:00:00:0a"])?;
+    daemon.expect_refusal(&["add", "b", "mac=52:54:00:00:00:0A"], "a has that mac");
+    daemon.ask(&["add", "b", "mac=52:54:00:00:00:0a", "network=red"])?;
+    daemon.expect_refusal(&["add", "b", "network="], "a has that mac");
+    assert_eq!(daemon.status(1)?.network, "red");
+    Ok(())
+}
+
+#[test]
+fn adding_again_changes_only_the_keys_that_it_names() -> Result<()> {
+    let daemon = Daemon::extensible(0, &[])?;
+    let first = ["add", "device0", "max-qps=1", "max-pds=9"];
+    let socket = daemon.ask(&first)?;
+    let mut node = daemon.node(0)?;
+    let mut can_create = || {
+        node.guest
+            .create_qp(node.pd, &QpConfig::rc(node.cq))
+            .is_ok()
+    };
+    let device = || -> Result<_> { Ok(daemon.status_json()?["devices"][0].take()) };
+    for again in [&first[..], &first[..2]] {
+        assert_eq!(daemon.ask(again)?, socket);
+    }
+    assert_eq!([can_create(), can_create()], [true, false]);
+
+    daemon.ask(&["add", "device0", "max-qps=2"])?;
+    assert_eq!([can_create(), can_create()], [true, false]);
+    assert_eq!(
+        device()?["settings"],
+        json!({"max-qps": "2", "max-pds": "9"})
+    );
+
+    daemon.ask(&["add", "device0", "max-qps=", "network=red"])?;
+    assert!(can_create());
+    assert_eq!(device()?["settings"], json!({"max-pds": "9"}));
+    assert_eq!(device()?["pending"]["keys"], json!(["network"]));
+    // The next VMM is as quick as can be, and still finds the new device.
+    drop(node);
+    let _next = daemon.guest(0)?;
+    assert_eq!(
+        device()?["settings"],
+        json!({"max-pds": "9", "network": "red"})
+    );
+    assert_eq!(device()?["state"], "running");
+    Ok(())
 }

@@ -101,12 +101,18 @@ fn a_mistake_names_the_file_the_line_and_the_fix() -> Result<()> {
         ("workers = 2", "socket-folder = ''", 3, "give it a value"),
         ("workers = 2", "ib-port = 1", 3, "needs --backend verbs"),
         ("workers = 2", "backend = 'verbs'\npeer = ['192.0.2.1']", 4, "needs --peer-key"),
-        ("workers = 2", "peer = ['192.0.2.1', 'b']", 3, "\"b\": write it like 192.0.2.1"),
+        ("workers = 2", "peer = ['192.0.2.1', '192.0.2']", 3, "\"192.0.2\": write it like host2"),
+        ("workers = 2", "workers = 2\nworker-cpus = [0]", 4, "give one CPU to each worker"),
+        ("workers = 2", "worker-cpus = '0,0-1'", 3, "has a CPU twice"),
+        ("workers = 2", "worker-cpus = '3-2'", 3, "write it like 2,4-7"),
         ("workers = 2", "fd = 3\nsocket-path = 'a'", 4, "give only one of --fd"),
         ("workers = 2", "network = 'a'", 3, "put it below a [[device]]"),
         ("\"off\"", "'loud'", 5, "use off, error"),
         ("max-qps = 0x1", "workers = 1", 11, "move it above the first [[device]]"),
         ("max-qps = 0x1", "socket = 'b'", 11, "start another [[device]]"),
+        ("max-qps = 0x1", "mac = 52:54:00:00:00:01 # a", 11, "quoted: mac = \"52:54:00:00:00:01\""),
+        ("max-qps = 0x1", "reach = [::1, 192.0.2.0/24]", 11, "quoted: reach = [\"::1\", \"192.0.2.0/24\"]"),
+        ("\"1GiB\"", "16GiB", 12, "quoted: max-registered = \"16GiB\""),
         ("max-qps = 0x1", "reach = []", 11, "write it like"),
         ("max-qps = 0x1", "host-gid = '::1'", 11, "needs --backend verbs"),
         ("\"1GiB\"", "'lots'", 12, "write it like 16GiB"),
@@ -122,6 +128,60 @@ fn a_mistake_names_the_file_the_line_and_the_fix() -> Result<()> {
         assert!(
             status.code() == Some(1) && is_helpful,
             "{wrong}: {complaint}"
+        );
+    }
+    Ok(())
+}
+
+/// What `pvrdmad check` prints, or its complaint.
+fn check(folder: &Path, text: &str) -> Result<Result<String, String>> {
+    fs::write(folder.join("a.toml"), text)?;
+    let output = (Command::new(binary())
+        .arg("check")
+        .arg(folder.join("a.toml")))
+    .output()?;
+    Ok(match output.status.success() {
+        true => Ok(String::from_utf8(output.stdout)?),
+        false => Err(String::from_utf8(output.stderr)?),
+    })
+}
+
+#[test]
+fn check_lists_the_devices_and_makes_nothing() -> Result<()> {
+    let folder = TempDir::new()?;
+    let text = "socket-folder = '/nowhere'\n[[device]]\nname = 'vm1'\nmax-qps = 0x10";
+    let expected = "The file is valid.\nvm1 socket=/nowhere/vm1.sock max-qps=16\n";
+    assert_eq!(check(folder.path(), text)?.as_deref(), Ok(expected));
+    assert!(check(folder.path(), EXAMPLE)?.is_ok());
+    assert_eq!(fs::read_dir(&folder)?.count(), 1);
+    Ok(())
+}
+
+#[test]
+fn check_also_refuses_what_would_run_but_cannot_be_meant() -> Result<()> {
+    let folder = TempDir::new()?;
+    let same_mac = "mac = '52:54:00:00:00:01'\n[[device]]\nsocket = 'a'\nnetwork = 'red'\nmac = '52:54:00:00:00:01'";
+    for (right, wrong, line, cause) in [
+        (
+            "0x1",
+            "100000",
+            11,
+            "max-qps=100000 is more than a device can have",
+        ),
+        ("\"1GiB\"", "16", 12, "max-registered is 16 bytes"),
+        (
+            "max-qps = 0x1",
+            same_mac,
+            15,
+            "vm1 has that mac already, in the network red",
+        ),
+        ("vm2", &"v".repeat(108), 15, "a socket's path at most 107"),
+        ("workers = 2", "wokers = 2", 3, "did you mean workers?"),
+    ] {
+        let complaint = check(folder.path(), &EXAMPLE.replace(right, wrong))?.unwrap_err();
+        assert!(
+            complaint.contains(&format!("a.toml:{line}: ")) && complaint.contains(cause),
+            "{complaint}"
         );
     }
     Ok(())

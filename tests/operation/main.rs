@@ -3,8 +3,11 @@
 mod changes;
 mod config_file;
 mod control_socket;
+mod lasting;
 mod limits;
 mod log;
+mod placement;
+mod reload;
 mod sockets;
 #[path = "../support/mod.rs"]
 mod support;

@@ -5,6 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use pvrdma_driver::{Node, Payload, SendWr, wait_for};
+use pvrdmad::config::Transport;
 use serde_json::{Value, json};
 
 use crate::support::{Daemon, MESSAGE_SIZE, send_between};
@@ -131,6 +132,28 @@ fn top_shows_rates_and_not_totals() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn status_shows_the_daemon_and_each_devices_settings_worker_and_vmm() -> Result<()> {
+    let daemon = Daemon::with_devices(
+        &["max-qps=9,worker=1", "transport=vfio-user", ""],
+        &["--workers=2"],
+    )?;
+    let _guests = (daemon.guest(0)?, daemon.guest_over(Transport::VfioUser, 1)?);
+    let text = daemon.ask(&["status"])?;
+    let (version, pid) = (env!("CARGO_PKG_VERSION"), std::process::id());
+    let expected = format!(
+        "pvrdmad {version}, local backend, 2 workers DEVICE WORKER VMM PID SETTINGS \
+         device0 1 {pid} max-qps=9 worker=1 device1 0 {pid} transport=vfio-user device2 0 - defaults"
+    );
+    assert!(
+        Vec::from_iter(text.split_whitespace())
+            .join(" ")
+            .ends_with(&expected),
+        "{text}"
+    );
+    Ok(())
+}
+
 fn promtool_accepts(metrics: &str) -> Result<bool> {
     let mut input = tempfile::tempfile()?;
     input.write_all(metrics.as_bytes())?;
@@ -151,8 +174,19 @@ fn metrics_are_right_and_pass_promtool() -> Result<()> {
     send_between(&mut from, &mut to)?;
     stall(&daemon, &mut from, &mut to, 2)?;
     let metrics = daemon.ask(&["metrics"])?;
+    let registered = daemon.status_json()?["devices"][0]["registered_bytes"].take();
+    assert!(registered.as_u64() > Some(MESSAGE_SIZE as u64));
+    assert!(metrics.contains("pvrdmad_worker_cpu_seconds_total{worker=\"0\"} "));
     for line in [
         "pvrdmad_devices 3",
+        "pvrdmad_lost_log_lines_total 0",
+        concat!(
+            r#"pvrdmad_build_info{backend="local",version=""#,
+            env!("CARGO_PKG_VERSION"),
+            "\"} 1"
+        ),
+        r#"pvrdmad_worker_devices{worker="0"} 3"#,
+        &format!(r#"pvrdmad_registered_bytes{{device="device0"}} {registered}"#),
         r#"pvrdmad_sent_bytes_total{device="device0"} 5000"#,
         r#"pvrdmad_received_messages_total{device="device1"} 1"#,
         r#"pvrdmad_outstanding_sends{device="device0"} 2"#,

@@ -94,6 +94,7 @@ pub struct DeviceStatus {
 pub struct Daemon {
     pub process: DaemonProcess,
     folder: TempDir,
+    command: Command,
 }
 
 impl Daemon {
@@ -138,7 +139,40 @@ impl Daemon {
         command.stdout(Stdio::null()).stderr(File::create(&log)?);
         let process = DaemonProcess::start(&mut command, &sockets)
             .with_context(|| fs::read_to_string(&log).unwrap_or_default())?;
-        Ok(Self { process, folder })
+        Ok(Self {
+            process,
+            folder,
+            command,
+        })
+    }
+
+    /// Like [`Self::extensible`], with `text` as its configuration file.
+    pub fn with_config(text: &str) -> Result<Self> {
+        let (folder, mut command) = (TempDir::new()?, Command::new(binary()));
+        let file = folder.path().join("a.toml");
+        fs::write(&file, text)?;
+        command
+            .arg("--config")
+            .arg(file)
+            .arg("--socket-folder")
+            .arg(folder.path());
+        let daemon = Self::launch_in(folder, command, &[], &[])?;
+        daemon.ask(&["status"]).with_context(|| daemon.log())?;
+        Ok(daemon)
+    }
+
+    /// Ends it by `signal`, and starts it again in the same way.
+    pub fn restart(&mut self, signal: Signal) -> Result<()> {
+        self.process.stop(signal)?;
+        let started =
+            DaemonProcess::start(&mut self.command, &[self.folder.path().join("control")]);
+        self.process = started.with_context(|| self.log())?;
+        self.ask(&["status"]).map(drop).with_context(|| self.log())
+    }
+
+    /// A file beside its sockets.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
     }
 
     pub fn socket(&self, device: usize) -> PathBuf {
@@ -183,6 +217,17 @@ impl Daemon {
         }
         let Status { devices } = serde_json::from_str(&self.ask(&["status", "--json"])?)?;
         devices.into_iter().nth(device).context("no such device")
+    }
+
+    pub fn status_json(&self) -> Result<serde_json::Value> {
+        Ok(serde_json::from_str(&self.ask(&["status", "--json"])?)?)
+    }
+
+    /// Runs a subcommand that must fail with `reason`.
+    #[track_caller]
+    pub fn expect_refusal(&self, args: &[&str], reason: &str) {
+        let complaint = self.ask(args).unwrap_err().to_string();
+        assert!(complaint.contains(reason), "{complaint}");
     }
 
     /// All that it has logged so far.

@@ -4,6 +4,7 @@
 //! host and which QP numbers stand for which guest, and carries QP1 datagrams, which user space
 //! cannot receive from an adapter. `docs/two-hosts.md` is the manual.
 
+mod address;
 mod channel;
 mod directory;
 mod member;
@@ -16,8 +17,10 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+pub use address::PeerAddress;
 pub use channel::Key;
 pub use directory::{Directory, Route, Source};
 pub use member::Member;
 pub use message::Datagram;
+pub use peer::PeerState;
 pub use service::Link;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use socket2::{Domain, Socket, Type};
 
+use super::address::PeerAddress;
 use super::channel::{Error, Key, MESSAGES_PER_FRAME, PATIENCE, Receiver, Sender};
 use super::directory::Directory;
 use super::message::Message;
@@ -22,8 +23,20 @@ const CONNECT_TIME: Duration = Duration::from_secs(2);
 /// end their connections. It is short because their QP numbers can pass to others meanwhile.
 const MEMORY: Duration = PATIENCE.saturating_mul(3);
 
+/// How the link to a peer stands.
+#[derive(Clone, Debug)]
+pub struct PeerState {
+    pub name: String,
+    /// There is none until its name has been looked up.
+    pub address: Option<SocketAddr>,
+    /// Why it is not linked in both directions, unless it is.
+    pub problem: Option<String>,
+}
+
 pub(super) struct Peer {
-    pub address: SocketAddr,
+    address: PeerAddress,
+    /// Of our connection to it. There is none if its name has turned out to be this daemon's own.
+    state: Mutex<Option<PeerState>>,
     directory: Arc<Directory>,
     /// Its place in the directory.
     number: usize,
@@ -45,9 +58,15 @@ struct Heard {
 }
 
 impl Peer {
-    pub fn new(address: SocketAddr, directory: Arc<Directory>, key: Key) -> Self {
-        let (number, outbox) = directory.add_peer();
+    pub fn new(address: impl Into<PeerAddress>, directory: Arc<Directory>, key: Key) -> Self {
+        let ((number, outbox), address) = (directory.add_peer(), address.into());
+        let state = PeerState {
+            name: address.to_string(),
+            address: address.fixed,
+            problem: Some("it has not been tried yet".into()),
+        };
         Self {
+            state: Mutex::new(Some(state)),
             address,
             directory,
             number,
@@ -70,30 +89,63 @@ impl Peer {
 
     /// Connects from `source`, again and again until stopped.
     pub fn keep_telling(&self, source: IpAddr) {
-        let mut last_complaint = None;
         while !self.outbound.is_closed() {
-            let Err(error) = self.tell(source, &mut last_complaint);
+            let found = self.address.find();
+            let last_known = self.state.lock().as_ref().and_then(|state| state.address);
+            // The link must outlast a fault of the name server.
+            let complaint = match found.or_else(|error| last_known.map(Some).ok_or(error)) {
+                Ok(Some(address)) => {
+                    self.update(|state| state.address = Some(address));
+                    let Err(error) = self.tell(source, address);
+                    error.to_string()
+                }
+                Ok(None) => {
+                    log::info!("the peer {} is this daemon itself", self.address);
+                    *self.state.lock() = None;
+                    return;
+                }
+                Err(error) => error,
+            };
             self.outbox.disconnect();
-            let complaint = error.to_string();
-            if !self.outbound.is_closed() && last_complaint.as_ref() != Some(&complaint) {
-                log::warn!("no link to {}, still trying: {complaint}", self.address);
-                last_complaint = Some(complaint);
-            }
+            self.update(|state| {
+                if !self.outbound.is_closed() && state.problem.as_ref() != Some(&complaint) {
+                    log::warn!("no link to {}, still trying: {complaint}", self.address);
+                    state.problem = Some(complaint);
+                }
+            });
             self.redial.wait(REDIAL);
         }
     }
 
-    fn tell(&self, source: IpAddr, complaint: &mut Option<String>) -> Result<Infallible, Error> {
-        let socket = Socket::new(Domain::for_address(self.address), Type::STREAM, None)?;
+    fn update(&self, change: impl FnOnce(&mut PeerState)) {
+        self.state.lock().as_mut().map(change);
+    }
+
+    pub fn has_address(&self, ip: IpAddr) -> bool {
+        let address = self.state.lock().as_ref().and_then(|state| state.address);
+        address.is_some_and(|address| address.ip().to_canonical() == ip)
+    }
+
+    pub fn state(&self) -> Option<PeerState> {
+        let mut state = self.state.lock().clone()?;
+        let last_heard = self.heard.lock().last;
+        if state.problem.is_none() && last_heard.is_none_or(|last| last.elapsed() > PATIENCE) {
+            state.problem = Some("it takes our connection, and has made none to us".into());
+        }
+        Some(state)
+    }
+
+    fn tell(&self, source: IpAddr, address: SocketAddr) -> Result<Infallible, Error> {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         if !source.is_unspecified() {
             socket.bind(&SocketAddr::new(source, 0).into())?;
         }
         socket.set_tcp_user_timeout(Some(PATIENCE))?;
-        socket.connect_timeout(&self.address.into(), CONNECT_TIME)?;
+        socket.connect_timeout(&address.into(), CONNECT_TIME)?;
         let stream = TcpStream::from(socket);
         let _ticket = self.outbound.admit(&stream).ok_or(Error::Closed)?;
         let mut sender = Sender::open(stream, &self.key)?;
-        *complaint = None;
+        self.update(|state| state.problem = None);
         let mut messages = self.directory.whole_table(self.number);
         log::info!("linked to {}", self.address);
         loop {

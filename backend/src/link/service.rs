@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use socket2::SockRef;
 
+use super::address::PeerAddress;
 use super::channel::Key;
 use super::directory::Directory;
-use super::peer::Peer;
+use super::peer::{Peer, PeerState};
 
 /// How often silent peers are looked for.
 const TICK: Duration = Duration::from_secs(5);
@@ -30,15 +31,19 @@ impl Link {
     pub fn new(
         directory: &Arc<Directory>,
         listener: TcpListener,
-        peers: &[SocketAddr],
+        peers: &[impl Into<PeerAddress> + Clone],
         key: &Key,
     ) -> Self {
-        let peer = |&address| Peer::new(address, directory.clone(), key.clone());
+        let peer = |address| Peer::new(address, directory.clone(), key.clone());
         Self {
             listener,
-            peers: peers.iter().map(peer).collect(),
+            peers: peers.iter().cloned().map(peer).collect(),
             stopped: AtomicBool::new(false),
         }
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = PeerState> {
+        self.peers.iter().filter_map(Peer::state)
     }
 
     /// Serves until [`Self::stop`].
@@ -85,8 +90,7 @@ impl Link {
 
     fn admit<'a>(&'a self, scope: &'a Scope<'a, '_>, stream: TcpStream, from: SocketAddr) {
         let from = from.ip().to_canonical();
-        let named = |peer: &&Peer| peer.address.ip().to_canonical() == from;
-        let Some(peer) = self.peers.iter().find(named) else {
+        let Some(peer) = self.peers.iter().find(|peer| peer.has_address(from)) else {
             return log::warn!("refused a link from {from}, which no --peer names");
         };
         let Some(ticket) = peer.inbound.admit(&stream) else {

@@ -78,13 +78,19 @@ impl VerbsFabric {
     /// time may have the same `host_gid`.
     pub fn admit(&self, Tenant { name, host_gid }: Tenant) -> Result<(), OpenError> {
         let device = || self.adapter.device.clone();
-        if let Some(gid) = host_gid.filter(|gid| !self.adapter.gids.contains(gid)) {
-            return Err(OpenError::NoSuchGid(device(), gid));
-        }
+        host_gid.map_or(Ok(()), |gid| self.check_host_gid(gid))?;
         let opened = Opened::new(&self.adapter, host_gid);
         let opened = opened.map_err(|error| OpenError::Unusable(device(), error))?;
         self.opened.lock().insert(name, opened);
         Ok(())
+    }
+
+    /// Whether the host's port had `gid` when it was opened.
+    pub fn check_host_gid(&self, gid: Gid) -> Result<(), OpenError> {
+        match self.adapter.gids.contains(&gid) {
+            true => Ok(()),
+            false => Err(OpenError::NoSuchGid(self.adapter.device.clone(), gid)),
+        }
     }
 
     pub fn directory(&self) -> &Arc<Directory> {

@@ -3,11 +3,11 @@
 use std::io::{BufReader, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use pvrdmad::config::{BackendConfig, DeviceConfig, Setting};
+use pvrdmad::config::{Config, DeviceConfig, Setting};
 use pvrdmad::control::{self, Service, Status};
 use pvrdmad::socket::Stopper;
 use serde_json::{Value, json};
@@ -20,9 +20,7 @@ struct Devices(Vec<DeviceConfig>);
 
 impl Service for Devices {
     fn status(&mut self) -> Status {
-        Status {
-            devices: Vec::new(),
-        }
+        Status::default()
     }
 
     fn inspect(&mut self, _device: Option<&str>) -> Result<Status> {
@@ -34,8 +32,10 @@ impl Service for Devices {
     }
 
     fn add(&mut self, settings: Vec<Setting>) -> Result<PathBuf> {
-        let device = DeviceConfig::from_settings(&settings)?;
-        device.check(&BackendConfig::Local, &self.0)?;
+        let device = DeviceConfig::from_settings(&settings, Some(Path::new("/")))?;
+        device.check(&Config::default(), &self.0)?;
+        device.check_sense(&self.0)?;
+        assert!(device.amended(&[], None)?.means_the_same(&device));
         let is_tame = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
         let mut names = device.name.bytes().chain(device.network.bytes());
         assert!(names.all(is_tame), "{device:?} is not safe to log");
@@ -43,11 +43,15 @@ impl Service for Devices {
         Ok(PathBuf::new())
     }
 
-    fn remove(&mut self, name: &str, _force: bool) -> Result<()> {
+    fn remove(&mut self, name: &str, _force: bool) -> Result<Option<String>> {
         let index = self.0.iter().position(|device| &*device.name == name);
         self.0
             .remove(index.with_context(|| format!("no {name:?}"))?);
-        Ok(())
+        Ok(None)
+    }
+
+    fn reload(&mut self) -> Result<Vec<String>> {
+        Ok(Vec::new())
     }
 }
 

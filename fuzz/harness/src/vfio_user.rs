@@ -34,7 +34,10 @@ const RAM_SIZE: u64 = 4 << 20;
 
 pub fn run(bytes: &[u8]) -> Result<()> {
     let config: DeviceConfig = "socket=unused,transport=vfio-user".parse()?;
-    let (worker, fabric) = (Worker::spawn("worker".into())?, LocalFabric::default());
+    let (worker, fabric) = (
+        Worker::spawn("worker".into(), None)?,
+        LocalFabric::default(),
+    );
     let seat = worker.seat(|wake| Device::new(config.identity(), &fabric, Tuning::default(), wake));
     let (ours, theirs) = UnixStream::pair()?;
     let (endpoint, stopper) = (
@@ -42,7 +45,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
         Stopper::new()?,
     );
     std::thread::scope(|scope| {
-        let server = scope.spawn(|| transport::serve(&config, endpoint, &seat, &stopper));
+        let server = scope.spawn(|| transport::serve(&config, &endpoint, &seat, &stopper));
         let outcome = play_vmm(&mut Input(bytes), ours);
         outcome.and(server.join().expect("the server does not panic"))
     })?;

@@ -1,0 +1,118 @@
+//! The daemon's answers to the control socket.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use parking_lot::Mutex;
+use pvrdma_backend::link::Link;
+
+use super::devices::Devices;
+use super::served::Served;
+use crate::config::Setting;
+use crate::control::{PeerStatus, ServedDevice, Service, Status, WaitingDevice, WorkerStatus};
+use crate::inspection::{Gentle, Queues};
+use crate::logging;
+
+impl Devices {
+    fn describe(&self, served: &Served, queues: Option<Queues>) -> ServedDevice {
+        let Served { config, seat, .. } = served;
+        ServedDevice {
+            status: seat.device.status(),
+            transport: config.transport,
+            // JSON has no way to say a path that is not UTF-8.
+            socket: (config.path()).map(|path| path.to_string_lossy().into_owned().into()),
+            mac: config.mac.map(|mac| mac.to_string().to_lowercase()),
+            settings: config.settings().cloned().collect(),
+            origin: Some(served.origin),
+            pending: self.pending(served),
+            worker: Some(served.worker),
+            vmm_pid: seat.vmm_process(),
+            queues,
+        }
+    }
+
+    fn status_with(&self, devices: Vec<ServedDevice>) -> Status {
+        let waiting = self.waiting.iter().map(|(name, obstacle)| WaitingDevice {
+            name: name.to_string(),
+            reason: obstacle.to_string(),
+        });
+        let workers = self
+            .workers
+            .iter()
+            .enumerate()
+            .map(|(number, worker)| WorkerStatus {
+                cpu: self.config.worker_cpus.get(number).copied(),
+                devices: self.served.iter().filter(|it| it.worker == number).count(),
+                cpu_seconds: worker.cpu_time().as_secs_f64(),
+            });
+        let peers = self
+            .link
+            .as_deref()
+            .into_iter()
+            .flat_map(Link::peers)
+            .map(|peer| PeerStatus {
+                name: peer.name,
+                address: peer.address,
+                problem: peer.problem,
+            });
+        Status {
+            version: Some(env!("CARGO_PKG_VERSION").into()),
+            backend: Some(self.config.backend.to_string()),
+            devices,
+            waiting: waiting.collect(),
+            workers: workers.collect(),
+            peers: peers.collect(),
+            lost_log_lines: logging::lost_lines(),
+        }
+    }
+}
+
+impl Service for &Mutex<Devices> {
+    fn status(&mut self) -> Status {
+        let devices = self.lock();
+        let described = devices.served.iter().map(|it| devices.describe(it, None));
+        devices.status_with(described.collect())
+    }
+
+    fn inspect(&mut self, name: Option<&str>) -> Result<Status> {
+        let devices = &mut *self.lock();
+        let chosen = match name {
+            None => 0..devices.served.len(),
+            Some(name) if devices.waiting.contains_key(name) => 0..0,
+            Some(name) => {
+                let index = devices.find_served(name).with_context(|| {
+                    format!("there is no device {name:?}; `pvrdmad status` lists them")
+                })?;
+                index..index + 1
+            }
+        };
+        let inspect = |index: usize| {
+            let Served { seat, ages, .. } = &mut devices.served[index];
+            let queues = seat.device.inspect(ages, &mut Gentle::default());
+            devices.describe(&devices.served[index], queues)
+        };
+        let described = chosen.map(inspect).collect();
+        Ok(devices.status_with(described))
+    }
+
+    fn sample(&mut self) -> Duration {
+        let mut pace = Gentle::default();
+        for served in &mut self.lock().served {
+            served.seat.device.sample(&mut served.ages, &mut pace);
+        }
+        pace.sampling_interval()
+    }
+
+    fn add(&mut self, settings: Vec<Setting>) -> Result<PathBuf> {
+        self.lock().add(&settings)
+    }
+
+    fn remove(&mut self, name: &str, force: bool) -> Result<Option<String>> {
+        self.lock().remove(name, force)
+    }
+
+    fn reload(&mut self) -> Result<Vec<String>> {
+        self.lock().reload()
+    }
+}
