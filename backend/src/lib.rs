@@ -10,6 +10,7 @@ mod gsi;
 pub mod link;
 pub mod local;
 mod mailbox;
+pub mod mappings;
 mod names;
 mod noted_core;
 pub mod objects;

@@ -5,12 +5,12 @@
 //! descriptors found no room, and the allocator aborts if it gets no mapping.
 
 mod descriptors;
-mod mappings;
 
 use std::io;
 
 use anyhow::{Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use pvrdma_backend::mappings;
 
 pub use self::descriptors::{Claim, has_spare_descriptors, turn_away};
 
@@ -39,7 +39,7 @@ pub fn claim_for_vmm() -> Result<Claim> {
 
 /// For after a VMM has shared more memory, each region of which takes a descriptor and a mapping.
 pub fn check_spare() -> io::Result<()> {
-    let checked = descriptors::check_spare(0).and_then(|()| mappings::check_spare());
+    let checked = descriptors::check_spare(0).and_then(|()| Ok(mappings::check_spare()?));
     checked.map_err(io::Error::other)
 }
 

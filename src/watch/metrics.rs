@@ -159,6 +159,16 @@ fn add_devices(metrics: &Metrics, status: &Status) -> Result<()> {
         "What counts against max-registered.",
         &["device"],
     )?;
+    let clashes = gauge(
+        "address_clashes",
+        "Addresses that another device claims too.",
+        &["device"],
+    )?;
+    let link_down = gauge(
+        "link_down",
+        "1 while the guest says that its NIC is down.",
+        &["device"],
+    )?;
     let workers = gauge(
         "device_worker",
         "The number of a device's worker.",
@@ -174,6 +184,8 @@ fn add_devices(metrics: &Metrics, status: &Status) -> Result<()> {
         let (name, counts) = (&*status.name, status.objects);
         (info.with_label_values(&[name, &status.network, &transport.to_string()])).set(1.0);
         (registered.with_label_values(&[name])).set(status.registered_bytes as f64);
+        (clashes.with_label_values(&[name])).set(status.clashes.len() as f64);
+        (link_down.with_label_values(&[name])).set(status.link_down.into());
         if let Some(worker) = worker {
             workers.with_label_values(&[name]).set(*worker as f64);
         }

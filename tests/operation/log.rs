@@ -62,3 +62,15 @@ fn the_log_catches_up_once_it_is_read() -> Result<()> {
     assert!(lines.any(|line| line.contains("a VMM has connected")));
     Ok(())
 }
+
+#[test]
+fn lines_that_nobody_can_read_are_counted() -> Result<()> {
+    let folder = TempDir::new()?;
+    let (_daemon, sockets, reader) = start_with_full_pipe(&folder)?;
+    drop(reader);
+    // Each device says that it is ready.
+    Ok(wait_for("two lost lines", || {
+        let status = request_status(&sockets[2]).map_err(std::io::Error::other)?;
+        Ok((status.lost_log_lines == 2).then_some(()))
+    })?)
+}

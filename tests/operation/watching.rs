@@ -173,6 +173,8 @@ fn metrics_are_right_and_pass_promtool() -> Result<()> {
     let (mut from, mut to) = (daemon.node(0)?, daemon.node(1)?);
     send_between(&mut from, &mut to)?;
     stall(&daemon, &mut from, &mut to, 2)?;
+    let own = pvrdma_driver::numbered_gid(9);
+    (from.guest.bind_gid(1, own)).and(to.guest.bind_gid(1, own))?;
     let metrics = daemon.ask(&["metrics"])?;
     let registered = daemon.status_json()?["devices"][0]["registered_bytes"].take();
     assert!(registered.as_u64() > Some(MESSAGE_SIZE as u64));
@@ -180,6 +182,7 @@ fn metrics_are_right_and_pass_promtool() -> Result<()> {
     for line in [
         "pvrdmad_devices 3",
         "pvrdmad_lost_log_lines_total 0",
+        r#"pvrdmad_address_clashes{device="device1"} 1"#,
         concat!(
             r#"pvrdmad_build_info{backend="local",version=""#,
             env!("CARGO_PKG_VERSION"),

@@ -85,7 +85,7 @@ struct Host {
 }
 
 impl Host {
-    fn start(own: SocketAddr, peer: SocketAddr) -> Self {
+    fn start(own: SocketAddr, peer: impl Into<PeerAddress> + Clone) -> Self {
         let directory = Arc::default();
         let listener = TcpListener::bind(own).unwrap();
         let link = Arc::new(Link::new(&directory, listener, &[peer], &Key::new(KEY)));
@@ -376,4 +376,28 @@ fn outbox_of_a_slow_peer_stays_bounded() {
     assert_eq!(outbox.take(Duration::ZERO).unwrap().len(), 32768);
     assert_eq!(put(Message::Change(0, Change::AddQp(2))), 16384);
     assert!(outbox.take(Duration::ZERO).is_none());
+}
+
+#[test]
+fn a_named_peer_is_found_late_followed_when_it_moves_and_kept_without_its_name() {
+    let (own, places) = (address(), [address(), address()]);
+    let unknown = || Err("unknown name".to_owned());
+    let answer = Arc::new(parking_lot::Mutex::new(unknown()));
+    let asked = answer.clone();
+    let named = Host::start(
+        own,
+        PeerAddress::named("far".into(), move |_| asked.lock().clone()),
+    );
+    let state = || named.link.peers().next().unwrap();
+    eventually(|| state().problem.as_deref() == Some("unknown name"));
+    for (place, found) in [
+        (places[0], Ok(Some(places[0]))),
+        (places[1], Ok(Some(places[1]))),
+        (places[1], unknown()),
+    ] {
+        *answer.lock() = found;
+        let far = Host::start(place, own);
+        eventually(|| far.link.peers().all(|peer| peer.problem.is_none()));
+        eventually(|| state().problem.is_none() && state().address == Some(place));
+    }
 }

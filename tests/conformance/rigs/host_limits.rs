@@ -1,20 +1,31 @@
 //! What the verbs backend needs of its host, and what it says where that is lacking.
 
 use std::fs;
+use std::io::Write;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use pvrdma_driver::{Node, Placement};
+use nix::sys::signal::Signal;
+use pvrdma_driver::{Node, Placement, QpConfig, wait_for};
 
-use crate::support::{self, Daemon, verbs_args};
+use crate::support::{self, Daemon, send_between, verbs_args};
 
 type Check = fn(&str) -> Result<()>;
 
 pub const CHECKS: &[(&str, Check)] = &[
     ("too_little_locked_memory", too_little_locked_memory),
     ("too_few_mappings", too_few_mappings),
+    (
+        "queues_leave_mappings_to_spare",
+        queues_leave_mappings_to_spare,
+    ),
     ("bad_choices", bad_choices),
     ("devices_come_and_go", devices_come_and_go),
+    (
+        "devices_are_reloaded_and_last",
+        devices_are_reloaded_and_last,
+    ),
+    ("peers_have_names", peers_have_names),
 ];
 
 fn start(command: Command, device: &str) -> Result<(Daemon, Node)> {
@@ -42,16 +53,86 @@ fn too_little_locked_memory(device: &str) -> Result<()> {
 }
 
 /// It lowers a limit of the whole host for a moment, as only a lab guest should allow.
-fn too_few_mappings(device: &str) -> Result<()> {
+fn with_1000_mappings(check: impl FnOnce() -> Result<()>) -> Result<()> {
     const SETTING: &str = "/proc/sys/vm/max_map_count";
-    let started = start(Command::new(support::binary()), device)?;
     let usual = fs::read(SETTING)?;
     fs::write(SETTING, "1000")?;
-    let refused = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-        expect_refusal(started, 8 << 20, "vm.max_map_count")
-    }));
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(check));
     fs::write(SETTING, usual)?;
-    refused.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn too_few_mappings(device: &str) -> Result<()> {
+    let started = start(Command::new(support::binary()), device)?;
+    with_1000_mappings(|| expect_refusal(started, 4 << 20, "vm.max_map_count"))
+}
+
+/// rxe maps each queue.
+fn queues_leave_mappings_to_spare(device: &str) -> Result<()> {
+    let (daemon, mut node) = start(Command::new(support::binary()), device)?;
+    with_1000_mappings(|| {
+        let config = QpConfig::rc(node.cq).depth(1);
+        while node.guest.create_qp(node.pd, &config).is_ok() {}
+        daemon.await_log("the limit of 1000 mappings")?;
+        let mappings = fs::read_to_string(daemon.proc_path("maps"))?
+            .lines()
+            .count();
+        assert!((400..600).contains(&mappings), "{mappings}");
+        drop(node);
+        daemon.node(0)?.guest.query_port()?;
+        Ok(())
+    })
+}
+
+fn devices_are_reloaded_and_last(device: &str) -> Result<()> {
+    let options = format!("backend = 'verbs'\nib-device = '{device}'\n");
+    let mut daemon = Daemon::with_config(&options)?;
+    daemon.ask(&["add", "device0"])?;
+    let text = options + "[[device]]\nname = 'device1'\n";
+    fs::write(
+        daemon.file("a.toml"),
+        text.clone() + "host-gid = '198.51.100.1'",
+    )?;
+    daemon.expect_refusal(&["reload"], "a.toml:5: ");
+    fs::write(daemon.file("a.toml"), text)?;
+    daemon.ask(&["reload"])?;
+    send_between(&mut daemon.node(0)?, &mut daemon.node(1)?)?;
+    daemon.restart(Signal::SIGKILL)?;
+    send_between(&mut daemon.node(0)?, &mut daemon.node(1)?)
+}
+
+/// Two daemons of this host, of which the first is `localhost`.
+fn peers_have_names(device: &str) -> Result<()> {
+    let mut key = tempfile::NamedTempFile::new()?;
+    key.write_all(&[0x5a; 32])?;
+    let start = |own: &str| {
+        let mut command = Command::new(support::binary());
+        command
+            .args(verbs_args(device))
+            .arg("--peer-key")
+            .arg(key.path());
+        let args = ["--peer=localhost", "--peer=127.0.0.2", "--peer-listen", own];
+        Daemon::launch(command, &[""], &args)
+    };
+    let await_metric = |daemon: &Daemon, line: &str| {
+        wait_for("a peer's state", || {
+            let metrics = daemon.ask(&["metrics"]).map_err(std::io::Error::other)?;
+            let mut peers = metrics
+                .lines()
+                .filter_map(|it| it.strip_prefix("pvrdmad_peer_up"));
+            Ok((peers.next() == Some(line) && peers.next().is_none()).then_some(()))
+        })
+    };
+    let (mut first, second) = (start("127.0.0.1")?, start("127.0.0.2")?);
+    await_metric(&first, r#"{peer="127.0.0.2:7820"} 1"#)?;
+    await_metric(&second, r#"{peer="localhost:7820"} 1"#)?;
+    assert!(
+        second
+            .ask(&["status"])?
+            .ends_with("localhost:7820  127.0.0.1  linked\n")
+    );
+    assert!(first.process.stop(Signal::SIGTERM)?.success());
+    Ok(await_metric(&second, r#"{peer="localhost:7820"} 0"#)?)
 }
 
 fn devices_come_and_go(device: &str) -> Result<()> {

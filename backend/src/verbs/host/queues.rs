@@ -11,9 +11,18 @@ use pvrdma_ring::abi::{Access, Gid, QpAttrMask, QpAttributes, QpSizes, QpState, 
 use rdma_mummy_sys as sys;
 
 use super::{Context, Raw, Stitched, check, note_destroyed};
+use crate::mappings;
 
 /// Guests' own hop limits are for their network, not the hosts'.
 const HOP_LIMIT: u8 = 64;
+
+/// A provider may map each of a queue's rings, and a doorbell.
+fn claim_mappings_for_queue() -> io::Result<mappings::Claim> {
+    mappings::claim(4).map_err(|error| {
+        log::warn!("cannot make a queue on the host's device: {error}");
+        io::Error::from_raw_os_error(libc::ENOMEM)
+    })
+}
 
 macro_rules! destroyed_by {
     ($($object:ident => $destroy:ident,)*) => {$(
@@ -166,6 +175,7 @@ pub struct Cq {
 impl Cq {
     /// Its events carry `token`.
     pub fn new(channel: &Arc<Channel>, entries: u32, token: usize) -> io::Result<Arc<Self>> {
+        let _claim = claim_mappings_for_queue()?;
         let (context, token) = (channel.context.0.get(), without_provenance_mut(token));
         // SAFETY: the context and the channel are alive, and the token is never followed.
         let cq =
@@ -191,6 +201,7 @@ pub struct Srq {
 impl Srq {
     /// Its events carry `token`.
     pub fn new(pd: &Arc<Pd>, max_wr: u32, max_sge: u32, token: usize) -> io::Result<Arc<Self>> {
+        let _claim = claim_mappings_for_queue()?;
         let mut request = sys::ibv_srq_init_attr {
             srq_context: without_provenance_mut(token),
             attr: sys::ibv_srq_attr {
@@ -224,6 +235,7 @@ pub struct Qp {
 
 impl Qp {
     pub fn new(request: QpRequest) -> io::Result<Arc<Self>> {
+        let _claim = claim_mappings_for_queue()?;
         let sizes = request.sizes;
         let mut attributes = sys::ibv_qp_init_attr {
             qp_context: null_mut(),

@@ -10,7 +10,7 @@ use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::PAGE_SIZE;
 use vm_memory::MmapRegion;
 
-use crate::{Error, Result};
+use crate::{Error, Result, mappings};
 
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
@@ -73,14 +73,18 @@ fn line_up(runs: &[(u64, u64)], granule: u64) -> bool {
     })
 }
 
+fn out_of_mappings() -> Error {
+    Error::host(
+        "map the MR's scattered pages (raise vm.max_map_count on the host, or use huge pages in \
+         the guest)",
+        io::Error::from_raw_os_error(libc::ENOMEM),
+    )
+}
+
 fn mapping_failed() -> Error {
     let error = io::Error::last_os_error();
     match error.raw_os_error() {
-        Some(libc::ENOMEM) => Error::host(
-            "map the MR's scattered pages (raise vm.max_map_count on the host, or use huge pages \
-             in the guest)",
-            error,
-        ),
+        Some(libc::ENOMEM) => out_of_mappings(),
         _ => Error::host("map the MR's pages", error),
     }
 }
@@ -144,6 +148,8 @@ impl<'a> Stitched<'a> {
                  that size in the guest too, or give the VM RAM that is not on hugetlbfs",
             ));
         }
+        // What is left of the reservation lies on both sides of the runs.
+        let _claim = mappings::claim(runs.len() + 2).map_err(|_| out_of_mappings())?;
         // Room to align the start, and to round the first run down and the last one up.
         let total: u64 = runs.iter().map(|run| run.len).sum();
         let mut stitched = Self::reserve(total + 3 * granule, libc::PROT_NONE)?;

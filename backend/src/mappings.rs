@@ -1,0 +1,127 @@
+//! Keeping the process within `vm.max_map_count`, however much its guests ask for. At that limit
+//! the allocator fails, and so aborts the daemon.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek};
+use std::os::unix::fs::FileExt;
+
+use parking_lot::Mutex;
+
+/// These stay free, for the allocator and for the stacks of new threads.
+const SPARE: usize = 512;
+
+static LEDGER: Mutex<Option<Ledger>> = Mutex::new(None);
+
+#[derive(Debug, thiserror::Error)]
+#[error("the limit of {0} mappings leaves no room; raise vm.max_map_count")]
+pub struct NoRoom(usize);
+
+/// Room for some mappings. Drop it once they are made.
+pub struct Claim(usize);
+
+struct Ledger {
+    mappings: File,
+    limit: File,
+    /// The last count, and all that was claimed since. Counting is slow, so it is done only when
+    /// this comes near the limit.
+    estimate: usize,
+    /// Claimed, and perhaps not made yet.
+    pending: usize,
+}
+
+/// Opens what the checks need inside the sandbox. Without `/proc`, only a failure tells of the limit.
+pub fn watch() {
+    let open = || Ledger::new(File::open("/proc/sys/vm/max_map_count")?);
+    *LEDGER.lock() = open().ok();
+}
+
+pub fn claim(count: usize) -> Result<Claim, NoRoom> {
+    match &mut *LEDGER.lock() {
+        Some(ledger) => ledger.claim(count).map(|()| Claim(count)),
+        None => Ok(Claim(0)),
+    }
+}
+
+/// For mappings that are made without a claim.
+pub fn check_spare() -> Result<(), NoRoom> {
+    LEDGER.lock().as_mut().map_or(Ok(()), |ledger| {
+        ledger.recount();
+        ledger.claim(0)
+    })
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some(ledger) = &mut *LEDGER.lock() {
+            ledger.pending -= self.0;
+        }
+    }
+}
+
+impl Ledger {
+    fn new(limit: File) -> io::Result<Self> {
+        let mut ledger = Self {
+            mappings: File::open("/proc/self/maps")?,
+            limit,
+            estimate: 0,
+            pending: 0,
+        };
+        ledger.recount();
+        Ok(ledger)
+    }
+
+    /// It is read each time, since the operator can change it.
+    fn limit(&self) -> Option<usize> {
+        let mut text = [0; 16];
+        let len = self.limit.read_at(&mut text, 0).ok()?;
+        str::from_utf8(&text[..len]).ok()?.trim().parse().ok()
+    }
+
+    fn recount(&mut self) {
+        if self.mappings.rewind().is_ok() {
+            let lines = BufReader::new(&self.mappings).split(b'\n');
+            self.estimate = lines.map_while(Result::ok).count() + self.pending;
+        }
+    }
+
+    fn claim(&mut self, count: usize) -> Result<(), NoRoom> {
+        let limit = self.limit().unwrap_or(usize::MAX);
+        let fits = |ledger: &Self| ledger.estimate + count + SPARE <= limit;
+        if !fits(self) {
+            self.recount();
+        }
+        if !fits(self) {
+            return Err(NoRoom(limit));
+        }
+        self.estimate += count;
+        self.pending += count;
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use nix::sys::memfd::{MFdFlags, memfd_create};
+
+    use super::*;
+
+    #[test]
+    fn claims_stop_short_of_the_limit_together_and_room_comes_back() -> io::Result<()> {
+        let mut limit = File::from(memfd_create("limit", MFdFlags::MFD_CLOEXEC)?);
+        limit.write_all(b"10000\n")?;
+        let mut ledger = Ledger::new(limit.try_clone()?)?;
+        assert!(ledger.claim(10_000 - SPARE).is_err());
+        assert!(ledger.claim(5000).is_ok());
+        let refusal = ledger.claim(5000).unwrap_err().to_string();
+        assert!(refusal.contains("10000 mappings") && refusal.contains("vm.max_map_count"));
+
+        // The first claim ends, and has left no mapping.
+        ledger.pending -= 5000;
+        assert!(ledger.claim(5000).is_ok() && ledger.claim(5000).is_err());
+        limit.write_all_at(b"20000", 0)?;
+        assert!(ledger.claim(5000).is_ok());
+        Ok(())
+    }
+}
