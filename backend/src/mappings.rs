@@ -4,11 +4,14 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
 use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 /// These stay free, for the allocator and for the stacks of new threads.
 const SPARE: usize = 512;
+/// A crowd of VMMs that arrive together shares one count.
+const RECENT: Duration = Duration::from_secs(1);
 
 static LEDGER: Mutex<Option<Ledger>> = Mutex::new(None);
 
@@ -25,6 +28,7 @@ struct Ledger {
     /// The last count, and all that was claimed since. Counting is slow, so it is done only when
     /// this comes near the limit.
     estimate: usize,
+    counted: Instant,
     /// Claimed, and perhaps not made yet.
     pending: usize,
 }
@@ -42,12 +46,15 @@ pub fn claim(count: usize) -> Result<Claim, NoRoom> {
     }
 }
 
-/// For mappings that are made without a claim.
-pub fn check_spare() -> Result<(), NoRoom> {
-    LEDGER.lock().as_mut().map_or(Ok(()), |ledger| {
+/// Like [`claim`], for what is rare enough to afford a recent count. That also finds the mappings
+/// that the allocator has made.
+pub fn claim_after_count(count: usize) -> Result<Claim, NoRoom> {
+    if let Some(ledger) = &mut *LEDGER.lock()
+        && ledger.counted.elapsed() > RECENT
+    {
         ledger.recount();
-        ledger.claim(0)
-    })
+    }
+    claim(count)
 }
 
 impl Drop for Claim {
@@ -64,6 +71,7 @@ impl Ledger {
             mappings: File::open("/proc/self/maps")?,
             limit,
             estimate: 0,
+            counted: Instant::now(),
             pending: 0,
         };
         ledger.recount();
@@ -81,6 +89,7 @@ impl Ledger {
         if self.mappings.rewind().is_ok() {
             let lines = BufReader::new(&self.mappings).split(b'\n');
             self.estimate = lines.map_while(Result::ok).count() + self.pending;
+            self.counted = Instant::now();
         }
     }
 

@@ -172,7 +172,14 @@ fn describe(syntax_error: &str, line: &str) -> String {
     if syntax_error == "duplicate key" {
         return format!("{syntax_error}; remove one, or start another [[device]] between them");
     }
-    let setting = line.split('#').next().and_then(|it| it.split_once('='));
+    let line = line.split('#').next().unwrap_or_default();
+    if let Some(odd) = line.chars().find(|&c| !c.is_ascii() && c != '\u{feff}') {
+        let code = u32::from(odd);
+        return format!(
+            "{syntax_error}; the line has U+{code:04X}, and TOML needs plain spaces and quotes"
+        );
+    }
+    let setting = line.split_once('=');
     let (key, value) = setting.map_or(("", ""), |(key, value)| (key.trim(), value.trim()));
     let is_plain = |c: char| c.is_ascii_alphanumeric() || " .,:/_-".contains(c);
     let is_bare = |text: &str| !text.is_empty() && text.chars().all(is_plain);

@@ -4,7 +4,7 @@
 //! things as they were if one does. [`Devices::reconcile`] then updates, stops and starts devices.
 //! What a VMM is in the way of waits for the next call, which comes when that VMM leaves.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -155,11 +155,11 @@ impl Devices {
                 sockets.push(socket.map_err(|error| wrong("socket", index, error))?);
             }
         }
-        for (index, device) in devices {
-            let is_it = |it: &&mut Served| {
-                (&it.config.name, &it.config.socket) == (&device.name, &device.socket)
-            };
-            if let Some(served) = self.served.iter_mut().find(is_it) {
+        let new: HashMap<_, _> = devices.map(|(index, it)| (&it.name, (index, it))).collect();
+        for served in &mut self.served {
+            if let Some(&(index, device)) = new.get(&served.config.name)
+                && device.socket == served.config.socket
+            {
                 let broker = self.broker.as_deref();
                 let changed = set_group(broker, &mut served.socket, config, device);
                 changed.map_err(|error| wrong("socket-group", index, error))?;
@@ -227,8 +227,13 @@ impl Devices {
         }
 
         let earlier = std::mem::take(&mut self.waiting);
+        let running: HashSet<_> = self
+            .served
+            .iter()
+            .map(|it| it.config.name.clone())
+            .collect();
         for (device, origin) in &wanted {
-            if self.find_served(&device.name).is_none()
+            if !running.contains(&device.name)
                 && let Err(obstacle) = self.try_to_start(device, *origin, &mut sockets)
             {
                 if let Obstacle::Failure(error) = &obstacle

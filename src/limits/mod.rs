@@ -16,6 +16,9 @@ pub use self::descriptors::{Claim, has_spare_descriptors, turn_away};
 
 /// A VMM's socket, event loop, eventfds and a few memory regions.
 const DESCRIPTORS_PER_VMM: u64 = 24;
+/// The stacks of its threads, with their guards.
+const MAPPINGS_PER_VMM: usize = 8;
+const REGIONS_PER_MESSAGE: usize = 8;
 
 /// Raises the soft limits to the hard ones, and opens what the checks need inside the sandbox.
 pub fn raise() -> io::Result<()> {
@@ -33,14 +36,15 @@ pub fn raise() -> io::Result<()> {
 
 /// Sets aside what one more VMM will need, or names the limit that is in the way.
 pub fn claim_for_vmm() -> Result<Claim> {
-    mappings::check_spare()?;
+    mappings::claim_after_count(MAPPINGS_PER_VMM)?;
     Claim::new(DESCRIPTORS_PER_VMM)
 }
 
 /// For after a VMM has shared more memory, each region of which takes a descriptor and a mapping.
 pub fn check_spare() -> io::Result<()> {
-    let checked = descriptors::check_spare(0).and_then(|()| Ok(mappings::check_spare()?));
-    checked.map_err(io::Error::other)
+    let checked = descriptors::check_spare(0)
+        .and_then(|()| Ok(mappings::claim_after_count(REGIONS_PER_MESSAGE)?));
+    checked.map(drop).map_err(io::Error::other)
 }
 
 /// Adds the limit to an error that comes of reaching one.

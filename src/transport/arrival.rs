@@ -22,14 +22,17 @@ const HUNG_UP: PollFlags = PollFlags::from_bits_retain(libc::POLLRDHUP);
 pub(super) struct Arrival<'a> {
     endpoint: &'a Endpoint,
     seat: &'a Seat,
+    /// Tells a VMM that it is refused, as its protocol has it.
+    refuse: fn(&UnixStream),
     is_accepted: bool,
 }
 
 impl<'a> Arrival<'a> {
-    pub fn new(endpoint: &'a Endpoint, seat: &'a Seat) -> Self {
+    pub fn new(endpoint: &'a Endpoint, seat: &'a Seat, refuse: fn(&UnixStream)) -> Self {
         Self {
             endpoint,
             seat,
+            refuse,
             is_accepted: false,
         }
     }
@@ -97,6 +100,7 @@ impl<'a> Arrival<'a> {
                         mention(process_of(second)),
                         mention(self.seat.vmm_process()),
                     );
+                    (self.refuse)(second);
                 }),
                 Err(nix::Error::EINTR) => {}
                 _ => return,
@@ -109,7 +113,7 @@ impl Drop for Arrival<'_> {
     fn drop(&mut self) {
         self.seat.set_vmm_process(None);
         if let (Endpoint::Listening(listener), false) = (self.endpoint, self.is_accepted) {
-            turn_away(listener, |_| {});
+            turn_away(listener, self.refuse);
         }
     }
 }

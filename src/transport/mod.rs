@@ -22,8 +22,13 @@ pub fn serve(
     seat: &Arc<Seat>,
     stopper: &Stopper,
 ) -> anyhow::Result<()> {
+    let refuse = match config.transport {
+        // It has no way to say no, but to hang up.
+        Transport::VhostUser => |_: &_| {},
+        Transport::VfioUser => vfio_user::refuse,
+    };
     let serve_one = || {
-        let (mut arrival, watch) = (Arrival::new(endpoint, seat), Watch::new(stopper));
+        let (mut arrival, watch) = (Arrival::new(endpoint, seat, refuse), Watch::new(stopper));
         let result = limits::claim_for_vmm().and_then(|_claim| match config.transport {
             Transport::VhostUser => vhost_user::serve(config, &mut arrival, seat, stopper, &watch),
             Transport::VfioUser => vfio_user::serve(&mut arrival, seat, stopper, &watch),

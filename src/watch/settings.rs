@@ -51,7 +51,7 @@ fn row(device: &ServedDevice) -> [String; 4] {
     let words = device
         .settings
         .iter()
-        .map(|(key, value)| format!("{key}={}", value.escape_debug()));
+        .map(|(key, value)| format!("{key}={}", value.replace(',', ", ").escape_debug()));
     let mut settings = Vec::from_iter(words).join(" ");
     if settings.is_empty() {
         settings = "defaults".into();

@@ -96,6 +96,7 @@ fn a_mistake_names_the_file_the_line_and_the_fix() -> Result<()> {
         ("workers = 2", "workers = 'two'", 3, "write it as a whole number"),
         ("workers = 2", "workers = [1, 2]", 3, "give one whole number"),
         ("workers = 2", "workers 2", 3, "expected `=`"),
+        ("workers = 2", "workers =\u{a0}2", 3, "U+00A0"),
         ("workers = 2", "backend = verbs", 3, "must be quoted"),
         ("workers = 2", "backend = 'rdma'", 3, "use one of local, verbs"),
         ("workers = 2", "socket-folder = ''", 3, "give it a value"),

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::Result;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use pvrdma_driver::{DaemonProcess, Guest, TIMEOUT};
+use pvrdmad::config::Transport;
 use tempfile::TempDir;
 
 use crate::support::{Daemon, RAM_SIZE, TRANSPORTS, binary};
@@ -16,11 +17,12 @@ fn a_second_vmm_is_refused_and_the_first_carries_on() -> Result<()> {
     for transport in TRANSPORTS {
         let daemon = Daemon::with_devices(&[&format!("transport={transport}")], &[])?;
         let mut first = daemon.guest_over(transport, 0)?;
-        for _ in 0..2 {
-            let mut second = UnixStream::connect(daemon.socket(0))?;
-            second.set_read_timeout(Some(TIMEOUT))?;
-            assert_eq!(second.read(&mut [0])?, 0);
-        }
+        let mut silent = UnixStream::connect(daemon.socket(0))?;
+        silent.set_read_timeout(Some(TIMEOUT))?;
+        assert_eq!(silent.read(&mut [0])?, 0);
+        let refusal = daemon.guest_over(transport, 0).err().expect("a refusal");
+        let is_told_why = format!("{refusal:#}").contains("busy");
+        assert_eq!(is_told_why, transport == Transport::VfioUser, "{refusal:#}");
         daemon.await_log(&format!(
             "refused a second VMM (process {})",
             std::process::id()

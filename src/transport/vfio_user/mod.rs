@@ -10,8 +10,12 @@ mod interrupts;
 mod session;
 
 use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
+
+use rustix::io::Errno;
 
 use self::channel::Channel;
 use self::interrupts::Signals;
@@ -20,6 +24,19 @@ use super::arrival::Arrival;
 use super::lost_memory::Watch;
 use crate::socket::Stopper;
 use crate::worker::{Seat, time_slice};
+
+/// How long a VMM that is refused has for its first request, and then for hanging up.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Fails the VMM's first request. If it were only hung up on, QEMU 11.1 would abort, and in a
+/// hot-plug take its running guest along.
+pub(super) fn refuse(socket: &UnixStream) {
+    let mut channel = Channel::new(socket);
+    let mut fail_next = || matches!(channel.answer_next(|_, _| Err(Errno::BUSY)), Ok(true));
+    if socket.set_read_timeout(Some(REFUSAL_TIMEOUT)).is_ok() && fail_next() {
+        fail_next();
+    }
+}
 
 /// Serves the VMM that has arrived, until it leaves.
 pub(super) fn serve(
@@ -42,8 +59,12 @@ pub(super) fn serve(
         // Its end also ends the backlog's thread.
         let mut session = Session::new(device, &signals, watch);
         let thread = |name: &str| thread::Builder::new().name(name.into());
-        thread("backlog").spawn_scoped(scope, || signals.retry_until_closed(device))?;
-        thread("listener").spawn_scoped(scope, || arrival.refuse_others(&socket))?;
+        let started = thread("backlog")
+            .spawn_scoped(scope, || signals.retry_until_closed(device))
+            .and_then(|_| {
+                thread("listener").spawn_scoped(scope, || arrival.refuse_others(&socket))
+            });
+        started.inspect_err(|_| refuse(&socket))?;
         let result = stopper.interruptible(hang_up, || session.serve(&mut Channel::new(&socket)));
         let _ = socket.shutdown(Shutdown::Both);
         result
