@@ -53,6 +53,7 @@ fn serve(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     let broker = start_broker(config.places.is_some() || config.socket_folder.is_some())?;
     // A name server can take its time, which must hold up no change of devices.
     let resolver = start_broker(config.peers.names().next().is_some())?;
+    logging::capture_c_streams().context("cannot take over the output of libraries")?;
     let backend = Backend::open(&config)?;
     let link = backend.link(&config, resolver.as_ref())?.map(Arc::new);
     (config.devices.iter()).try_for_each(|device| backend.admit(device))?;

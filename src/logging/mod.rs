@@ -3,6 +3,7 @@
 //! A line about a device has the device's name as its target. The limit is applied here, per
 //! call site and target, so it covers dependencies too, and one guest cannot mute another.
 
+mod c_streams;
 mod queue;
 
 use std::collections::HashMap;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 use log::{LevelFilter, Log, Metadata, Record};
 use parking_lot::{Mutex, RwLock};
 
+pub use self::c_streams::capture_c_streams;
 use self::queue::LineQueue;
 
 const LINES_PER_WINDOW: u32 = 10;
