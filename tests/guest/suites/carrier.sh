@@ -9,9 +9,8 @@ pci_parent() {
     prints '/bus/pci$' busybox readlink "$parent/subsystem"
     prints '^(-1|[0-9]+)$' cat "$parent/numa_node"
     prints '^[0-9]' cat "$parent/local_cpulist"
-    prints '^4$' busybox grep -c msix <<-END
-		$(cat "$parent"/msi_irqs/*)
-	END
+    vectors=$(busybox grep -l msix "$parent"/msi_irqs/* | busybox wc -l)
+    [ "$vectors" = 4 ] || fail "it has $vectors MSI-X vectors"
 }
 
 disk_list() {
@@ -27,9 +26,7 @@ only_real_disks() {
     [ "$(disk_list)" = "$expected" ] || fail "the disks are: $(disk_list)"
     carriers=$(busybox grep -l 0x0002 /sys/bus/virtio/devices/*/device | busybox wc -l)
     [ "$carriers" = $((${LAB_DISKS:+2} + 1)) ] || fail "$carriers virtio block devices"
-    [ -z "$LAB_DISKS" ] || prints SYSLINUX busybox strings -n 8 <<-END
-		$(busybox head -c 512 /dev/vda | busybox tr -c '[:print:]' '\n')
-	END
+    [ -z "$LAB_DISKS" ] || prints '55 aa' od -An -tx1 -j510 -N2 /dev/vda
     [ -n "$LAB_DRIVER" ] || return 0
 
     # Offered again, to virtio_blk alone
