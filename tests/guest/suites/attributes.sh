@@ -17,7 +17,8 @@ empty_mr() {
 firmware_version() {
     version=$(busybox cat "/sys/class/infiniband/$(lab-driver device)/fw_ver")
     echo "$version" | busybox grep -Eq '^[0-9]+\.[0-9]+\.[0-9]+$' || fail "fw_ver is '$version'"
-    prints "fw_ver:.*$version\$" ibv_devinfo
+    # The stock provider pads the last number with zeros.
+    prints "fw_ver:.*${version%.*}\.0*${version##*.}\$" ibv_devinfo
 }
 
 # Usage: grows_by LEAST FILE BEFORE
