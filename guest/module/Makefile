@@ -8,6 +8,8 @@ STAGE := $(abspath $(OUT))/module-objects
 .PHONY: all clean
 all:
 	mkdir -p $(STAGE)
+	@# Kbuild builds every source that it finds, even one that is gone from here.
+	rm -f $(STAGE)/*.[ch]
 	cp --preserve=timestamps Kbuild *.c *.h ../include/*.h $(STAGE)
 	$(MAKE) -C $(KDIR) M=$(STAGE) modules
 	cp --preserve=timestamps $(STAGE)/virtio_pvrdma.ko $(OUT)

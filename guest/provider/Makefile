@@ -24,13 +24,13 @@ $(LIBRARY): $(wildcard *.[ch] ../include/*.h) $(INCLUDE)/config.h
 		-isystem $(INCLUDE) -fPIC -fvisibility=hidden -shared -Wl,-z,defs \
 		$(LDFLAGS) -o $@ *.c -libverbs -lpthread
 
-# The private headers, arranged as rdma-core's own build would arrange them.
+# The private headers, arranged as rdma-core's own build would arrange them. The public ones are
+# the installed library's: their structs grow, within ours, while the private ABI keeps its number.
 $(INCLUDE)/config.h: $(SOURCE)/CMakeLists.txt
 	rm -rf $(INCLUDE)
 	mkdir -p $(INCLUDE)/infiniband $(INCLUDE)/kernel-abi
 	ln -s $(SOURCE)/ccan $(SOURCE)/util $(SOURCE)/kernel-headers/rdma $(INCLUDE)
-	ln -s $(SOURCE)/libibverbs/*.h \
-		$(SOURCE)/kernel-headers/rdma/ib_user_ioctl_verbs.h $(INCLUDE)/infiniband
+	ln -s $(patsubst %,$(SOURCE)/libibverbs/%.h,cmd_ioctl driver kern-abi) $(INCLUDE)/infiniband
 	python3 $(SOURCE)/buildlib/make_abi_structs.py \
 		$(INCLUDE)/rdma/ib_user_verbs.h $(INCLUDE)/kernel-abi/ib_user_verbs.h
 	{ grep '^#define HAVE_' $(SOURCE)/buildlib/config.h.in; \

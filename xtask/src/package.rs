@@ -10,17 +10,20 @@ use clap::Args;
 use serde::Deserialize;
 use xshell::cmd;
 
-use crate::tree::Tree;
-use crate::{host, workspace};
+use crate::tree::{Release, Tree};
+use crate::{host, parts, workspace};
 
-/// What the tree lacks to build the guest package, and to check both.
-pub const TOOLS: &[&str] = &["debhelper", "dh-dkms", "dkms", "lintian"];
+/// What a tree lacks to build the guest package.
+const TOOLS: &[&str] = &["debhelper", "dh-dkms"];
 
 #[derive(Args)]
 pub struct Arguments {
     /// Where the packages go [default: packages, in cargo's target directory]
     #[arg(long, value_name = "FOLDER")]
     out: Option<PathBuf>,
+    /// What the guests run; a list builds a package for each
+    #[arg(long, value_delimiter = ',', default_value = "debian13")]
+    release: Vec<Release>,
 }
 
 /// Prints the path of each package.
@@ -29,7 +32,9 @@ pub fn run(arguments: Arguments, daemon: Option<&Path>) -> Result<()> {
     let out = arguments.out.unwrap_or(default);
     fs::create_dir_all(&out).with_context(|| format!("cannot create {out:?}"))?;
     println!("{}", for_host(daemon, &out)?.display());
-    println!("{}", deliver(&for_guest()?, &out)?.display());
+    for release in arguments.release {
+        println!("{}", deliver(&for_guest(release)?, &out)?.display());
+    }
     Ok(())
 }
 
@@ -53,9 +58,9 @@ pub fn for_host(daemon: Option<&Path>, out: &Path) -> Result<PathBuf> {
     deliver(&package_in(built)?, out)
 }
 
-/// Builds `pvrdmad-guest`, for Debian 13, in the cache.
-pub fn for_guest() -> Result<PathBuf> {
-    let tree = Tree::base()?.with(TOOLS)?;
+/// Builds `pvrdmad-guest` in the cache.
+pub fn for_guest(release: Release) -> Result<PathBuf> {
+    let tree = Tree::of(release)?.with(TOOLS)?;
     let mut entry = (tree.derive("guest-package"))
         .input(env!("CARGO_PKG_VERSION"))
         .input(fs::read(workspace::path("packaging/build"))?);
@@ -69,12 +74,8 @@ pub fn for_guest() -> Result<PathBuf> {
     }
     let built = entry.get("the guest package", |build| {
         let mut command = tree.command(&workspace::path(""), &build.out);
-        build.run(command.args([
-            "/srv/packaging/build",
-            "guest",
-            "/usr/src/rdma-core",
-            "/mnt",
-        ]))
+        parts::show_rdma_core(&mut command)?;
+        build.run(command.args(["/srv/packaging/build", "guest", parts::RDMA_CORE, "/mnt"]))
     })?;
     package_in(&built)
 }

@@ -1,13 +1,24 @@
 //! What is compiled inside the tree for the guests.
 //!
-//! Apart from the initramfs, each part is a folder to be laid over a guest's root.
+//! Apart from what boots a guest, each part is a folder to be laid over a guest's root.
 
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::Result;
 
 use crate::tree::Tree;
 use crate::workspace;
+
+/// Where a command in a tree sees the source of rdma-core, after [`show_rdma_core`].
+pub const RDMA_CORE: &str = "/tmp/rdma-core";
+
+/// Debian 13's source serves for Debian 12 too, whose libibverbs has the same private headers.
+pub fn show_rdma_core(command: &mut Command) -> Result<()> {
+    let source = Tree::base()?.root.join("usr/src/rdma-core");
+    command.arg("--ro-bind").arg(source).arg(RDMA_CORE);
+    Ok(())
+}
 
 /// The initramfs that mounts the tree as a guest's root.
 pub fn initramfs(tree: &Tree) -> Result<PathBuf> {
@@ -18,6 +29,16 @@ pub fn initramfs(tree: &Tree) -> Result<PathBuf> {
         build.run(command.args(["/srv/build.sh", &tree.kernel_version()?, "/mnt"]))
     })?;
     Ok(folder.join("initramfs.cpio"))
+}
+
+/// `vmlinuz` and `initramfs.cpio` of a small guest, out of a tree that has the guest package.
+pub fn libvirt_guest(tree: &Tree) -> Result<PathBuf> {
+    let sources = workspace::path("xtask/libvirt-guest");
+    let entry = tree.derive("libvirt-guest").input_folder(&sources)?;
+    entry.get("a guest for libvirt", |build| {
+        let mut command = tree.command(&sources, &build.out);
+        build.run(command.args(["/srv/build.sh", &tree.kernel_version()?, "/mnt"]))
+    })
 }
 
 /// Our kernel module.
@@ -31,8 +52,8 @@ pub fn module(tree: &Tree) -> Result<PathBuf> {
 /// Our libibverbs provider.
 pub fn provider(tree: &Tree) -> Result<PathBuf> {
     let recipe = "
-        make -C /srv/provider RDMA_CORE=/usr/src/rdma-core OUT=/tmp/out
-        make -C /srv/provider RDMA_CORE=/usr/src/rdma-core OUT=/tmp/out install DESTDIR=/mnt";
+        make -C /srv/provider OUT=/tmp/out
+        make -C /srv/provider OUT=/tmp/out install DESTDIR=/mnt";
     compile(tree, "provider", &["include", "provider"], recipe)
 }
 
@@ -65,7 +86,9 @@ fn compile(tree: &Tree, name: &'static str, inputs: &[&str], recipe: &str) -> Re
         let jobs = std::thread::available_parallelism()?;
         let kernel = tree.kernel_version()?;
         let mut command = tree.command(&sources, &build.out);
+        show_rdma_core(&mut command)?;
         command
+            .env("RDMA_CORE", RDMA_CORE)
             .env("KDIR", format!("/lib/modules/{kernel}/build"))
             .env("MAKEFLAGS", format!("-j{jobs}"))
             .args(["sh", "-ec", &format!("mkdir /tmp/out\n{recipe}")]);

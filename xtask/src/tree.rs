@@ -60,8 +60,8 @@ impl Tree {
         Ok(Self { root })
     }
 
-    /// This tree with more packages, each a name or the absolute path of a `.deb`. The two share
-    /// the files of `/usr`.
+    /// This tree with more packages, each a name, `NAME/RELEASE` or the absolute path of a `.deb`.
+    /// The two share the files of `/usr`.
     pub fn with(&self, packages: &[impl AsRef<str>]) -> Result<Self> {
         let packages: BTreeSet<_> = packages.iter().map(AsRef::as_ref).collect();
         let packages = Vec::from_iter(packages);
@@ -196,5 +196,5 @@ fn is_package_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name
             .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
+            .all(|c| c.is_ascii_alphanumeric() || "+-./".contains(c))
 }
