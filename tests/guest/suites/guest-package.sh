@@ -10,12 +10,35 @@ works() {
     [ ! -e /usr/local/lib/modules ] || fail "the guest has the lab's module"
     prints '^pvrdmad-guest' dpkg --search libvirtio_pvrdma
     prints /updates/dkms/ modinfo --filename virtio_pvrdma
-    # As udev does at a boot, by what the devices say they are.
-    # shellcheck disable=SC2046 # one word each
-    modprobe --quiet --all $(cat /sys/bus/virtio/devices/*/modalias) || true
-    [ -e /sys/class/infiniband/virtio_pvrdma0 ] || fail 'no module was found for the device'
+    udev_finds_the_device
     await lab-driver device
     moves 1000000 pingpong rc --events
+    rping_to "$SERVER"
+    perftest ib_write_bw 65536 --iters 200
+}
+
+# As at a boot. rdma-core's rules then rename the device.
+udev_finds_the_device() {
+    [ ! -e /sys/module/virtio_pvrdma ] || fail 'the module is loaded already'
+    /lib/systemd/systemd-udevd --daemon
+    udevadm trigger --action=add --subsystem-match=virtio
+    udevadm settle --timeout 600
+    udevadm control --exit
+    [ -e /sys/module/virtio_pvrdma ] || fail 'udev found no module for the device'
+    ls /sys/class/infiniband
+}
+
+# It has headers, so nothing but its version stands in the way.
+declines_an_old_kernel() {
+    old=5.13.0-1-amd64
+    mkdir /lib/modules/$old
+    ln -s "/lib/modules/$(uname -r)/build" /lib/modules/$old/build
+    status=0
+    dkms build -m virtio_pvrdma -v "$(basename /var/lib/dkms/virtio_pvrdma/[0-9]*)" -k $old \
+        2>reason || status=$?
+    prints "needs Linux 5.14 or later, so it is not built for $old" cat reason
+    [ $status = 77 ] || fail "DKMS ended with $status, not with its status for a skipped kernel"
+    rm -r /lib/modules/$old
 }
 
 # Usage: upgrade_libibverbs VERSION. Prints what apt would do.
@@ -38,12 +61,13 @@ remove() {
     [ -n "$(ours)" ] || fail 'nothing is installed'
     [ ! -e /sys/module/virtio_pvrdma ] || rmmod virtio_pvrdma
     # Spares an emulated depmod the thousands of other modules.
-    mount -t tmpfs empty "/usr/lib/modules/$(uname -r)/kernel"
+    busybox mount -t tmpfs empty "/usr/lib/modules/$(uname -r)/kernel"
     dpkg --remove pvrdmad-guest
     [ -z "$(ours)" ] || fail "left behind: $(ours)"
     not modprobe virtio_pvrdma || fail 'the module still loads'
 }
 
 check works works
+check old-kernel on_client declines_an_old_kernel
 check provider-abi on_server guards_the_provider_abi
 check remove on_server remove

@@ -1,36 +1,10 @@
 # shellcheck shell=sh
 # The package pvrdmad, from $PACKAGES, in one guest that has rxe and plays a host.
 
+# shellcheck source=tests/guest/service.sh
+. "$(dirname "$0")/service.sh"
+
 CONFIG=/etc/pvrdmad/pvrdmad.toml
-
-# The lab has its own process 1, so systemd is that of a namespace. It outlives the check.
-start_systemd() {
-    [ ! -e /tmp/systemd.pid ] || return 0
-    # Setting the machine up a second time would take minutes.
-    rm -rf /usr/lib/systemd/system/sysinit.target.wants /etc/systemd/system/timers.target.wants
-    container=lab setsid unshare --pid --fork --mount-proc sh -c \
-        'mount -t tmpfs run /run && exec /usr/lib/systemd/systemd --unit=basic.target' \
-        >/tmp/systemd.log 2>&1 &
-    await pgrep --exact systemd >/tmp/systemd.pid
-    await inside systemctl --quiet is-active basic.target 2>/dev/null
-}
-
-inside() { nsenter --target "$(head -n 1 /tmp/systemd.pid)" --mount --pid "$@"; }
-property() { inside systemctl show --value --property "$1" pvrdmad; }
-install_package() { inside dpkg --install "$PACKAGES"/pvrdmad_*.deb; }
-show_journal() { inside journalctl --no-pager --unit pvrdmad --lines 30; }
-
-installed() {
-    start_systemd
-    trap show_journal EXIT
-    [ -e /usr/bin/pvrdmad ] || install_package
-}
-
-# Usage: device_is NAME STATE
-device_is() {
-    inside pvrdmad status --json |
-        jq --exit-status ".devices[] | select(.name == \"$1\") | .state == \"$2\"" >/dev/null
-}
 
 # Usage: as_vmm_user GROUP COMMAND... As libvirt runs QEMU: neither root nor the daemon's user.
 as_vmm_user() {
@@ -82,6 +56,43 @@ upgrade_spares_guests() {
     prints '^# edited' cat $CONFIG
 }
 
+keeps_added_devices() {
+    installed
+    inside pvrdmad add kept max-qps=9
+    inside systemctl restart pvrdmad
+    device_is kept listening
+    inside pvrdmad remove kept
+}
+
+reloads() {
+    installed
+    daemon=$(property MainPID)
+    cp $CONFIG original.toml
+    printf '[[device]]\nname = "written"\n' >>$CONFIG
+    inside systemctl reload pvrdmad
+    device_is written listening
+    echo 'no-such-key = 1' >>$CONFIG
+    not inside systemctl reload pvrdmad || fail 'a bad file was accepted'
+    device_is written listening
+    cp original.toml $CONFIG
+    inside systemctl reload pvrdmad
+    [ "$(property MainPID)" = "$daemon" ] || fail 'the daemon was restarted'
+}
+
+is_replaced() { [ "$(property ActiveState)" = active ] && [ "$(property MainPID)" != "$1" ]; }
+
+# By default systemd gives up after five starts in ten seconds, which an emulated one cannot reach.
+comes_back() {
+    installed
+    [ "$(property StartLimitIntervalUSec)" = 0 ] || fail 'systemd would give up on the service'
+    for signal in KILL TERM; do
+        daemon=$(property MainPID)
+        inside kill -$signal "$daemon"
+        await is_replaced "$daemon"
+        inside pvrdmad status
+    done
+}
+
 # With the example's own lines.
 reaches_the_hosts_device() {
     installed
@@ -97,7 +108,8 @@ purge() {
     installed
     daemon=$(property MainPID)
     inside dpkg --purge pvrdmad
-    for path in "/proc/$daemon" /run/pvrdmad /etc/pvrdmad /usr/bin/pvrdmad; do
+    for path in "/proc/$daemon" /run/pvrdmad /etc/pvrdmad /var/lib/pvrdmad /usr/bin/pvrdmad \
+        /etc/apparmor.d/abstractions/libvirt-qemu.d/pvrdmad; do
         inside test ! -e "$path" || fail "left behind: $path"
     done
 }
@@ -105,5 +117,8 @@ purge() {
 check start starts_ready
 check other-user serves_another_user
 check upgrade upgrade_spares_guests
+check added-devices keeps_added_devices
+check reload reloads
+check crash comes_back
 check verbs reaches_the_hosts_device
 check purge purge

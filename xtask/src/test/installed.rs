@@ -10,18 +10,39 @@ use xshell::{Shell, cmd};
 
 use super::{PREFIX, Selection, Tally, checks};
 use crate::lab::{Lab, Rxe};
-use crate::tree::Tree;
-use crate::{host, package, workspace};
+use crate::tree::{Release, Tree};
+use crate::{host, package, parts, workspace};
 
 /// Where a guest sees the host's package.
 const MOUNT_POINT: &str = "/opt/packages";
 
-const CHECK_SECONDS: u32 = 400;
+/// Where it sees the kernel and initramfs of libvirt's guests.
+const GUEST_MOUNT_POINT: &str = "/opt/guest";
+
+const CHECK_SECONDS: u32 = 900;
+const LAB_TIME: Duration = Duration::from_secs(2400);
+
+const RELEASES: &[(&str, Release)] = &[
+    ("installed", Release::Debian13),
+    ("installed-debian12", Release::Debian12),
+];
+
+const LIBVIRT_HOST: &[&str] = &[
+    "apparmor",
+    "libvirt-clients",
+    "libvirt-daemon-system",
+    "qemu-system-common",
+    "qemu-system-data",
+    "qemu-system-x86",
+    "virtinst",
+];
 
 type Test = fn(&HostPackage) -> Result<()>;
 
 const ON_THE_HOST: &[(&str, Test)] = &[
-    ("guest-package/lintian", |_| lintian(&package::for_guest()?)),
+    ("guest-package/lintian", |_| {
+        lintian(&package::for_guest(Release::Debian13)?)
+    }),
     ("host-package/lintian", |package| lintian(package.get()?)),
     ("from-deb", |package| from_deb(package.get()?)),
     ("from-git", |_| from_git()),
@@ -33,31 +54,21 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
         folder: TempDir::new()?,
         built: OnceCell::new(),
     };
-    let base = Lab {
-        timeout: Some(Duration::from_secs(1200)),
-        ..base.clone()
-    };
-    let mut run_suite = |suite, lab: &dyn Fn() -> Result<Lab>| {
-        checks::run("installed", &[suite], CHECK_SECONDS, lab, selection, tally)
-    };
-    // Installed before the boot, as into a disk image, so that DKMS's compiler is not emulated.
-    run_suite("guest-package", &|| {
-        Ok(Lab {
-            clean: true,
-            packages: vec![package::for_guest()?.display().to_string()],
+    for &(name, release) in RELEASES {
+        let base = Lab {
+            release,
+            timeout: Some(LAB_TIME),
             ..base.clone()
-        })
-    })?;
-    run_suite("host-package", &|| {
-        host_package.get()?;
-        Ok(Lab {
-            guests: 1,
-            rxe: Rxe::Instead,
-            shares: vec![(host_package.folder.path().into(), MOUNT_POINT.into())],
-            environment: vec![("PACKAGES".into(), MOUNT_POINT.into())],
-            ..base.clone()
-        })
-    })?;
+        };
+        let mut run_suite = |suite, lab: &dyn Fn() -> Result<Lab>| {
+            checks::run(name, &[suite], CHECK_SECONDS, lab, selection, tally)
+        };
+        run_suite("guest-package", &|| with_guest_package(&base))?;
+        if release == Release::Debian13 {
+            run_suite("host-package", &|| as_host(&base, &host_package))?;
+        }
+        run_suite("libvirt", &|| as_libvirt_host(&base, &host_package))?;
+    }
 
     for (name, test) in ON_THE_HOST {
         let name = format!("{PREFIX}installed/{name}");
@@ -66,6 +77,46 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Installed before the boot, as into a disk image, so that DKMS's compiler is not emulated.
+fn with_guest_package(base: &Lab) -> Result<Lab> {
+    Ok(Lab {
+        clean: true,
+        packages: vec![package::for_guest(base.release)?.display().to_string()],
+        ..base.clone()
+    })
+}
+
+/// One guest that plays a host, and has yet to install the host's package.
+fn as_host(base: &Lab, package: &HostPackage) -> Result<Lab> {
+    package.get()?;
+    Ok(Lab {
+        guests: 1,
+        rxe: Rxe::Instead,
+        shares: vec![(package.folder.path().into(), MOUNT_POINT.into())],
+        environment: vec![("PACKAGES".into(), MOUNT_POINT.into())],
+        ..base.clone()
+    })
+}
+
+/// Such a host with its release's own libvirt and QEMU, and a guest for them to boot.
+fn as_libvirt_host(base: &Lab, package: &HostPackage) -> Result<Lab> {
+    let installed = Tree::of(base.release)?.with(&with_guest_package(base)?.packages)?;
+    let guest = parts::libvirt_guest(&installed)?;
+    let suite = match base.release {
+        Release::Debian12 => "bookworm",
+        Release::Debian13 => "trixie",
+    };
+    let packages = LIBVIRT_HOST.iter().map(|name| format!("{name}/{suite}"));
+
+    let mut lab = as_host(base, package)?;
+    lab.packages = packages.collect();
+    lab.memory = "3G".into();
+    lab.shares.push((guest, GUEST_MOUNT_POINT.into()));
+    lab.environment
+        .push(("GUEST_IMAGE".into(), GUEST_MOUNT_POINT.into()));
+    Ok(lab)
 }
 
 /// Built when a test first asks for it.
@@ -87,7 +138,7 @@ impl HostPackage<'_> {
 
 fn lintian(package: &Path) -> Result<()> {
     let (folder, scratch) = (package.with_file_name(""), TempDir::new()?);
-    let tree = Tree::base()?.with(package::TOOLS)?;
+    let tree = Tree::base()?.with(&["lintian"])?;
     let mut command = tree.command(&folder, scratch.path());
     command.args(["lintian", "--allow-root", "--fail-on=error,warning"]);
     command.arg(Path::new("/srv").join(package.strip_prefix(&folder)?));
