@@ -18,7 +18,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::latency::Probe;
 use crate::method::{Cores, Figures, MIB, Samples, median_round, spin_until};
 use crate::references::Blocks;
-use crate::testbed::{Pair, pinned_daemon, reap, settle};
+use crate::support::Daemon;
+use crate::testbed::{Pair, Subject, reap, settle};
 
 const GIB: u64 = 1 << 30;
 /// How much work a flood keeps waiting in the daemon.
@@ -26,6 +27,12 @@ const BACKLOG: usize = 128;
 /// The pause between the neighbour's messages. Without it, hundreds of them would fit between two
 /// long stalls, and push those beyond the 99th percentile.
 const PAUSE: Duration = Duration::from_micros(50);
+
+/// The warm-up lasts until the daemon has touched each page of the floods.
+const SAMPLES: Samples = Samples {
+    warm_up: 500,
+    timed: 1000,
+};
 
 /// Tops up its backlog without waiting for the daemon.
 type Flood = Box<dyn FnMut(&mut Pair) -> Result<()>>;
@@ -41,29 +48,55 @@ const FLOODS: [(&str, StartFlood); 5] = [
     ("1 GiB writes", long_writes),
 ];
 
+/// Two guests that exchange messages, on a daemon with two more devices for the floods.
+struct Neighbour {
+    probe: Probe,
+    daemon: Daemon,
+}
+
+impl Neighbour {
+    fn new(subject: &Subject) -> Result<Self> {
+        let daemon = subject.pinned_daemon(4)?;
+        let probe = Probe::new(Pair::on(&daemon, 0, 1)?, 64)?;
+        Ok(Self { probe, daemon })
+    }
+
+    /// The 99th percentile, in microseconds.
+    fn latency_beside(&mut self, start: StartFlood) -> Result<f64> {
+        let mut flooders = Pair::on(&self.daemon, 2, 3)?;
+        let mut flood = start(&mut flooders)?;
+        let latency = SAMPLES.percentile(99, || {
+            let paused = Instant::now();
+            spin_until(|| Ok(paused.elapsed() >= PAUSE))?;
+            flood(&mut flooders)?;
+            self.probe.message()
+        })?;
+        drop(flooders);
+        settle(&self.daemon).map(|()| latency)
+    }
+}
+
+/// Each daemon's figure beside the flood that is worst for it.
+pub fn worst_of_each([first, second]: [&Subject; 2]) -> Result<Figures> {
+    let (mut first, mut second) = (Neighbour::new(first)?, Neighbour::new(second)?);
+    let mut worst = Figures::from([0.0; 2]);
+    for (_, start) in FLOODS {
+        let round = || Ok([first.latency_beside(start)?, second.latency_beside(start)?]);
+        let figures = median_round(3, round)?;
+        worst.ours = worst.ours.max(figures.ours);
+        worst.reference = worst.reference.max(figures.reference);
+    }
+    Ok(worst)
+}
+
 pub fn worst_99th_percentile(cores: Cores) -> Result<Figures> {
-    // The warm-up lasts until the daemon has touched each page of the floods.
-    let samples = Samples {
-        warm_up: 500,
-        timed: 1000,
-    };
-    let daemon = pinned_daemon(cores, 4)?;
-    let mut neighbour = Probe::new(Pair::on(&daemon, 0, 1)?, 64)?;
+    let mut neighbour = Neighbour::new(&Subject::ours(cores))?;
     let mut blocks = Blocks::new(256 << 10);
     let mut all = Vec::new();
     for (name, start) in [CONTROL].into_iter().chain(FLOODS) {
         let figures = median_round(5, || {
-            let mut flooders = Pair::on(&daemon, 2, 3)?;
-            let mut flood = start(&mut flooders)?;
-            let ours = samples.percentile(99, || {
-                let paused = Instant::now();
-                spin_until(|| Ok(paused.elapsed() >= PAUSE))?;
-                flood(&mut flooders)?;
-                neighbour.message()
-            })?;
-            drop(flooders);
-            settle(&daemon)?;
-            Ok([ours, blocks.memcpy(cores, samples)?.as_secs_f64() * 1e6])
+            let ours = neighbour.latency_beside(start)?;
+            Ok([ours, blocks.memcpy(cores, SAMPLES)?.as_secs_f64() * 1e6])
         })?;
         eprintln!("  beside {name}: {:.1} us", figures.ours);
         all.push(figures);

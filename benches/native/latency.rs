@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use pvrdma_driver::{Buffer, Mr, Payload, Placement, Qp, RecvWr, SendWr, pattern};
 
 use crate::method::{Cores, Figures, Samples, median_round, timed};
-use crate::testbed::{Pair, complete, settle, two_guests};
+use crate::testbed::{Gauge, Pair, Subject, complete, settle};
 use crate::{references, ucx};
 
 const SIZE: usize = 64;
@@ -18,6 +18,13 @@ const SAMPLES: Samples = Samples {
     warm_up: 200,
     timed: 1000,
 };
+
+const IDLE: Duration = Duration::from_millis(2);
+const SAMPLES_AFTER_IDLE: Samples = Samples {
+    warm_up: 1,
+    timed: 9,
+};
+pub const IDLE_CONNECTIONS: usize = 3000;
 
 /// A connection that sends one signalled message at a time, to receives posted well ahead.
 pub struct Probe {
@@ -77,14 +84,33 @@ impl Probe {
     }
 }
 
-fn beside(cores: Cores, rounds: usize, reference: impl Fn() -> Result<f64>) -> Result<Figures> {
-    let (daemon, pair) = two_guests(cores)?;
+pub fn gauge(subject: &Subject, idle_connections: usize) -> Result<Gauge> {
+    let (daemon, mut pair) = subject.two_guests()?;
+    pair.add_idle_connections(idle_connections)?;
     let mut probe = Probe::new(pair, SIZE)?;
-    median_round(rounds, || {
-        let ours = SAMPLES.median(|| probe.message())?;
-        settle(&daemon)?;
-        Ok([ours, reference()?])
-    })
+    settle(&daemon)?;
+    Ok(Box::new(move || {
+        let latency = SAMPLES.median(|| probe.message())?;
+        settle(&daemon).map(|()| latency)
+    }))
+}
+
+pub fn after_idle_gauge(subject: &Subject) -> Result<Gauge> {
+    let (daemon, pair) = subject.two_guests()?;
+    let mut probe = Probe::new(pair, SIZE)?;
+    Ok(Box::new(move || {
+        let latency = SAMPLES_AFTER_IDLE.median(|| {
+            settle(&daemon)?;
+            std::thread::sleep(IDLE);
+            probe.message()
+        })?;
+        settle(&daemon).map(|()| latency)
+    }))
+}
+
+fn beside(cores: Cores, rounds: usize, reference: impl Fn() -> Result<f64>) -> Result<Figures> {
+    let mut ours = gauge(&Subject::ours(cores), 0)?;
+    median_round(rounds, || Ok([ours()?, reference()?]))
 }
 
 pub fn beside_cache_line(cores: Cores) -> Result<Figures> {
@@ -104,35 +130,13 @@ pub fn beside_ucx(cores: Cores) -> Result<Figures> {
 }
 
 pub fn after_idle(cores: Cores) -> Result<Figures> {
-    const IDLE: Duration = Duration::from_millis(2);
-    let samples = Samples {
-        warm_up: 1,
-        timed: 9,
-    };
-    let (daemon, pair) = two_guests(cores)?;
-    let mut probe = Probe::new(pair, SIZE)?;
-    median_round(31, || {
-        let ours = samples.median(|| {
-            settle(&daemon)?;
-            std::thread::sleep(IDLE);
-            probe.message()
-        })?;
-        settle(&daemon)?;
-        Ok([ours, references::eventfd(cores, samples, IDLE)?])
-    })
+    let mut ours = after_idle_gauge(&Subject::ours(cores))?;
+    let reference = || references::eventfd(cores, SAMPLES_AFTER_IDLE, IDLE);
+    median_round(31, || Ok([ours()?, reference()?]))
 }
 
 pub fn among_idle_qps(cores: Cores) -> Result<Figures> {
-    let bed = |idle_connections| -> Result<_> {
-        let (daemon, mut pair) = two_guests(cores)?;
-        pair.add_idle_connections(idle_connections)?;
-        settle(&daemon)?;
-        let mut probe = Probe::new(pair, SIZE)?;
-        Ok(move || {
-            let latency = SAMPLES.median(|| probe.message())?;
-            settle(&daemon).map(|()| latency)
-        })
-    };
-    let (mut crowded, mut lone) = (bed(3000)?, bed(0)?);
+    let subject = Subject::ours(cores);
+    let (mut crowded, mut lone) = (gauge(&subject, IDLE_CONNECTIONS)?, gauge(&subject, 0)?);
     median_round(101, || Ok([crowded()?, lone()?]))
 }

@@ -3,6 +3,7 @@
 //! One thread drives the guests from one core, and the daemon has another. A reference is laid out
 //! on the same two cores, and takes turns with ours in short rounds.
 
+mod comparison;
 mod flood;
 mod latency;
 mod method;
@@ -14,6 +15,7 @@ mod sweep;
 mod testbed;
 mod throughput;
 mod ucx;
+mod vmm;
 mod watching;
 
 use std::path::PathBuf;
@@ -23,7 +25,9 @@ use clap::Parser;
 use clap::builder::PossibleValuesParser;
 use serde::Serialize;
 
+use crate::comparison::Spread;
 use crate::method::{Cores, Figures};
+use crate::testbed::Subject;
 
 /// The name, the unit, the reference's name, and how both are measured.
 type Benchmark = (
@@ -61,8 +65,14 @@ struct Options {
     /// The benchmarks to run; all by default
     #[arg(value_parser = PossibleValuesParser::new(BENCHMARKS.iter().map(|row| row.0)))]
     names: Vec<String>,
+    /// Make this other pvrdmad the reference of every row
+    #[arg(long, value_name = "PATH")]
+    against: Option<PathBuf>,
+    /// About how long the comparison may take [default: ten minutes for all rows]
+    #[arg(long, value_name = "N", requires = "against")]
+    seconds: Option<u32>,
     /// Instead, draw latency and bandwidth by message size into this SVG file
-    #[arg(long, value_name = "FILE", conflicts_with = "names")]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["names", "against"])]
     plot: Option<PathBuf>,
     /// Passed by `cargo bench`
     #[arg(long, hide = true)]
@@ -77,30 +87,61 @@ struct Row {
     reference: f64,
     reference_name: &'static str,
     ratio: f64,
+    #[serde(flatten)]
+    spread: Option<Spread>,
+}
+
+impl Row {
+    fn new(&(name, unit, reference_name, _): &Benchmark, figures: Figures) -> Self {
+        Self {
+            name,
+            unit,
+            ours: figures.ours,
+            reference: figures.reference,
+            reference_name,
+            ratio: figures.ratio(),
+            spread: None,
+        }
+    }
+}
+
+fn beside_reference(benchmark: &Benchmark, cores: Cores) -> Result<Row> {
+    let &(name, unit, _, measure) = benchmark;
+    let figures = measure(cores).with_context(|| format!("{name} failed"))?;
+    let (Figures { ours, reference }, ratio) = (figures, figures.ratio());
+    eprintln!("{name}: {ours:.3} {unit} against {reference:.3}, ratio {ratio:.4}");
+    Ok(Row::new(benchmark, figures))
+}
+
+fn beside_daemon(chosen: &[&Benchmark], other: &Subject, seconds: Option<u32>) -> Result<Vec<Row>> {
+    let names: Vec<_> = chosen.iter().map(|benchmark| benchmark.0).collect();
+    let outcomes = comparison::run([&Subject::ours(other.cores), other], &names, seconds)?;
+    let row = |(benchmark, (figures, spread)): (&&Benchmark, _)| Row {
+        reference_name: "the other daemon",
+        spread: Some(spread),
+        ..Row::new(benchmark, figures)
+    };
+    Ok(chosen.iter().zip(outcomes).map(row).collect())
 }
 
 fn main() -> Result<()> {
-    let Options { names, plot, .. } = Options::parse();
+    let Options {
+        names,
+        against,
+        seconds,
+        plot,
+        ..
+    } = Options::parse();
     let cores = Cores::claim()?;
     if let Some(file) = plot {
         return sweep::draw(cores, &file);
     }
-    let mut rows = Vec::new();
-    for &(name, unit, reference_name, measure) in BENCHMARKS {
-        if names.is_empty() || names.iter().any(|wanted| wanted == name) {
-            let figures = measure(cores).with_context(|| format!("{name} failed"))?;
-            let (Figures { ours, reference }, ratio) = (figures, figures.ratio());
-            eprintln!("{name}: {ours:.3} {unit} against {reference:.3}, ratio {ratio:.4}");
-            rows.push(Row {
-                name,
-                unit,
-                ours,
-                reference,
-                reference_name,
-                ratio,
-            });
-        }
-    }
+    let is_chosen = |it: &&Benchmark| names.is_empty() || names.iter().any(|name| name == it.0);
+    let chosen: Vec<_> = BENCHMARKS.iter().filter(is_chosen).collect();
+    let rows = match against {
+        Some(program) => beside_daemon(&chosen, &Subject { program, cores }, seconds)?,
+        None => (chosen.iter().map(|it| beside_reference(it, cores))).collect::<Result<_>>()?,
+    };
     println!("{}", serde_json::to_string_pretty(&rows)?);
     Ok(())
 }

@@ -69,16 +69,39 @@ impl Figures {
     pub fn ratio(self) -> f64 {
         self.ours / self.reference
     }
+
+    /// Sorts `all` by ratio, and returns the middle one, or the geometric mean of the middle two.
+    pub fn median(all: &mut [Self]) -> Self {
+        all.sort_by(|x, y| x.ratio().total_cmp(&y.ratio()));
+        let (below, above) = (all[(all.len() - 1) / 2], all[all.len() / 2]);
+        Self {
+            ours: (below.ours * above.ours).sqrt(),
+            reference: (below.reference * above.reference).sqrt(),
+        }
+    }
+}
+
+impl From<[f64; 2]> for Figures {
+    fn from([ours, reference]: [f64; 2]) -> Self {
+        Self { ours, reference }
+    }
 }
 
 /// Of `rounds` that each measure ours and then the reference, the one with the median ratio.
 ///
 /// The machine's speed drifts, so only figures of one round can be compared.
 pub fn median_round(rounds: usize, mut round: impl FnMut() -> Result<[f64; 2]>) -> Result<Figures> {
-    let measure = |_| round().map(|[ours, reference]| Figures { ours, reference });
-    let mut all = (0..rounds).map(measure).collect::<Result<Vec<_>>>()?;
-    all.sort_by(|x, y| x.ratio().total_cmp(&y.ratio()));
-    Ok(all[rounds / 2])
+    let all = (0..rounds).map(|_| round().map(Figures::from));
+    Ok(Figures::median(&mut all.collect::<Result<Vec<_>>>()?))
+}
+
+/// The sums of `rounds` that each measure ours and then the reference.
+pub fn sum_of_rounds(
+    rounds: usize,
+    mut round: impl FnMut() -> Result<[f64; 2]>,
+) -> Result<Figures> {
+    let add = |[x, y]: [f64; 2], _| round().map(|[ours, reference]| [x + ours, y + reference]);
+    (0..rounds).try_fold([0.0; 2], add).map(Figures::from)
 }
 
 /// How often something is timed, after how many runs that are not.

@@ -9,7 +9,7 @@ use pvrdma_driver::Placement;
 
 use crate::latency::Probe;
 use crate::method::{Cores, MIB, Samples, median_round};
-use crate::testbed::{Pair, pinned_daemon, settle};
+use crate::testbed::{Pair, Subject, settle};
 use crate::throughput::Stream;
 use crate::ucx;
 
@@ -18,7 +18,7 @@ const EXPONENTS: std::ops::Range<i32> = 3..23;
 const ROUNDS: usize = 5;
 
 pub fn draw(cores: Cores, file: &Path) -> Result<()> {
-    let daemon = pinned_daemon(cores, 2)?;
+    let daemon = Subject::ours(cores).pinned_daemon(2)?;
     let (mut latencies, mut bandwidths) = (Vec::new(), Vec::new());
     for size in EXPONENTS.map(|exponent| 1 << exponent) {
         let timed = (16 * MIB / size).clamp(10, 1000);

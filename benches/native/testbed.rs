@@ -1,13 +1,68 @@
 //! A pinned daemon, and pairs of guests on it.
 
 use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{Node, Payload, Qp, RecvWr, SendWr, wait_for};
 
 use crate::method::{Cores, spin_until};
-use crate::support::Daemon;
+use crate::support::{self, Daemon};
+use crate::vmm;
+
+/// Measures one short round on a daemon of its own, and leaves that daemon asleep.
+pub type Gauge = Box<dyn FnMut() -> Result<f64>>;
+
+/// A build of the daemon, and where to run it.
+#[derive(Clone)]
+pub struct Subject {
+    pub program: PathBuf,
+    pub cores: Cores,
+}
+
+impl Subject {
+    /// `$PVRDMAD`, or else the daemon that cargo built.
+    pub fn ours(cores: Cores) -> Self {
+        let program = support::binary().into();
+        Self { program, cores }
+    }
+
+    pub fn start(&self, cores: &[usize], devices: usize, workers: usize) -> Result<Daemon> {
+        let (command, workers) = (Command::new(&self.program), format!("--workers={workers}"));
+        let launch = || Daemon::launch(command, &vec![""; devices], &[&workers]);
+        let daemon = self.cores.visit(cores, launch);
+        daemon.with_context(|| format!("cannot start {}", self.program.display()))
+    }
+
+    /// A daemon with one worker, on its own core.
+    pub fn pinned_daemon(&self, devices: usize) -> Result<Daemon> {
+        self.start(&[self.cores.daemon], devices, 1)
+    }
+
+    /// The usual set-up.
+    pub fn two_guests(&self) -> Result<(Daemon, Pair)> {
+        let daemon = self.pinned_daemon(2)?;
+        let pair = Pair::on(&daemon, 0, 1)?;
+        Ok((daemon, pair))
+    }
+
+    /// Counters of the first device, as the daemon's own program prints them.
+    pub fn counters<const N: usize>(&self, daemon: &Daemon, names: [&str; N]) -> Result<[f64; N]> {
+        let mut client = Command::new(&self.program);
+        client.args(["status", "--json", "--control"]);
+        let output = client.arg(daemon.control_socket()).output()?;
+        ensure!(output.status.success(), "status failed: {output:?}");
+        let status: serde_json::Value = serde_json::from_slice(&output.stdout)?;
+        let mut values = [0.0; N];
+        for (value, name) in values.iter_mut().zip(names) {
+            let counter = status["devices"][0]["counters"][name].as_f64();
+            *value = counter.with_context(|| format!("the status has no {name}"))?;
+        }
+        Ok(values)
+    }
+}
 
 pub struct Pair {
     pub sender: Node,
@@ -17,8 +72,8 @@ pub struct Pair {
 impl Pair {
     pub fn on(daemon: &Daemon, sender: usize, receiver: usize) -> Result<Self> {
         Ok(Self {
-            sender: daemon.node(sender)?,
-            receiver: daemon.node(receiver)?,
+            sender: vmm::boot(daemon, sender)?,
+            receiver: vmm::boot(daemon, receiver)?,
         })
     }
 
@@ -48,18 +103,6 @@ impl Pair {
         complete(&mut self.receiver)?;
         complete(&mut self.sender)
     }
-}
-
-/// A daemon with one worker, on its own core.
-pub fn pinned_daemon(cores: Cores, devices: usize) -> Result<Daemon> {
-    cores.visit(&[cores.daemon], || Daemon::start(devices, &["--workers=1"]))
-}
-
-/// The usual set-up.
-pub fn two_guests(cores: Cores) -> Result<(Daemon, Pair)> {
-    let daemon = pinned_daemon(cores, 2)?;
-    let pair = Pair::on(&daemon, 0, 1)?;
-    Ok((daemon, pair))
 }
 
 /// Waits until all of the daemon's threads sleep, so that a reference has the core to itself.

@@ -8,12 +8,13 @@ use pvrdma_driver::{Buffer, Mr, Payload, Placement, Qp, SendWr, pattern};
 use crate::method::{
     Cores, Figures, MIB, Samples, mebibytes_per_second, median_round, spin_until, timed,
 };
-use crate::support::Daemon;
-use crate::testbed::{Pair, reap, settle, two_guests};
+use crate::testbed::{Gauge, Pair, Subject, reap, settle};
 use crate::{references, ucx};
 
 const DEPTH: usize = 256;
 const ROUNDS: usize = 31;
+/// The messages in a round of the message rate.
+const COUNT: usize = 1 << 16;
 
 /// Writes from one buffer to one other.
 pub struct Stream {
@@ -122,14 +123,13 @@ fn pump<'a, const BATCH: usize>(
 }
 
 /// Inline writes that each go to the next word of a page. Every 32nd is signalled.
-pub fn message_rate(cores: Cores) -> Result<Figures> {
-    const COUNT: usize = 1 << 16;
+pub fn rate_gauge(subject: &Subject) -> Result<Gauge> {
     const PAGE: usize = 4096;
-    let (daemon, mut pair) = two_guests(cores)?;
+    let (daemon, mut pair) = subject.two_guests()?;
     let (qp, _) = pair.connect(DEPTH, 8)?;
     let (target, mr) = pair.receiver.registered(PAGE, Placement::Adjacent)?;
     let mut seed = 0;
-    median_round(ROUNDS, || {
+    Ok(Box::new(move || {
         seed += 1;
         let words = pattern(seed, PAGE);
         let write = |n: usize| {
@@ -137,32 +137,54 @@ pub fn message_rate(cores: Cores) -> Result<Figures> {
             SendWr::write(Payload::Inline(&words[offset..][..8]), mr.remote(offset))
         };
         pump::<32>(&mut pair, qp, COUNT / 8, write)?;
-        let ours = pump::<32>(&mut pair, qp, COUNT, write)?;
+        let time = pump::<32>(&mut pair, qp, COUNT, write)?;
         ensure!(
             pair.receiver.guest.read(&target, 0, PAGE)? == words,
             "the payload differs"
         );
-        settle(&daemon)?;
-        let reference = references::bare_ring(cores, DEPTH, COUNT)?;
-        Ok([ours, reference].map(|time| COUNT as f64 / 1e6 / time.as_secs_f64()))
+        settle(&daemon).map(|()| millions_per_second(time))
+    }))
+}
+
+fn millions_per_second(round: Duration) -> f64 {
+    COUNT as f64 / 1e6 / round.as_secs_f64()
+}
+
+pub fn message_rate(cores: Cores) -> Result<Figures> {
+    let mut ours = rate_gauge(&Subject::ours(cores))?;
+    let reference = || references::bare_ring(cores, DEPTH, COUNT).map(millions_per_second);
+    median_round(ROUNDS, || Ok([ours()?, reference()?]))
+}
+
+/// Each call gives the wake-ups and the messages of a stream of small writes, which the daemon can
+/// finish as fast as they come.
+pub fn wakeup_counter(subject: Subject) -> Result<impl FnMut() -> Result<[f64; 2]>> {
+    const COUNTERS: [&str; 2] = ["wakeups", "messages_sent"];
+    let (daemon, mut pair) = subject.two_guests()?;
+    let mut stream = Stream::new(&mut pair, 64, Placement::Adjacent)?;
+    Ok(move || {
+        let before = subject.counters(&daemon, COUNTERS)?;
+        stream.bandwidth(&mut pair)?;
+        let after = subject.counters(&daemon, COUNTERS)?;
+        Ok([after[0] - before[0], after[1] - before[1]])
     })
 }
 
-/// Small writes, which the daemon can finish as fast as they come.
 pub fn wakeups(cores: Cores) -> Result<Figures> {
-    let (daemon, mut pair) = two_guests(cores)?;
-    let mut stream = Stream::new(&mut pair, 64, Placement::Adjacent)?;
-    median_round(5, || {
-        let before = daemon.status(0)?.counters;
-        stream.bandwidth(&mut pair)?;
-        let after = daemon.status(0)?.counters;
-        let messages = after.messages_sent - before.messages_sent;
-        Ok([(after.wakeups - before.wakeups) as f64, messages as f64])
-    })
+    median_round(5, wakeup_counter(Subject::ours(cores))?)
+}
+
+pub fn bandwidth_gauge(subject: &Subject, size: usize, placement: Placement) -> Result<Gauge> {
+    let (daemon, mut pair) = subject.two_guests()?;
+    let mut stream = Stream::new(&mut pair, size, placement)?;
+    Ok(Box::new(move || {
+        let bandwidth = stream.bandwidth(&mut pair)?;
+        settle(&daemon).map(|()| bandwidth)
+    }))
 }
 
 fn beside_memcpy(cores: Cores, size: usize, placement: Placement) -> Result<Figures> {
-    let (daemon, mut pair) = two_guests(cores)?;
+    let (daemon, mut pair) = Subject::ours(cores).two_guests()?;
     let mut stream = Stream::new(&mut pair, size, placement)?;
     let block = match placement {
         Placement::Adjacent => None,
@@ -191,35 +213,32 @@ pub fn scattered(cores: Cores) -> Result<Figures> {
 }
 
 pub fn beside_ucx(cores: Cores) -> Result<Figures> {
-    let (daemon, mut pair) = two_guests(cores)?;
-    let mut stream = Stream::new(&mut pair, MIB, Placement::Adjacent)?;
+    let mut ours = bandwidth_gauge(&Subject::ours(cores), MIB, Placement::Adjacent)?;
     let samples = Samples {
         warm_up: 32,
         timed: 256,
     };
-    median_round(11, || {
-        let ours = stream.bandwidth(&mut pair)?;
-        settle(&daemon)?;
-        Ok([ours, ucx::bandwidth(cores, MIB, samples)?])
-    })
+    median_round(11, || Ok([ours()?, ucx::bandwidth(cores, MIB, samples)?]))
+}
+
+/// Two pairs of guests, on a daemon that has both cores.
+pub fn two_flows_gauge(subject: &Subject, workers: usize) -> Result<Gauge> {
+    let daemon = subject.start(&[subject.cores.guests, subject.cores.daemon], 4, workers)?;
+    let mut flows = Vec::new();
+    // Devices go to the workers in turn, so with two each pair has a worker to itself.
+    for first in [0, 1] {
+        let mut pair = Pair::on(&daemon, first, first + 2)?;
+        flows.push((Stream::new(&mut pair, MIB, Placement::Adjacent)?, pair));
+    }
+    Ok(Box::new(move || {
+        let bandwidth = asleep_on_events(&mut flows)?;
+        settle(&daemon).map(|()| bandwidth)
+    }))
 }
 
 pub fn two_workers(cores: Cores) -> Result<Figures> {
-    let bed = |workers: &str| -> Result<_> {
-        let start = || Daemon::start(4, &["--workers", workers]);
-        let daemon = cores.visit(&[cores.guests, cores.daemon], start)?;
-        let mut flows = Vec::new();
-        // Devices go to the workers in turn, so each pair has a worker to itself.
-        for first in [0, 1] {
-            let mut pair = Pair::on(&daemon, first, first + 2)?;
-            flows.push((Stream::new(&mut pair, MIB, Placement::Adjacent)?, pair));
-        }
-        Ok(move || {
-            let bandwidth = asleep_on_events(&mut flows)?;
-            settle(&daemon).map(|()| bandwidth)
-        })
-    };
-    let (mut two, mut one) = (bed("2")?, bed("1")?);
+    let subject = Subject::ours(cores);
+    let (mut two, mut one) = (two_flows_gauge(&subject, 2)?, two_flows_gauge(&subject, 1)?);
     median_round(15, || Ok([two()?, one()?]))
 }
 

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: the native benchmarks, and perftest in real guests.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -19,6 +20,12 @@ pub struct Selection {
     /// Print one JSON array instead of a table
     #[arg(long)]
     json: bool,
+    /// Run only native benchmarks, with this other pvrdmad as the reference of each
+    #[arg(long, value_name = "PATH")]
+    against: Option<PathBuf>,
+    /// About how long the comparison may take [default: ten minutes for all rows]
+    #[arg(long, value_name = "N", requires = "against")]
+    seconds: Option<u32>,
     /// The benchmarks to run; all by default
     #[arg(value_name = "NAME")]
     names: Vec<String>,
@@ -32,6 +39,16 @@ struct Row {
     reference: f64,
     reference_name: String,
     ratio: f64,
+    #[serde(flatten)]
+    spread: Option<Spread>,
+}
+
+/// How sure the ratio of two daemons is.
+#[derive(Serialize, Deserialize)]
+struct Spread {
+    ratio_low: f64,
+    ratio_high: f64,
+    pairs: usize,
 }
 
 struct GuestBenchmark {
@@ -79,6 +96,18 @@ const GUEST_BENCHMARKS: &[GuestBenchmark] = &[
 const VERBS_BENCHMARKS: [&str; 2] = ["verbs_latency_64b", "verbs_bandwidth_64k"];
 
 pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
+    let rows = match selection.against {
+        Some(_) => run_natively(selection, &Vec::from_iter(&selection.names), lab)?,
+        None => run_everywhere(selection, lab)?,
+    };
+    match selection.json {
+        true => println!("{}", serde_json::to_string_pretty(&rows)?),
+        false => println!("{}", table(&rows)),
+    }
+    Ok(())
+}
+
+fn run_everywhere(selection: &Selection, lab: &Lab) -> Result<Vec<Row>> {
     let names = &selection.names;
     let in_guests = |name: &&String| GUEST_BENCHMARKS.iter().any(|known| known.name == *name);
     let native: Vec<_> = names
@@ -87,7 +116,7 @@ pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
         .collect();
     let mut rows = Vec::new();
     if names.is_empty() || !native.is_empty() {
-        rows = run_natively(&native)?;
+        rows = run_natively(selection, &native, lab)?;
     }
     for transport in [Transport::VhostUser, Transport::VfioUser] {
         let chosen: Vec<_> = GUEST_BENCHMARKS
@@ -104,17 +133,29 @@ pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
     if !on_verbs.is_empty() {
         rows.extend(run_on_rxe(lab, &on_verbs)?);
     }
-    match selection.json {
-        true => println!("{}", serde_json::to_string_pretty(&rows)?),
-        false => println!("{}", table(&rows)),
-    }
-    Ok(())
+    Ok(rows)
 }
 
-fn run_natively(names: &[&String]) -> Result<Vec<Row>> {
-    host::install(&[host::RUST_BUILD, host::BENCH].concat())?;
+fn run_natively(selection: &Selection, names: &[&String], lab: &Lab) -> Result<Vec<Row>> {
+    // Cargo runs a benchmark in another folder than the caller's.
+    let find = |path: &PathBuf| {
+        path.canonicalize()
+            .with_context(|| format!("cannot find {path:?}"))
+    };
     let sh = workspace::shell()?;
-    let json = cmd!(sh, "cargo bench --bench native -- {names...}").read()?;
+    let mut bench = cmd!(sh, "cargo bench --bench native -- {names...}");
+    if let Some(daemon) = &lab.daemon {
+        bench = bench.env("PVRDMAD", find(daemon)?);
+    }
+    if let Some(seconds) = selection.seconds {
+        bench = bench.arg(format!("--seconds={seconds}"));
+    }
+    match &selection.against {
+        Some(other) => bench = bench.arg("--against").arg(find(other)?),
+        None => host::install(host::BENCH)?,
+    }
+    host::install(host::RUST_BUILD)?;
+    let json = bench.read()?;
     serde_json::from_str(&json).context("cannot read the native benchmarks' results")
 }
 
@@ -182,6 +223,7 @@ impl GuestBenchmark {
             reference,
             reference_name: self.reference_name.into(),
             ratio: ours / reference,
+            spread: None,
         })
     }
 }
@@ -204,6 +246,13 @@ fn table(rows: &[Row]) -> Table {
     ]);
     for row in rows {
         let [ours, reference, ratio] = [row.ours, row.reference, row.ratio].map(three_digits);
+        let ratio = match &row.spread {
+            Some(it) => {
+                let (ratio, low, high) = (row.ratio, it.ratio_low, it.ratio_high);
+                format!("{ratio:.3} ({low:.3} to {high:.3}, {:3} pairs)", it.pairs)
+            }
+            None => ratio,
+        };
         table.add_row([
             &row.name,
             &ours,
