@@ -14,6 +14,7 @@ use super::Needs;
 const ALWAYS: &[c_long] = &[
     // Descriptors that are open already, or that a VMM passes.
     libc::SYS_read,
+    libc::SYS_pread64,
     libc::SYS_readv,
     libc::SYS_write,
     libc::SYS_writev,
