@@ -1,18 +1,6 @@
 //! Two guests on the verbs backend, beside two endpoints directly on the same RDMA device.
 //!
 //! One thread drives both ends through the same code. `cargo xtask bench` runs this on rxe.
-#![allow(dead_code, reason = "it borrows modules and uses a part of each")]
-
-#[path = "../tests/conformance/end.rs"]
-mod end;
-#[path = "../tests/conformance/endpoint.rs"]
-mod endpoint;
-#[path = "native/method.rs"]
-mod method;
-#[path = "../tests/conformance/native/mod.rs"]
-mod native;
-#[path = "../tests/support/mod.rs"]
-mod support;
 
 use std::time::Instant;
 
@@ -21,13 +9,12 @@ use clap::Parser;
 use clap::builder::PossibleValuesParser;
 use pvrdma_driver::abi::{Mtu, Status};
 use pvrdma_driver::{Connection, Qp, SendWr, TIMEOUT};
+use pvrdma_testkit::Daemon;
+use pvrdma_testkit::end::{Area, End, pair_with, usual};
+use pvrdma_testkit::endpoint::{Endpoint, GuestEndpoint};
+use pvrdma_testkit::method::{Samples, mebibytes_per_second, median_round, timed};
+use pvrdma_testkit::native::NativeEndpoint;
 use serde_json::json;
-
-use crate::end::{Area, End, pair_with, usual};
-use crate::endpoint::{Endpoint, GuestEndpoint};
-use crate::method::{Samples, mebibytes_per_second, median_round, timed};
-use crate::native::NativeEndpoint;
-use crate::support::Daemon;
 
 const ROUNDS: usize = 15;
 const LARGE: usize = 64 << 10;

@@ -1,7 +1,5 @@
 //! The daemon as a program: its flags, signals, sockets, counters and log.
 
-mod support;
-
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
@@ -17,8 +15,8 @@ use pvrdma_driver::{
     DaemonProcess, Error, Guest, Node, Payload, Placement, QpConfig, RecvWr, SendWr, TIMEOUT,
     numbered_gid, wait_for,
 };
-use support::holdings::Holdings;
-use support::{Daemon, MESSAGE_SIZE, Objects, RAM_SIZE, binary, send_between};
+use pvrdma_testkit::holdings::Holdings;
+use pvrdma_testkit::{Daemon, MESSAGE_SIZE, Objects, RAM_SIZE, binary, send_between};
 use tempfile::TempDir;
 
 /// Checks that a lone guest can write to itself.

@@ -1,7 +1,5 @@
 //! The daemon under the messages of QEMU's devices, and under a guest that takes it for a disk.
 
-mod support;
-
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
@@ -9,13 +7,12 @@ use pvrdma_driver::abi::command::{Command, RequestHeader};
 use pvrdma_driver::abi::extension::{COMMAND_QUEUE, EVENT_QUEUE, QUEUE_COUNT, WAKE_QUEUE};
 use pvrdma_driver::link::{VhostUser, Virtqueue};
 use pvrdma_driver::{Memory, Node, wait_for};
+use pvrdma_testkit::{Daemon, RAM_SIZE, send_between};
 use vhost::VhostBackend;
 use vhost::vhost_user::VhostUserFrontend;
 use vhost::vhost_user::message::VhostUserConfigFlags;
 use virtio_bindings::virtio_blk::VIRTIO_BLK_S_IOERR;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
-
-use crate::support::{Daemon, RAM_SIZE, send_between};
 
 fn link_of(node: &mut Node) -> &mut VhostUser {
     node.guest.link().expect("the guest is on vhost-user")

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use pvrdma_driver::Placement::{Adjacent, Scattered};
+use pvrdma_testkit::method::{Figures, MIB, median_round, sum_of_rounds};
 use serde::Serialize;
 
-use crate::method::{Figures, MIB, median_round, sum_of_rounds};
 use crate::testbed::{Gauge, Subject};
 use crate::{flood, latency, scale, throughput, watching};
 

@@ -13,12 +13,12 @@ use pvrdma_driver::{
     Context, FULL_ACCESS, GuestRam, Mr, Node, Placement, Qp, QpConfig, RecvWr, SendWr,
     datagram_transitions,
 };
+use pvrdma_testkit::Daemon;
+use pvrdma_testkit::method::{Cores, Figures, MIB, Samples, median_round, spin_until};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::latency::Probe;
-use crate::method::{Cores, Figures, MIB, Samples, median_round, spin_until};
 use crate::references::Blocks;
-use crate::support::Daemon;
 use crate::testbed::{Pair, Subject, reap, settle};
 
 const GIB: u64 = 1 << 30;

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use pvrdma_driver::{Buffer, Mr, Payload, Placement, Qp, RecvWr, SendWr, pattern};
+use pvrdma_testkit::method::{Cores, Figures, Samples, median_round, timed};
 
-use crate::method::{Cores, Figures, Samples, median_round, timed};
 use crate::testbed::{Gauge, Pair, Subject, complete, settle};
 use crate::{references, ucx};
 

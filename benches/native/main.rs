@@ -6,11 +6,8 @@
 mod comparison;
 mod flood;
 mod latency;
-mod method;
 mod references;
 mod scale;
-#[path = "../../tests/support/mod.rs"]
-mod support;
 mod sweep;
 mod testbed;
 mod throughput;
@@ -23,10 +20,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
+use pvrdma_testkit::method::{Cores, Figures};
 use serde::Serialize;
 
 use crate::comparison::Spread;
-use crate::method::{Cores, Figures};
 use crate::testbed::Subject;
 
 /// The name, the unit, the reference's name, and how both are measured.

@@ -9,9 +9,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use pvrdma_driver::TIMEOUT;
 use pvrdma_ring::Span;
+use pvrdma_testkit::method::{Cores, Samples, spin_until, timed};
 use vmm_sys_util::eventfd::EventFd;
-
-use crate::method::{Cores, Samples, spin_until, timed};
 
 /// Keeps a value from sharing a cache line, or a pair of lines that are prefetched together.
 #[derive(Default)]

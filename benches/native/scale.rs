@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use nix::time::clock_getcpuclockid;
 use pvrdma_driver::{FULL_ACCESS, Payload, Placement, SendWr};
+use pvrdma_testkit::Daemon;
+use pvrdma_testkit::method::{Cores, Figures, Samples, median_round, sum_of_rounds};
 
 use crate::latency::IDLE_CONNECTIONS;
-use crate::method::{Cores, Figures, Samples, median_round, sum_of_rounds};
 use crate::references::Blocks;
-use crate::support::Daemon;
 use crate::testbed::{Gauge, Subject, complete, settle};
 
 const GIB: usize = 1 << 30;

@@ -6,9 +6,9 @@ use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 use pvrdma_driver::Placement;
+use pvrdma_testkit::method::{Cores, MIB, Samples, median_round};
 
 use crate::latency::Probe;
-use crate::method::{Cores, MIB, Samples, median_round};
 use crate::testbed::{Pair, Subject, settle};
 use crate::throughput::Stream;
 use crate::ucx;

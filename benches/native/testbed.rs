@@ -7,9 +7,9 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{Node, Payload, Qp, RecvWr, SendWr, wait_for};
+use pvrdma_testkit::Daemon;
+use pvrdma_testkit::method::{Cores, spin_until};
 
-use crate::method::{Cores, spin_until};
-use crate::support::{self, Daemon};
 use crate::vmm;
 
 /// Measures one short round on a daemon of its own, and leaves that daemon asleep.
@@ -25,7 +25,7 @@ pub struct Subject {
 impl Subject {
     /// `$PVRDMAD`, or else the daemon that cargo built.
     pub fn ours(cores: Cores) -> Self {
-        let program = support::binary().into();
+        let program = pvrdma_testkit::binary().into();
         Self { program, cores }
     }
 

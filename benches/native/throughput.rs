@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use pvrdma_driver::{Buffer, Mr, Payload, Placement, Qp, SendWr, pattern};
-
-use crate::method::{
+use pvrdma_testkit::method::{
     Cores, Figures, MIB, Samples, mebibytes_per_second, median_round, spin_until, timed,
 };
+
 use crate::testbed::{Gauge, Pair, Subject, reap, settle};
 use crate::{references, ucx};
 

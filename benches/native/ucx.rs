@@ -6,8 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use pvrdma_driver::{DaemonProcess, TIMEOUT, wait_for};
-
-use crate::method::{Cores, Samples};
+use pvrdma_testkit::method::{Cores, Samples};
 
 const PROGRAM: &str = "ucx_perftest";
 

@@ -5,13 +5,12 @@ use std::os::unix::net::UnixStream;
 use anyhow::Result;
 use pvrdma_driver::link::{Link, VhostUser};
 use pvrdma_driver::{Guest, Memory, Node, numbered_gid};
+use pvrdma_testkit::{Daemon, RAM_SIZE};
 use vhost::vhost_user::message::VhostUserHeaderFlag;
 use vhost::vhost_user::{VhostUserFrontend, VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost::{VhostBackend, VhostUserMemoryRegionInfo};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use vm_memory::GuestMemoryBackend;
-
-use crate::support::{Daemon, RAM_SIZE};
 
 /// Like [`Daemon::node`], without reading the config space, whose layout depends on the carrier.
 pub fn boot(daemon: &Daemon, device: usize) -> Result<Node> {

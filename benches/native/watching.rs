@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use pvrdma_driver::{Placement, Qp, SendWr};
+use pvrdma_testkit::Daemon;
+use pvrdma_testkit::method::{Cores, Figures, median_round};
 
-use crate::method::{Cores, Figures, median_round};
 use crate::scale::MANY_CONNECTIONS;
-use crate::support::Daemon;
 use crate::testbed::{Pair, Subject, complete, settle};
 
 const ROUNDS: usize = 5;

@@ -1,7 +1,5 @@
 //! The daemon under a model of cloud-hypervisor, for hosts that cannot run the real one.
 
-#[path = "../support/mod.rs"]
-mod support;
 mod vmm;
 
 use std::path::Path;
@@ -15,10 +13,10 @@ use pvrdma_driver::link::Link;
 use pvrdma_driver::{
     DaemonProcess, Guest, Memory, Node, Placement, RecvWr, SendWr, TIMEOUT, numbered_gid,
 };
+use pvrdma_testkit::{Daemon, Objects, RAM_SIZE, binary, send_between};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_RO};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::support::{Daemon, Objects, RAM_SIZE, binary, send_between};
 use crate::vmm::{CloudHypervisor, FEATURE_MASK, MODELLED};
 
 fn boot(socket: &Path, number: usize) -> Result<Node> {

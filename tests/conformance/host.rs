@@ -8,10 +8,9 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
 use pvrdma_driver::{Context, Node, numbered_gid};
+use pvrdma_testkit::endpoint::GuestEndpoint;
+use pvrdma_testkit::{Daemon, ib_device, verbs_args};
 use tempfile::NamedTempFile;
-
-use crate::endpoint::GuestEndpoint;
-use crate::support::{Daemon, ib_device, verbs_args};
 
 /// How a guest is set up.
 #[derive(Clone, Default)]

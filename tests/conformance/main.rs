@@ -2,21 +2,16 @@
 //! provide two endpoints. A test is named `rig::topic::case`.
 
 mod cases;
-mod end;
-mod endpoint;
 mod host;
-mod native;
 mod remote;
 mod rigs;
-#[path = "../support/mod.rs"]
-mod support;
 
 use std::sync::Arc;
 
 use libtest_mimic::{Arguments, Completion, Trial};
+use pvrdma_testkit::end::End;
 
 use crate::cases::Case;
-use crate::end::End;
 use crate::host::Host;
 use crate::rigs::Rig;
 

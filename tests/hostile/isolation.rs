@@ -8,8 +8,8 @@ use pvrdma_driver::{
     Connection, Context, Node, Payload, Placement, Qp, QpConfig, RecvWr, SendWr,
     datagram_transitions,
 };
+use pvrdma_testkit::send_between;
 
-use crate::support::send_between;
 use crate::{Scene, TRANSPORTS, connect_impatiently, expect_refusal, run};
 
 fn gid(text: &str) -> Gid {

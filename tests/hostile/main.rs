@@ -7,8 +7,6 @@ mod names;
 mod quotas;
 mod rewriting;
 mod sandbox;
-#[path = "../support/mod.rs"]
-mod support;
 mod virtqueues;
 mod vmm_faults;
 
@@ -19,9 +17,8 @@ use anyhow::Result;
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::link::VfioUser;
 use pvrdma_driver::{Connection, Error, Guest, Memory, Node, Qp, QpConfig, SendWr, numbered_gid};
+use pvrdma_testkit::{Daemon, RAM_SIZE, send_between};
 use pvrdmad::config::Transport;
-
-use crate::support::{Daemon, RAM_SIZE, send_between};
 
 const TRANSPORTS: [Transport; 2] = [Transport::VhostUser, Transport::VfioUser];
 

@@ -8,9 +8,9 @@ use pvrdma_driver::abi::command::{
 };
 use pvrdma_driver::abi::{MAX_PAGES, PAGE_SIZE, QpType};
 use pvrdma_driver::{Context, Layout, Node, Placement, QpConfig};
+use pvrdma_testkit::{Daemon, binary, send_between};
 use zerocopy::IntoBytes;
 
-use crate::support::{Daemon, binary, send_between};
 use crate::{Scene, TRANSPORTS, expect_refusal};
 
 /// What `docs/security.md` says one guest can cost, with room for stacks and the allocator.

@@ -13,11 +13,10 @@ use anyhow::Result;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{geteuid, getgid};
 use pvrdma_driver::{DaemonProcess, Guest};
+use pvrdma_testkit::{Daemon, RAM_SIZE, binary};
 use pvrdmad::sandbox::{self, Needs};
 use tempfile::TempDir;
 use vm_memory::MmapRegion;
-
-use crate::support::{Daemon, RAM_SIZE, binary};
 
 /// A user and a group that own nothing.
 const NOBODY: u32 = 65534;

@@ -12,12 +12,12 @@ use pvrdma_driver::abi::command::{Command, CreateCq};
 use pvrdma_driver::abi::{PAGE_SIZE, Status};
 use pvrdma_driver::link::{Link, MemoryChange, VfioUser, VhostUser};
 use pvrdma_driver::{Memory, Mr, Node, Placement, RecvWr, SendWr, pattern, wait_for};
+use pvrdma_testkit::Objects;
 use pvrdmad::config::Transport;
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryRegion, GuestRegionMmap};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use zerocopy::IntoBytes;
 
-use crate::support::Objects;
 use crate::{Scene, TRANSPORTS, boot_culprit, connect_impatiently, run};
 
 const MESSAGE_SIZE: usize = 1 << 20;

@@ -8,14 +8,13 @@ use anyhow::Result;
 use nix::sys::signal::Signal;
 use nix::unistd::getgid;
 use pvrdma_driver::{Guest, QpConfig, wait_for};
+use pvrdma_testkit::{Daemon, RAM_SIZE};
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::support::{self, Daemon, RAM_SIZE};
-
 #[test]
 fn devices_come_and_go_beside_traffic() -> Result<()> {
-    support::changes::devices_come_and_go_beside_traffic(&["--workers=2"])
+    pvrdma_testkit::changes::devices_come_and_go_beside_traffic(&["--workers=2"])
 }
 
 #[test]

@@ -6,10 +6,9 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 use pvrdma_driver::{DaemonProcess, Guest, Node, QpConfig, numbered_gid};
+use pvrdma_testkit::{RAM_SIZE, binary};
 use pvrdmad::control::request_status;
 use tempfile::TempDir;
-
-use crate::support::{RAM_SIZE, binary};
 
 const EXAMPLE: &str = r#"
 control = "control.sock"

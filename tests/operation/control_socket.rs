@@ -6,8 +6,7 @@ use std::os::unix::net::UnixStream;
 use anyhow::Result;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
-
-use crate::support::Daemon;
+use pvrdma_testkit::Daemon;
 
 #[test]
 fn clients_that_say_nothing_or_read_nothing_delay_nobody() -> Result<()> {

@@ -8,11 +8,10 @@ use std::process::Command;
 use anyhow::Result;
 use nix::sys::signal::Signal;
 use pvrdma_driver::{DaemonProcess, Guest};
+use pvrdma_testkit::{Daemon, RAM_SIZE, binary, send_between};
 use pvrdmad::control::request_status;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-
-use crate::support::{Daemon, RAM_SIZE, binary, send_between};
 
 const STATE_FILE: &str = "control.devices";
 const VERSION_1: &str = include_str!("stored/devices-1.json");

@@ -11,10 +11,9 @@ use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 use nix::unistd::geteuid;
 use pvrdma_driver::{Error, Guest, wait_for};
+use pvrdma_testkit::holdings::Holdings;
+use pvrdma_testkit::{Daemon, RAM_SIZE, TRANSPORTS, binary};
 use tempfile::TempDir;
-
-use crate::support::holdings::Holdings;
-use crate::support::{Daemon, RAM_SIZE, TRANSPORTS, binary};
 
 /// A user and a group that own nothing.
 const NOBODY: u32 = 65534;

@@ -8,10 +8,9 @@ use anyhow::Result;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::signal::Signal;
 use pvrdma_driver::{DaemonProcess, Guest, Node, Payload, RecvWr, numbered_gid, wait_for};
+use pvrdma_testkit::{RAM_SIZE, binary, send_between};
 use pvrdmad::control::request_status;
 use tempfile::TempDir;
-
-use crate::support::{RAM_SIZE, binary, send_between};
 
 /// Serves two devices, and fills the pipe that it logs to. The control socket is the last.
 fn start_with_full_pipe(folder: &TempDir) -> Result<(DaemonProcess, [PathBuf; 3], PipeReader)> {

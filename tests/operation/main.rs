@@ -9,6 +9,4 @@ mod log;
 mod placement;
 mod reload;
 mod sockets;
-#[path = "../support/mod.rs"]
-mod support;
 mod watching;

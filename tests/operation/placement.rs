@@ -6,9 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use anyhow::{Context, Result};
 use nix::sched::sched_getcpu;
 use nix::unistd::{geteuid, getgid};
+use pvrdma_testkit::{Daemon, send_between};
 use serde_json::json;
-
-use crate::support::{Daemon, send_between};
 
 #[test]
 fn a_device_goes_to_its_worker_and_the_others_to_the_rest() -> Result<()> {

@@ -8,11 +8,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::getgid;
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{Guest, Payload, QpConfig, RecvWr, SendWr, numbered_gid, wait_for};
+use pvrdma_testkit::holdings::Holdings;
+use pvrdma_testkit::{Daemon, RAM_SIZE, send_between};
 use serde_json::json;
 use tempfile::TempDir;
-
-use crate::support::holdings::Holdings;
-use crate::support::{Daemon, RAM_SIZE, send_between};
 
 /// Each is a device's number, and then its other keys with `;` between them.
 fn devices(all: &[&str]) -> String {

@@ -7,10 +7,9 @@ use std::process::{Command, Stdio};
 use anyhow::Result;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use pvrdma_driver::{DaemonProcess, Guest, TIMEOUT};
+use pvrdma_testkit::{Daemon, RAM_SIZE, TRANSPORTS, binary};
 use pvrdmad::config::Transport;
 use tempfile::TempDir;
-
-use crate::support::{Daemon, RAM_SIZE, TRANSPORTS, binary};
 
 #[test]
 fn a_second_vmm_is_refused_and_the_first_carries_on() -> Result<()> {

@@ -5,10 +5,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use pvrdma_driver::{Node, Payload, SendWr, wait_for};
+use pvrdma_testkit::{Daemon, MESSAGE_SIZE, send_between};
 use pvrdmad::config::Transport;
 use serde_json::{Value, json};
-
-use crate::support::{Daemon, MESSAGE_SIZE, send_between};
 
 /// Gives `from` so many QPs whose sends find no receive, and waits until that is known.
 fn stall(daemon: &Daemon, from: &mut Node, to: &mut Node, count: usize) -> Result<()> {

@@ -8,9 +8,8 @@ use anyhow::{Context, Result};
 use nix::sys::socket::{Shutdown, shutdown};
 use pvrdma_driver::link::VhostUser;
 use pvrdma_driver::{Node, wait_for};
-
-use crate::support::holdings::Holdings;
-use crate::support::{Daemon, ib_device, verbs_args};
+use pvrdma_testkit::holdings::Holdings;
+use pvrdma_testkit::{Daemon, ib_device, verbs_args};
 
 /// `local`, or `verbs` where the host device is in use: an emulated rxe is a thousand times slower.
 pub fn scaled<T>(local: T, verbs: T) -> T {

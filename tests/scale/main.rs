@@ -6,6 +6,4 @@ mod host;
 mod many;
 mod model;
 mod stress;
-#[path = "../support/mod.rs"]
-mod support;
 mod teardown;

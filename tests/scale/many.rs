@@ -6,9 +6,9 @@ use std::time::Duration;
 use anyhow::Result;
 use pvrdma_driver::abi::{CqeOpcode, Status};
 use pvrdma_driver::{Node, Placement, Qp, RecvWr, SendWr, pattern};
+use pvrdma_testkit::holdings::Holdings;
 
 use crate::host::{self, AtRest, scaled};
-use crate::support::holdings::Holdings;
 
 const SIZE: usize = 64;
 

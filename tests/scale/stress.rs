@@ -14,10 +14,10 @@ use pvrdma_driver::{
     Buffer, Connection, FULL_ACCESS, GuestRam, Mr, Node, Placement, Qp, QpConfig, RecvWr, Region,
     Remote, SendWr,
 };
+use pvrdma_testkit::Daemon;
 
 use crate::host::{self, AtRest, scaled};
 use crate::model::QueueModel;
-use crate::support::Daemon;
 
 const GUESTS: usize = 4;
 const MAX_ENDS: usize = 6;

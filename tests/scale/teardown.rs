@@ -6,9 +6,9 @@ use pvrdma_driver::abi::{Cqe, QpState, Status};
 use pvrdma_driver::{
     Buffer, Connection, FULL_ACCESS, Mr, Node, Placement, Qp, QpConfig, Region, SendWr, wait_for,
 };
+use pvrdma_testkit::{Daemon, Objects};
 
 use crate::host::{self, AtRest, scaled};
-use crate::support::{Daemon, Objects};
 
 const POISON: u8 = 0xdb;
 const WRITTEN: u8 = 0x11;
@@ -213,7 +213,7 @@ fn a_five_second_pause_under_load_touches_only_its_peers() -> Result<()> {
     );
     barrage.victim.guest.resume()?;
 
-    if crate::support::ib_device().is_some() {
+    if pvrdma_testkit::ib_device().is_some() {
         return barrage.assert_cut_off(UNANSWERED);
     }
     assert_eq!(barrage.outcome()?, [Status::SUCCESS]);

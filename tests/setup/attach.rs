@@ -8,10 +8,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use anyhow::Result;
+use pvrdma_testkit::{Daemon, binary};
 use quick_xml::events::Event;
 use serde_json::Value;
 
-use crate::support::{Daemon, binary};
 use crate::{Outcome, run};
 
 const AWKWARD: &str = r#"/run/a,b 'c' "d" <&> [$e] `f`\"#;

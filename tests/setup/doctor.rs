@@ -7,9 +7,9 @@ use std::process::Command;
 
 use anyhow::Result;
 use nix::unistd::Uid;
+use pvrdma_testkit::{Daemon, binary};
 use tempfile::TempDir;
 
-use crate::support::{Daemon, binary};
 use crate::{Outcome, run};
 
 const VHOST_USER: &str = r#"name "vhost-user-blk-pci", bus PCI"#;

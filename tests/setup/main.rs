@@ -2,8 +2,6 @@
 
 mod attach;
 mod doctor;
-#[path = "../support/mod.rs"]
-mod support;
 
 use std::process::Command;
 

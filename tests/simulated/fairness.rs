@@ -8,10 +8,10 @@ use pvrdma_driver::{
     Connection, Context, Layout, Node, Placement, Qp, QpConfig, RecvWr, Result, SendWr, Srq,
     datagram_transitions,
 };
+use pvrdma_testkit::world::World;
 use pvrdmad::device::Tuning;
 
 use crate::scene::{MOMENT, NOTHING};
-use crate::world::World;
 
 const LAYOUTS: [Layout; 2] = [Layout::Fast, Layout::Stock];
 

@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use pvrdma_driver::abi::QpState;
 use pvrdma_driver::{Connection, Qp, QpConfig, RecvWr, SendWr};
+use pvrdma_testkit::world::World;
 use pvrdmad::inspection::{Ages, CqStatus, Pace, PeerQp, QpStatus, Queues};
 
 use crate::scene::{MOMENT, NOTHING, Scene, on_both_layouts};
-use crate::world::World;
 
 const SECOND: Duration = Duration::from_secs(1);
 

@@ -6,4 +6,3 @@ mod policy;
 mod scene;
 mod timing;
 mod watchdog;
-mod world;

@@ -3,10 +3,10 @@
 use pvrdma_backend::AddressSet;
 use pvrdma_driver::abi::{EventType, Gid, Mac, QpState, Status};
 use pvrdma_driver::{Connection, Layout, Node, QpConfig, RecvWr, Result, SendWr, numbered_gid};
+use pvrdma_testkit::world::World;
 use pvrdmad::device::{Policy, Tuning};
 
 use crate::scene::{MOMENT, NOTHING, on_both_layouts};
-use crate::world::World;
 
 const ROUTER: Mac = [2, 0, 0, 0, 0, 1];
 

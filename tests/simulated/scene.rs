@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use pvrdma_driver::abi::{Sge, Status};
 use pvrdma_driver::{Connection, Layout, Node, Qp, QpConfig, RecvWr, Result, SendWr};
+use pvrdma_testkit::world::World;
 use pvrdmad::device::Tuning;
-
-use crate::world::World;
 
 pub const MOMENT: Duration = Duration::from_millis(1);
 /// Longer than the watchdog keeps quiet about one CQ.

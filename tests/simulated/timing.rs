@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use pvrdma_driver::abi::{Sge, Status};
 use pvrdma_driver::{Connection, Layout, QpConfig, RecvWr, Result, SendWr, numbered_gid};
+use pvrdma_testkit::world::World;
 use pvrdmad::device::{Activity, Tuning};
-
-use crate::world::World;
 
 const NOTHING: &[Sge] = &[];
 const MICROSECOND: Duration = Duration::from_micros(1);

@@ -14,15 +14,12 @@ mod data_path;
 mod interrupts;
 mod probe;
 mod protocol;
-#[path = "../support/mod.rs"]
-mod support;
 
 use anyhow::Result;
 use pvrdma_driver::abi::{Cqe, Status};
 use pvrdma_driver::link::VfioUser;
 use pvrdma_driver::{Connection, Guest, Node, Pd, Qp, QpConfig, SendWr, numbered_gid};
-
-use crate::support::{Daemon, RAM_SIZE};
+use pvrdma_testkit::{Daemon, RAM_SIZE};
 
 const STOCK: &str = "transport=vfio-user";
 

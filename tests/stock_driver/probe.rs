@@ -11,8 +11,8 @@ use pvrdma_driver::abi::vfio_user::{
 use pvrdma_driver::abi::{Capabilities, GidType, PAGE_SIZE};
 use pvrdma_driver::link::{Link, VfioUser};
 use pvrdma_driver::{Memory, Node, QpConfig};
+use pvrdma_testkit::{Daemon, Objects, RAM_SIZE};
 
-use crate::support::{Daemon, Objects, RAM_SIZE};
 use crate::{STOCK, boot, expect_health, link};
 
 #[test]

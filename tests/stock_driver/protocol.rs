@@ -18,9 +18,9 @@ use pvrdma_driver::abi::vfio_user::{
 use pvrdma_driver::abi::{PAGE_SIZE, pci};
 use pvrdma_driver::link::VfioClient;
 use pvrdma_driver::{Error, FULL_ACCESS, Node, TIMEOUT, wait_for};
+use pvrdma_testkit::Daemon;
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::support::Daemon;
 use crate::{STOCK, boot, expect_health, link, node_on};
 
 /// An address far from the guest's own RAM.

@@ -25,7 +25,7 @@ pub(super) const MESSAGES_PER_FRAME: usize = 128;
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Error {
+pub enum Error {
     #[error("the handshake failed; both daemons need the same key, with no NAT between them")]
     Handshake,
     #[error("a message failed authentication")]
@@ -155,7 +155,7 @@ impl Frames {
 }
 
 /// The end that connected.
-pub(super) struct Sender {
+pub struct Sender {
     frames: Frames,
     noise: TransportState,
 }

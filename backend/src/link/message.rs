@@ -38,7 +38,7 @@ impl Datagram {
 
 /// One step in the life of a guest.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Change {
+pub enum Change {
     Join {
         network: String,
         #[serde(with = "WireGid")]
@@ -57,7 +57,7 @@ pub(super) enum Change {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Message {
+pub enum Message {
     /// The changes up to `EndTable` make a table that replaces all that was said before.
     BeginTable,
     EndTable,

@@ -24,3 +24,9 @@ pub use member::Member;
 pub use message::Datagram;
 pub use peer::PeerState;
 pub use service::Link;
+
+/// The sending end of a link, with which a fuzz target plays a peer.
+pub mod wire {
+    pub use super::channel::Sender;
+    pub use super::message::{Change, Message};
+}

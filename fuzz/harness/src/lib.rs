@@ -9,5 +9,3 @@ pub mod rings;
 pub mod sequences;
 mod stage;
 pub mod vfio_user;
-#[path = "../../../tests/simulated/world.rs"]
-mod world;

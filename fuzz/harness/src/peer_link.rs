@@ -1,26 +1,18 @@
 //! The link between daemons, over loopback TCP: bytes from a stranger, and messages from a peer
 //! that has the key.
 
-// The daemon's own sending end, which its crate keeps private.
-#[allow(dead_code)]
-#[path = "../../../backend/src/link/channel.rs"]
-mod channel;
-#[allow(dead_code)]
-#[path = "../../../backend/src/link/message.rs"]
-mod message;
-
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use pvrdma_backend::link::wire::{Change, Message, Sender};
 use pvrdma_backend::link::{Datagram, Directory, Key, Link, Route};
 use pvrdma_backend::{Address, AddressChange, Destination};
 use pvrdma_driver::{TIMEOUT, numbered_gid};
 use socket2::SockRef;
 
-use self::message::{Change, Message};
 use crate::input::Input;
 
 const KEY: [u8; 32] = [7; 32];
@@ -78,7 +70,7 @@ fn play_peer(input: &mut Input<'_>, address: SocketAddr) -> Result<()> {
     // Otherwise closed connections would use up the machine's ports.
     SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
     if !input.one_in(8) {
-        let mut sender = channel::Sender::open(stream.try_clone()?, &channel::Key::new(KEY))?;
+        let mut sender = Sender::open(stream.try_clone()?, &Key::new(KEY))?;
         while input.0.len() > 16 && sender.send_bytes(&frame(input)?).is_ok() {}
     }
     // This ends whatever frame the input has begun, which then fails authentication.
@@ -119,7 +111,7 @@ fn message(input: &mut Input<'_>) -> Message {
                 .clone();
         }
         _ => {
-            let datagram = message::Datagram {
+            let datagram = Datagram {
                 source: gid,
                 destination: numbered_gid(number as usize),
                 payload: vec![0; input.pick(&[0, 256, 257])],

@@ -8,10 +8,10 @@ use pvrdma_driver::abi::{PAGE_SIZE, Status};
 use pvrdma_driver::{
     Buffer, Connection, Guest, Layout, Mr, Node, Placement, Qp, QpConfig, SendWr, pattern,
 };
+use pvrdma_testkit::world::World;
 use pvrdmad::device::{Device, Tuning};
 
 use crate::input::Input;
-use crate::world::World;
 
 pub const PAGE: usize = PAGE_SIZE as usize;
 pub const MOMENT: Duration = Duration::from_micros(30);

@@ -3,10 +3,12 @@
 use anyhow::Result;
 use pvrdma_driver::abi::{AddressVector, Gid, Mac, PortState, Status};
 use pvrdma_driver::{Connection, Payload, Qp, SendWr};
+use pvrdma_testkit::end::{
+    End, QKEY, expect_delivery, expect_health, impatient, pair, pair_with, usual,
+};
 
 use super::datagrams::deliver_along;
 use super::retries::expect_silence;
-use crate::end::{End, QKEY, expect_delivery, expect_health, impatient, pair, pair_with, usual};
 
 cases! {
     second_address_works_for_both_qp_types [Device],

@@ -7,9 +7,10 @@ use pvrdma_driver::abi::command::{
 };
 use pvrdma_driver::abi::{Access, DEFAULT_PKEY, PORT, PortState, QpState, QpType, Status};
 use pvrdma_driver::{Context, Error, FULL_ACCESS, Placement, Qp, QpConfig, SendWr, Srq};
+use pvrdma_testkit::end::{
+    End, PAGE, expect_delivery, expect_health, impatient, pair, pair_with, usual,
+};
 use zerocopy::{Immutable, IntoBytes};
-
-use crate::end::{End, PAGE, expect_delivery, expect_health, impatient, pair, pair_with, usual};
 
 cases! {
     device_describes_itself [Device],

@@ -5,9 +5,9 @@ use std::net::IpAddr;
 use anyhow::Result;
 use pvrdma_driver::abi::{AddressVector, Cqe, CqeFlags, CqeOpcode, GRH_SIZE, Gid, QpState, Status};
 use pvrdma_driver::{Payload, Qp, QpConfig, SendWr};
+use pvrdma_testkit::end::{Area, End, QKEY, pair};
 
 use super::operation::IMMEDIATE;
-use crate::end::{Area, End, QKEY, pair};
 
 cases! {
     every_size_arrives_behind_its_header,

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use pvrdma_driver::abi::{Access, EventType, Opcode, QpState, Status};
 use pvrdma_driver::{Connection, FULL_ACCESS, Mr, Payload, Qp, RecvWr, SendWr};
+use pvrdma_testkit::end::{Area, End, PAGE, expect_health, pair, pair_with, usual};
 
 use super::operation::Operation;
-use crate::end::{Area, End, PAGE, expect_health, pair, pair_with, usual};
 
 cases! {
     bad_local_key_or_range,
@@ -343,7 +343,7 @@ fn too_many_sges(a: &mut End, b: &mut End) -> Result<()> {
 
         let mut receive = RecvWr::new(into.sge(0, 8));
         receive.header.num_sge = count;
-        let (qa, qb) = pair_with(a, b, usual, crate::end::impatient)?;
+        let (qa, qb) = pair_with(a, b, usual, pvrdma_testkit::end::impatient)?;
         b.post_recvs(qb, &[receive])?;
         a.post(qa, SendWr::send(from.sge(0, 8)))?;
         b.expect(0, Status::LOCAL_QP_OPERATION);

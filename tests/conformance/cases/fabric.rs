@@ -6,9 +6,11 @@ use std::time::Instant;
 use anyhow::Result;
 use pvrdma_driver::abi::{EventType, GRH_SIZE, GSI_QKEY, GSI_QPN, PORT, QpType, Status};
 use pvrdma_driver::{Connection, Qp, QpConfig, RecvWr, SendWr, TIMEOUT, wait_for};
+use pvrdma_testkit::end::{
+    Area, End, QKEY, expect_delivery, expect_health, impatient, pair_with, usual,
+};
 
 use super::datagrams::expect_datagram;
-use crate::end::{Area, End, QKEY, expect_delivery, expect_health, impatient, pair_with, usual};
 use crate::host::{self, Loss};
 
 cases! {
@@ -198,7 +200,7 @@ fn port_goes_down_under_load(a: &mut End, b: &mut End) -> Result<()> {
 
 fn device_is_removed_under_load(a: &mut End, b: &mut End) -> Result<()> {
     let script = "rdma link delete \"$0\" && rdma link add \"$0\" type rxe netdev \"$1\"";
-    let device = crate::support::ib_device().expect("there is a device");
+    let device = pvrdma_testkit::ib_device().expect("there is a device");
     let mut replacement = None;
     write_until_failure(a, b, || {
         let mut shell = Command::new("sh");

@@ -3,8 +3,7 @@
 use anyhow::Result;
 use pvrdma_driver::abi::{EventType, QpState, Status};
 use pvrdma_driver::{Payload, RecvWr, SendWr};
-
-use crate::end::{End, expect_health, impatient, join, pair, pair_with, usual};
+use pvrdma_testkit::end::{End, expect_health, impatient, join, pair, pair_with, usual};
 
 cases! {
     pause_ends_connections_and_spares_memory,

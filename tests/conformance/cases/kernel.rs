@@ -9,9 +9,9 @@ use pvrdma_driver::abi::{
 use pvrdma_driver::{
     Context, FULL_ACCESS, FastMr, Layout, Mr, Payload, Qp, QpConfig, RecvWr, SendWr,
 };
+use pvrdma_testkit::end::{Area, End, PAGE, pair};
 
 use super::datagrams::expect_datagram;
-use crate::end::{Area, End, PAGE, pair};
 
 cases! {
     qp1_carries_management_datagrams [Device, Gsi],

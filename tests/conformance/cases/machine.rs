@@ -3,9 +3,10 @@
 use anyhow::Result;
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{FULL_ACCESS, Guest, Payload, Placement, SendWr, pattern};
-
-use crate::end::{End, PAGE, expect_delivery, expect_health, impatient, pair, pair_with, usual};
-use crate::support::Objects;
+use pvrdma_testkit::Objects;
+use pvrdma_testkit::end::{
+    End, PAGE, expect_delivery, expect_health, impatient, pair, pair_with, usual,
+};
 
 cases! {
     paused_guest_is_left_alone_then_carries_on [Device, Freeze],

@@ -27,8 +27,7 @@ mod states;
 mod transfers;
 
 use anyhow::Result;
-
-use crate::end::End;
+use pvrdma_testkit::end::End;
 
 /// What a case takes beyond two endpoints with everyday verbs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

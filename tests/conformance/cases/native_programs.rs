@@ -9,8 +9,8 @@ use std::thread;
 use anyhow::{Context, Result};
 use pvrdma_driver::abi::{Gid, Status};
 use pvrdma_driver::{Connection, Qp, SendWr, TIMEOUT, wait_for};
+use pvrdma_testkit::end::{End, PAGE, usual};
 
-use crate::end::{End, PAGE, usual};
 use crate::host;
 
 cases! {

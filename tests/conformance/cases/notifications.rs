@@ -5,8 +5,7 @@ use std::collections::HashSet;
 use anyhow::Result;
 use pvrdma_driver::abi::{QpState, Status};
 use pvrdma_driver::{Cq, Payload, Qp, RecvWr, SendWr};
-
-use crate::end::{End, join, pair, usual};
+use pvrdma_testkit::end::{End, join, pair, usual};
 
 cases! {
     one_notification_for_each_arming,

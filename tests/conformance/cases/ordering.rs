@@ -6,9 +6,9 @@ use std::time::Instant;
 use anyhow::Result;
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{Payload, Placement, QpConfig, RecvWr, SendWr, TIMEOUT};
+use pvrdma_testkit::end::{End, PAGE, pair, pair_with, usual};
 
 use super::operation::Operation;
-use crate::end::{End, PAGE, pair, pair_with, usual};
 
 cases! {
     completions_follow_the_order_of_posting,

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use pvrdma_driver::abi::{QpState, Status};
 use pvrdma_driver::{Connection, Payload, Qp, SendWr};
+use pvrdma_testkit::end::{End, impatient, pair, pair_with, usual};
 
 use super::errors::expect_failure;
 use super::operation::Operation;
-use crate::end::{End, impatient, pair, pair_with, usual};
 
 cases! {
     old_connection_does_not_reach_a_new_one,

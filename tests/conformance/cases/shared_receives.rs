@@ -5,9 +5,9 @@ use std::ops::Range;
 use anyhow::Result;
 use pvrdma_driver::abi::{EventType, QpState, Status};
 use pvrdma_driver::{FULL_ACCESS, Payload, Qp, QpConfig, RecvWr, SendWr, Srq};
+use pvrdma_testkit::end::{End, QKEY, join, usual};
 
 use super::datagrams::expect_datagram;
-use crate::end::{End, QKEY, join, usual};
 
 cases! {
     qps_take_receives_in_order,

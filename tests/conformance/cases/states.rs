@@ -3,8 +3,7 @@
 use anyhow::Result;
 use pvrdma_driver::abi::{EventType, Mtu, QpAttrMask, QpAttributes, QpState, Status};
 use pvrdma_driver::{Connection, Payload, RecvWr, SendWr, Transition, transition_to};
-
-use crate::end::{End, expect_delivery, join, pair, usual};
+use pvrdma_testkit::end::{End, expect_delivery, join, pair, usual};
 
 cases! {
     query_shows_what_was_set,

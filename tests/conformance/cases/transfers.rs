@@ -4,9 +4,9 @@ use anyhow::Result;
 use pvrdma_driver::abi::command::{Command, CreateMr, CreateMrResponse};
 use pvrdma_driver::abi::{CqeFlags, CqeOpcode, Sge, Status};
 use pvrdma_driver::{FULL_ACCESS, Payload, Qp, RecvWr, Remote, SendWr, pattern};
+use pvrdma_testkit::end::{Area, End, PAGE, pair, pair_with, usual};
 
 use super::operation::{IMMEDIATE, Operation};
-use crate::end::{Area, End, PAGE, pair, pair_with, usual};
 
 cases! {
     send_at_every_size,

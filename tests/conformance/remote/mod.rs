@@ -11,9 +11,9 @@ use anyhow::{Result, anyhow, bail};
 use pvrdma_driver::abi::command::SrqAttributes;
 use pvrdma_driver::abi::{Access, Cqe, Event, Gid, QpAttributes, RecvHeader, SendHeader};
 use pvrdma_driver::{Cq, Mr, Pd, Qp, QpConfig, RecvWr, SendWr, Srq, TIMEOUT, Transition};
+use pvrdma_testkit::endpoint::Endpoint;
 
 use self::wire::{Bytes, OwnedPayload, Wire};
-use crate::endpoint::Endpoint;
 use crate::host::{Host, Role};
 
 const PORT: u16 = 7821;

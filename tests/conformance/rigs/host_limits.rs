@@ -7,8 +7,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 use pvrdma_driver::{Node, Placement, QpConfig, wait_for};
-
-use crate::support::{self, Daemon, send_between, verbs_args};
+use pvrdma_testkit::{Daemon, send_between, verbs_args};
 
 type Check = fn(&str) -> Result<()>;
 
@@ -48,7 +47,7 @@ fn expect_refusal((daemon, mut node): (Daemon, Node), len: usize, advice: &str) 
 fn too_little_locked_memory(device: &str) -> Result<()> {
     let mut command = Command::new("prlimit");
     command.args(["--memlock=1048576", "setpriv", "--bounding-set=-ipc_lock"]);
-    command.arg(support::binary());
+    command.arg(pvrdma_testkit::binary());
     expect_refusal(start(command, device)?, 2 << 20, "RLIMIT_MEMLOCK")
 }
 
@@ -63,13 +62,13 @@ fn with_1000_mappings(check: impl FnOnce() -> Result<()>) -> Result<()> {
 }
 
 fn too_few_mappings(device: &str) -> Result<()> {
-    let started = start(Command::new(support::binary()), device)?;
+    let started = start(Command::new(pvrdma_testkit::binary()), device)?;
     with_1000_mappings(|| expect_refusal(started, 4 << 20, "vm.max_map_count"))
 }
 
 /// rxe maps each queue.
 fn queues_leave_mappings_to_spare(device: &str) -> Result<()> {
-    let (daemon, mut node) = start(Command::new(support::binary()), device)?;
+    let (daemon, mut node) = start(Command::new(pvrdma_testkit::binary()), device)?;
     with_1000_mappings(|| {
         let config = QpConfig::rc(node.cq).depth(1);
         while node.guest.create_qp(node.pd, &config).is_ok() {}
@@ -106,7 +105,7 @@ fn peers_have_names(device: &str) -> Result<()> {
     let mut key = tempfile::NamedTempFile::new()?;
     key.write_all(&[0x5a; 32])?;
     let start = |own: &str| {
-        let mut command = Command::new(support::binary());
+        let mut command = Command::new(pvrdma_testkit::binary());
         command
             .args(verbs_args(device))
             .arg("--peer-key")
@@ -138,7 +137,7 @@ fn peers_have_names(device: &str) -> Result<()> {
 fn devices_come_and_go(device: &str) -> Result<()> {
     let args = verbs_args(device);
     let args: Vec<_> = args.iter().map(String::as_str).collect();
-    support::changes::devices_come_and_go_beside_traffic(&args)
+    pvrdma_testkit::changes::devices_come_and_go_beside_traffic(&args)
 }
 
 fn bad_choices(device: &str) -> Result<()> {

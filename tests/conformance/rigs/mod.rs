@@ -11,12 +11,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use libtest_mimic::Trial;
+use pvrdma_testkit::end::End;
+use pvrdma_testkit::endpoint::Endpoint;
+use pvrdma_testkit::ib_device;
 
 use crate::cases::{self, Case};
-use crate::end::End;
-use crate::endpoint::Endpoint;
 use crate::host::Host;
-use crate::support::ib_device;
 
 pub trait Rig: Send + Sync {
     fn name(&self) -> String;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use pvrdma_driver::{Guest, Node, numbered_gid};
+use pvrdma_testkit::endpoint::{Endpoint, GuestEndpoint};
+use pvrdma_testkit::{Daemon, RAM_SIZE};
 
 use super::Rig;
 use crate::cases::{Case, Need};
-use crate::endpoint::{Endpoint, GuestEndpoint};
-use crate::support::{Daemon, RAM_SIZE};
 
 #[derive(Clone, Copy)]
 pub struct Transport {

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use pvrdma_driver::abi::GRH_SIZE;
 use pvrdma_driver::{Payload, QpConfig, SendWr, TIMEOUT};
+use pvrdma_testkit::end::{End, QKEY};
+use pvrdma_testkit::endpoint::Endpoint;
+use pvrdma_testkit::native::NativeEndpoint;
 
 use super::{Rig, verbs};
 use crate::cases::{self, Case, Need, fabric, native_programs};
-use crate::end::{End, QKEY};
-use crate::endpoint::Endpoint;
 use crate::host::{Host, Role};
-use crate::native::NativeEndpoint;
 use crate::remote::RemoteEndpoint;
 
 /// A guest on each host.

@@ -4,14 +4,14 @@ use std::process::Command;
 
 use anyhow::Result;
 use libtest_mimic::Failed;
+use pvrdma_testkit::endpoint::Endpoint;
+use pvrdma_testkit::native::NativeEndpoint;
+use pvrdma_testkit::verbs_args;
 
 use super::Rig;
 use super::spawned::{Spawned, VHOST_USER};
 use crate::cases::{self, Case, Need, host_device};
-use crate::endpoint::Endpoint;
 use crate::host;
-use crate::native::NativeEndpoint;
-use crate::support::{self, verbs_args};
 
 pub struct OneHost(Spawned);
 
@@ -44,7 +44,7 @@ impl Rig for OneHost {
 }
 
 pub fn selftest(device: &str) -> Result<(), Failed> {
-    let mut command = Command::new(support::binary());
+    let mut command = Command::new(pvrdma_testkit::binary());
     let output = command.arg("selftest").args(verbs_args(device)).output()?;
     let report = String::from_utf8_lossy(&output.stdout);
     match output.status.success() && report.contains("every byte arrived") {

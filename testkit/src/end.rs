@@ -15,7 +15,7 @@ use pvrdma_driver::{
 };
 
 use crate::endpoint::{Endpoint, GuestEndpoint};
-use crate::support::{Daemon, Objects};
+use crate::{Daemon, Objects};
 
 pub const PAGE: usize = 4096;
 pub const QKEY: u32 = 0x1234_5678;

@@ -1,8 +1,4 @@
-//! The real daemon in a temporary folder, for tests and benchmarks.
-#![allow(dead_code, reason = "each test program uses its own part")]
-
-pub mod changes;
-pub mod holdings;
+//! The real daemon in a temporary folder.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -24,9 +20,14 @@ pub const RAM_SIZE: u64 = 8 << 30;
 
 pub const TRANSPORTS: [Transport; 2] = [Transport::VhostUser, Transport::VfioUser];
 
-/// The daemon under test: `$PVRDMAD`, or else the one that cargo built.
+/// The daemon under test: `$PVRDMAD`, or else the one that cargo built with this program.
 pub fn binary() -> OsString {
-    std::env::var_os("PVRDMAD").unwrap_or_else(|| env!("CARGO_BIN_EXE_pvrdmad").into())
+    let named = ["PVRDMAD", "CARGO_BIN_EXE_pvrdmad"].map(std::env::var_os);
+    named.into_iter().flatten().next().unwrap_or_else(|| {
+        // Started by hand, from the `deps` folder of its profile.
+        let this = std::env::current_exe().expect("this program has a path");
+        this.with_file_name("../pvrdmad").into()
+    })
 }
 
 /// The host's device that the verbs backend is tested on, if it is.

@@ -11,7 +11,7 @@ use pvrdma_driver::{
     Buffer, Cq, Mr, Node, Pd, Placement, Qp, QpConfig, RecvWr, SendWr, Srq, Transition,
 };
 
-use crate::support::Daemon;
+use crate::Daemon;
 
 /// One process with verbs. Handles are the endpoint's own, and its CQEs and events use them.
 pub trait Endpoint {
@@ -46,7 +46,7 @@ pub trait Endpoint {
     fn next_notification(&mut self, patience: Duration) -> Result<Option<Cq>>;
     fn next_event(&mut self, patience: Duration) -> Result<Option<Event>>;
 
-    /// What lies beneath, for cases that need [`Need::Device`](crate::cases::Need::Device).
+    /// What lies beneath, for cases that need our device.
     fn as_guest(&mut self) -> Option<&mut GuestEndpoint> {
         None
     }

@@ -5,7 +5,7 @@ use std::{fs, io};
 use anyhow::{Context, Result};
 use pvrdma_driver::wait_for;
 
-use super::Daemon;
+use crate::Daemon;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Holdings {

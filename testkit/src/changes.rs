@@ -6,8 +6,8 @@ use anyhow::Result;
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{Error, Node, Payload, RecvWr, SendWr, wait_for};
 
-use super::holdings::Holdings;
-use super::{Daemon, send_between};
+use crate::holdings::Holdings;
+use crate::{Daemon, send_between};
 
 /// Exchanges messages until `done`, and returns how many.
 fn chat(mut from: Node, mut to: Node, done: &AtomicBool) -> Result<u64> {

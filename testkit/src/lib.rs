@@ -1,0 +1,20 @@
+//! What the tests, benchmarks and fuzz targets share.
+//!
+//! There are two ways to get a device. A [`Daemon`] is the real program in a temporary folder, and
+//! a [`world::World`] runs devices in this process, on a simulated clock. Both give guests of
+//! `pvrdma_driver`.
+//!
+//! An [`endpoint::Endpoint`] is anything that offers verbs: such a guest, or a host's RDMA device
+//! ([`native`]). An [`end::End`] adds to one the steps from which conformance cases are written.
+//! [`method`] is how benchmarks pin threads and take medians.
+
+pub mod changes;
+mod daemon;
+pub mod end;
+pub mod endpoint;
+pub mod holdings;
+pub mod method;
+pub mod native;
+pub mod world;
+
+pub use daemon::*;
