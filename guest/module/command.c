@@ -118,7 +118,7 @@ static int take_response(struct vpr_exchange *call, void *response,
 int vpr_command_await(struct vpr_dev *dev, long timeout, void *response,
 		      size_t response_size)
 {
-	wait_event_timeout(dev->commands.wait, call_is_over(dev), timeout);
+	wait_event_idle_timeout(dev->commands.wait, call_is_over(dev), timeout);
 	/* The answer's interrupt may be late. */
 	vpr_commands_interrupt(dev->commands.vq);
 	if (!call_is_over(dev))

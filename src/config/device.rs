@@ -15,8 +15,8 @@ use macaddr::MacAddr6;
 use serde::{Deserialize, Serialize};
 
 use super::values::{
-    MAX_NAME_LENGTH, is_name_character, parse_address, parse_count, parse_mac, parse_name,
-    parse_size, parse_subnets, parse_transport,
+    MAX_NAME_LENGTH, is_name_character, parse_address, parse_choice, parse_count, parse_mac,
+    parse_name, parse_size, parse_subnets,
 };
 use super::{Mistake, unknown_key};
 use crate::device::{Identity, Policy};
@@ -25,7 +25,14 @@ const DEFAULT_NETWORK: &str = "default";
 /// The keys that take several values.
 pub(super) const LIST_KEYS: [&str; 2] = ["addresses", "reach"];
 /// The keys that cannot change under a VMM. The others apply at once.
-const FIXED_KEYS: [&str; 5] = ["network", "mac", "transport", "host-gid", "worker"];
+const FIXED_KEYS: [&str; 6] = [
+    "network",
+    "mac",
+    "transport",
+    "protocol",
+    "host-gid",
+    "worker",
+];
 
 type Setter = fn(&mut DeviceConfig, &str) -> anyhow::Result<()>;
 
@@ -35,7 +42,8 @@ const SETTERS: &[(&str, Setter)] = &[
     ("name", |d, text| parse_name(text).map(|name| d.name = name)),
     ("network", |d, text| parse_name(text).map(|name| d.network = name)),
     ("mac", |d, text| parse_mac(text).map(|mac| d.mac = Some(mac))),
-    ("transport", |d, text| parse_transport(text).map(|kind| d.transport = kind)),
+    ("transport", |d, text| parse_choice(text).map(|kind| d.transport = kind)),
+    ("protocol", |d, text| parse_choice(text).map(|protocol| d.protocol = protocol)),
     ("socket-group", |d, text| { d.socket_group = Some(text.into()); Ok(()) }),
     ("worker", |d, text| parse_count(text).map(|number| d.worker = number)),
     ("host-gid", |d, text| parse_address(text).map(|gid| d.host_gid = Some(gid))),
@@ -61,6 +69,15 @@ pub enum Transport {
     VfioUser,
 }
 
+/// How much of vhost-user a VMM is offered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Protocol {
+    #[default]
+    Full,
+    /// Only what works on a connection that had no handshake, as QEMU's before 9.1 may.
+    Basic,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SocketSource {
     Path(PathBuf),
@@ -75,6 +92,7 @@ pub struct DeviceConfig {
     pub network: Arc<str>,
     pub mac: Option<MacAddr6>,
     pub transport: Transport,
+    pub protocol: Protocol,
     /// An address of the host that the guest may use as its own, on the verbs backend.
     pub host_gid: Option<IpAddr>,
     pub policy: Policy,
@@ -122,6 +140,7 @@ impl DeviceConfig {
             network: DEFAULT_NETWORK.into(),
             mac: None,
             transport: Transport::default(),
+            protocol: Protocol::default(),
             host_gid: None,
             policy: Policy::default(),
             socket_group: None,
@@ -218,6 +237,7 @@ impl DeviceConfig {
             ("network", self.network != new.network),
             ("mac", self.mac != new.mac),
             ("transport", self.transport != new.transport),
+            ("protocol", self.protocol != new.protocol),
             ("host-gid", self.host_gid != new.host_gid),
             ("worker", self.worker != new.worker),
         ];

@@ -16,7 +16,9 @@ use log::LevelFilter;
 use nix::unistd::Gid;
 use pvrdma_backend::verbs::AdapterChoice;
 
-pub use self::device::{DeviceConfig, Setting, SocketSource, Transport, split_settings, value_of};
+pub use self::device::{
+    DeviceConfig, Protocol, Setting, SocketSource, Transport, split_settings, value_of,
+};
 pub use self::file::ConfigFile;
 pub use self::places::Places;
 pub use self::values::{parse_cpus, parse_group};

@@ -13,8 +13,6 @@ use nix::sched::CpuSet;
 use nix::unistd::{Gid, Group};
 use pvrdma_backend::AddressSet;
 
-use super::Transport;
-
 pub(super) const MAX_NAME_LENGTH: usize = 64;
 
 /// Names go into logs and metrics as they are, so they hold nothing that needs quoting.
@@ -63,12 +61,10 @@ pub(super) fn parse_size(text: &str) -> anyhow::Result<Option<u64>> {
     Ok(Some(size.as_u64()))
 }
 
-pub(super) fn parse_transport(text: &str) -> anyhow::Result<Transport> {
-    <Transport as ValueEnum>::from_str(text, true).map_err(|_| {
-        let known: Vec<_> = Transport::value_variants()
-            .iter()
-            .map(ToString::to_string)
-            .collect();
+pub(super) fn parse_choice<T: ValueEnum>(text: &str) -> anyhow::Result<T> {
+    T::from_str(text, true).map_err(|_| {
+        let known = T::value_variants().iter().filter_map(T::to_possible_value);
+        let known: Vec<_> = known.map(|value| value.get_name().to_owned()).collect();
         anyhow!("use {}", known.join(" or "))
     })
 }

@@ -7,7 +7,8 @@ set -eu
 # Linux's 9p does not survive a suspend, so the rest runs from a copy in RAM.
 move_to_ram() {
     programs=$(for name in sh busybox cat ibv_rc_pingpong rping rdma; do which $name; done)
-    programs="$programs $(echo /usr/lib/*/libibverbs/*virtio*)"
+    # These two are loaded at run time.
+    programs="$programs $(echo /usr/lib/*/libibverbs/*virtio* /lib/*/libgcc_s.so.1)"
     # shellcheck disable=SC2086 # a list of paths
     libraries=$(ldd $programs 2>/dev/null | busybox grep -o '/lib[^ :]*\.so[^ :]* ' | sort -u)
     mkdir -p /tmp/ram/usr/bin /tmp/ram/tmp

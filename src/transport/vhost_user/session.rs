@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
@@ -10,7 +11,8 @@ use pvrdma_backend::objects::Interrupts;
 use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::command::MAX_REQUEST_SIZE;
 use pvrdma_ring::abi::extension::{
-    COMMAND_QUEUE, CONFIG_MAGIC, CONFIG_VERSION, Config, MAX_QUEUE_SIZE, QUEUE_COUNT, WAKE_QUEUE,
+    COMMAND_QUEUE, CONFIG_MAGIC, CONFIG_RESTART_TO_CONNECT, CONFIG_VERSION, Config, MAX_QUEUE_SIZE,
+    QUEUE_COUNT, WAKE_QUEUE,
 };
 use pvrdma_ring::abi::{Event, EventType};
 use vhost::vhost_user::{VhostUserProtocolFeatures, VhostUserVirtioFeatures};
@@ -26,7 +28,7 @@ use super::block::{self, Screened};
 use super::link::Virtqueues;
 use super::virtqueue::{Buffer, interrupt};
 use super::vring::{Memory, Vring};
-use crate::config::DeviceConfig;
+use crate::config::{DeviceConfig, Protocol};
 use crate::transport::lost_memory::Watch;
 use crate::worker::Seat;
 
@@ -48,6 +50,8 @@ pub(super) struct Session {
     seat: Arc<Seat>,
     watch: Arc<Watch>,
     config: Config,
+    protocol: Protocol,
+    had_handshake: AtomicBool,
     queues: Arc<Virtqueues>,
     event_loop: OnceLock<Weak<EventLoop>>,
     /// Held through each command, so that a stop or a new memory map waits for it.
@@ -76,8 +80,14 @@ impl Session {
                 magic: CONFIG_MAGIC,
                 version: CONFIG_VERSION,
                 mac: config.mac.unwrap_or_default().into_array(),
+                flags: match config.protocol {
+                    Protocol::Full => 0,
+                    Protocol::Basic => CONFIG_RESTART_TO_CONNECT,
+                },
                 ..Config::default()
             },
+            protocol: config.protocol,
+            had_handshake: AtomicBool::new(false),
             queues,
             event_loop: OnceLock::new(),
             phase: Mutex::new(Phase::Stopped(None)),
@@ -240,10 +250,27 @@ impl VhostUserBackend for Session {
     }
 
     fn protocol_features(&self) -> VhostUserProtocolFeatures {
-        VhostUserProtocolFeatures::CONFIG
-            | VhostUserProtocolFeatures::MQ
-            | VhostUserProtocolFeatures::REPLY_ACK
-            | VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS
+        self.had_handshake.store(true, Ordering::Relaxed);
+        let basic = VhostUserProtocolFeatures::CONFIG | VhostUserProtocolFeatures::MQ;
+        // With memory slots, QEMU sends only those that it believes the daemon not to have.
+        let more =
+            VhostUserProtocolFeatures::REPLY_ACK | VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS;
+        match self.protocol {
+            Protocol::Full => basic | more,
+            Protocol::Basic => basic,
+        }
+    }
+
+    fn acked_features(&self, features: u64) {
+        let has_protocol = features & VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits() != 0;
+        let needs_handshake = has_protocol && self.protocol == Protocol::Full;
+        if needs_handshake && !self.had_handshake.swap(true, Ordering::Relaxed) {
+            log::warn!(
+                target: self.seat.device.name(),
+                "the VMM has skipped its handshake, as QEMU before 9.1 does if it lost its daemon \
+                 while the device was stopped; plug the device again, and give it protocol=basic"
+            );
+        }
     }
 
     fn set_event_idx(&self, _enabled: bool) {}

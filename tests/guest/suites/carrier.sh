@@ -1,6 +1,9 @@
 # shellcheck shell=sh
 # The virtio block device that carries ours under QEMU, on a board that has a spare one.
 
+# shellcheck source=tests/guest/hot-plug.sh
+. "$(dirname "$0")/hot-plug.sh"
+
 pci_device() { echo "/sys/class/infiniband/$(lab-driver device)/device"; }
 
 # What placement tools read, and a vector for the config space and for each virtqueue
@@ -40,29 +43,12 @@ only_real_disks() {
     pingpong rc --events
 }
 
-# Usage: monitor LINE. The line has no complaint from QEMU's monitor.
-monitor() {
-    complaint=$(lab-call monitor "$@")
-    [ -z "$complaint" ] || { echo "$complaint" && false; }
-}
-
-spare_is_up() { [ "$(cat /sys/class/infiniband/virtio_pvrdma1/ports/1/gids/1)" = "$LAB_GID" ]; }
-
 hot_plug() {
-    arguments=$(lab-call spare-arguments)
-    eval "set -- $arguments"
-    id=${2#*id=}
-    id=${id%%,*}
     for _ in first again; do
-        monitor chardev-add "$2"
-        monitor device_add "$4"
-        await spare_is_up 2>/dev/null
-        lab-barrier
+        plug_spare virtio_pvrdma1
         pingpong rc --events --ib-dev virtio_pvrdma1
         moves 1000000 pingpong rc --events --ib-dev virtio_pvrdma0
-        monitor device_del "$id"
-        await not test -e /sys/class/infiniband/virtio_pvrdma1
-        await monitor chardev-remove "$id" >/dev/null
+        unplug_spare
     done
 }
 

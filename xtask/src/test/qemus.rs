@@ -56,6 +56,16 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
         ALL,
         lab(Qemu::V11_1, booted(Q35, SeaBios, true)),
     )?;
+    let full_protocol = Board {
+        has_full_protocol: true,
+        ..plain
+    };
+    let suites = &["restart/killed", "restart/long-absence", "old-qemu"];
+    run(
+        "qemu-7.2-q35-full-protocol",
+        suites,
+        lab(Qemu::V7_2, full_protocol),
+    )?;
     let without_module = Lab {
         guests: 1,
         clean: true,
@@ -87,6 +97,6 @@ fn booted(chipset: Chipset, firmware: Firmware, first_precedes_our_device: bool)
             first_precedes_our_device,
         }),
         has_spare_device: true,
-        has_test_device: false,
+        ..Board::default()
     }
 }
