@@ -16,7 +16,7 @@ use pvrdma_driver::{
     numbered_gid, wait_for,
 };
 use pvrdma_testkit::holdings::Holdings;
-use pvrdma_testkit::{Daemon, MESSAGE_SIZE, Objects, RAM_SIZE, binary, send_between};
+use pvrdma_testkit::{Daemon, MESSAGE_SIZE, Objects, RAM_SIZE, binary, expect_errno, send_between};
 use tempfile::TempDir;
 
 /// Checks that a lone guest can write to itself.
@@ -203,7 +203,7 @@ fn heartbeat_and_commands_need_a_hello() -> Result<()> {
             ..
         })
     ));
-    assert!(matches!(guest.create_context(), Err(Error::Refused { .. })));
+    expect_errno(guest.create_context(), libc::ENODEV);
     guest.load_driver()?;
     exercise(guest)
 }
@@ -318,7 +318,7 @@ fn systemd_hears_of_readiness_once_the_sockets_listen_and_never_after_a_failure(
     let mut message = [0; 64];
     assert!(!start("missing/socket")?.wait()?.success());
     systemd.set_nonblocking(true)?;
-    assert!(systemd.recv(&mut message).is_err());
+    expect_errno(systemd.recv(&mut message), libc::EAGAIN);
 
     let _daemon = start("socket")?;
     systemd.set_nonblocking(false)?;

@@ -121,14 +121,15 @@ mod tests {
         let mut limit = File::from(memfd_create("limit", MFdFlags::MFD_CLOEXEC)?);
         limit.write_all(b"10000\n")?;
         let mut ledger = Ledger::new(limit.try_clone()?)?;
-        assert!(ledger.claim(10_000 - SPARE).is_err());
+        assert!(matches!(ledger.claim(10_000 - SPARE), Err(NoRoom(10_000))));
         assert!(ledger.claim(5000).is_ok());
         let refusal = ledger.claim(5000).unwrap_err().to_string();
         assert!(refusal.contains("10000 mappings") && refusal.contains("vm.max_map_count"));
 
         // The first claim ends, and has left no mapping.
         ledger.pending -= 5000;
-        assert!(ledger.claim(5000).is_ok() && ledger.claim(5000).is_err());
+        assert!(ledger.claim(5000).is_ok());
+        assert!(matches!(ledger.claim(5000), Err(NoRoom(10_000))));
         limit.write_all_at(b"20000", 0)?;
         assert!(ledger.claim(5000).is_ok());
         Ok(())

@@ -306,7 +306,8 @@ mod tests {
             let mut memory = Memory::new(3 * third as u64).unwrap();
             let [first, second, last] =
                 [(); 3].map(|()| memory.alloc(third, Placement::Adjacent).unwrap());
-            assert!(memory.alloc(1, Placement::Adjacent).is_err());
+            let one_more = memory.alloc(1, Placement::Adjacent);
+            assert!(matches!(one_more, Err(Error::Exhausted("RAM"))));
             for buffer in [first, last, second] {
                 buffer.write(memory.ram(), 0, &vec![7; third]).unwrap();
                 memory.free(buffer);

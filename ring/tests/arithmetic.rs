@@ -154,7 +154,8 @@ proptest! {
         let mut byte = [0];
         ram.span(physical(offset), 1)?.read_payload(0, &mut byte)?;
         prop_assert_eq!(byte, [0xa5]);
-        prop_assert!(list.span_up_to(&ram, size, 1).is_err());
+        let beyond = list.span_up_to(&ram, size, 1).err();
+        prop_assert_eq!(beyond, Some(pvrdma_ring::Error::OutOfBounds));
     }
 
     #[test]

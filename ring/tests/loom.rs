@@ -125,6 +125,7 @@ fn a_completion_is_polled_or_notified() {
 
 #[test]
 fn both_handshakes_fail_without_their_fences() {
-    assert!(catch_unwind(posting::<Missing>).is_err());
-    assert!(catch_unwind(arming::<Missing>).is_err());
+    let complaint = |model: fn()| catch_unwind(model).unwrap_err().downcast::<&str>().unwrap();
+    assert_eq!(*complaint(posting::<Missing>), "a post is stranded");
+    assert_eq!(*complaint(arming::<Missing>), "a CQE woke nobody");
 }

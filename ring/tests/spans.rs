@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use pvrdma_ring::Span;
+use pvrdma_ring::{Error, Span};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const COPIES: [fn(Span<'_>, Span<'_>) -> usize; 3] = [
@@ -66,18 +66,20 @@ fn check_reads_and_writes<T: FromBytes + IntoBytes + Immutable>() {
         words.as_mut_bytes().copy_from_slice(&model);
         let span = Span::from(words.as_mut_bytes());
         let inside = model.get(offset..offset.saturating_add(size_of::<T>()));
-        let value = span.read::<T>(offset).ok();
-        assert_eq!(
-            value.as_ref().map(T::as_bytes),
-            inside.filter(|_| offset % 4 == 0)
-        );
+        let value = span.read::<T>(offset);
+        let value = value.as_ref().map(T::as_bytes).map_err(|&error| error);
+        match inside {
+            None => assert_eq!(value, Err(Error::OutOfBounds)),
+            Some(bytes) if offset % 4 == 0 => assert_eq!(value, Ok(bytes)),
+            Some(_) => assert!(matches!(value, Err(Error::Misaligned(_))), "{value:?}"),
+        }
 
         let mut expected = model.clone();
         if inside.is_some() {
             expected[offset..][..size_of::<T>()].fill(0);
         }
         let written = span.write(offset, &T::new_zeroed());
-        assert_eq!(written.is_ok(), inside.is_some());
+        assert_eq!(written, inside.map(drop).ok_or(Error::OutOfBounds));
         assert_eq!(words.as_bytes(), expected);
     }
 }
@@ -95,10 +97,14 @@ fn words_must_lie_inside_and_be_aligned() {
     let mut words = Box::new([7u64, 8, 9]);
     let span = Span::from(words.as_mut_bytes());
     for offset in 0..40 {
-        let fits = |size: usize| offset % size == 0 && offset + size <= span.len();
-        assert_eq!(span.word(offset).is_ok(), fits(4));
+        let fits = |size: usize| match offset % size {
+            _ if offset + size > span.len() => Err(Error::OutOfBounds),
+            0 => Ok(()),
+            _ => Err(Error::Misaligned(offset as u64)),
+        };
+        assert_eq!(span.word(offset).map(drop), fits(4));
         let found = span.double_word(offset).map(|word| word.load(Relaxed));
-        assert_eq!(found.ok(), fits(8).then_some(7 + offset as u64 / 8));
+        assert_eq!(found, fits(8).map(|()| 7 + offset as u64 / 8));
     }
     let all = |span: Span<'_>| span.double_words().ok().map(Vec::from_iter);
     assert_eq!(all(span), Some(vec![7, 8, 9]));

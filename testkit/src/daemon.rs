@@ -211,13 +211,22 @@ impl Daemon {
         Ok(String::from_utf8(output.stdout)?)
     }
 
-    pub fn status(&self, device: usize) -> Result<DeviceStatus> {
+    fn devices(&self) -> Result<Vec<DeviceStatus>> {
         #[derive(Deserialize)]
         struct Status {
             devices: Vec<DeviceStatus>,
         }
         let Status { devices } = serde_json::from_str(&self.ask(&["status", "--json"])?)?;
-        devices.into_iter().nth(device).context("no such device")
+        Ok(devices)
+    }
+
+    pub fn status(&self, device: usize) -> Result<DeviceStatus> {
+        let found = self.devices()?.into_iter().nth(device);
+        found.context("no such device")
+    }
+
+    pub fn device_names(&self) -> Result<Vec<String>> {
+        Ok(self.devices()?.into_iter().map(|it| it.name).collect())
     }
 
     pub fn status_json(&self) -> Result<serde_json::Value> {
@@ -227,8 +236,7 @@ impl Daemon {
     /// Runs a subcommand that must fail with `reason`.
     #[track_caller]
     pub fn expect_refusal(&self, args: &[&str], reason: &str) {
-        let complaint = self.ask(args).unwrap_err().to_string();
-        assert!(complaint.contains(reason), "{complaint}");
+        crate::expect_error(self.ask(args), reason);
     }
 
     /// All that it has logged so far.

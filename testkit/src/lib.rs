@@ -15,6 +15,8 @@ pub mod endpoint;
 pub mod holdings;
 pub mod method;
 pub mod native;
+mod refusal;
 pub mod world;
 
 pub use daemon::*;
+pub use refusal::{expect_errno, expect_error};

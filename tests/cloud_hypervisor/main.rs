@@ -13,7 +13,7 @@ use pvrdma_driver::link::Link;
 use pvrdma_driver::{
     DaemonProcess, Guest, Memory, Node, Placement, RecvWr, SendWr, TIMEOUT, numbered_gid,
 };
-use pvrdma_testkit::{Daemon, Objects, RAM_SIZE, binary, send_between};
+use pvrdma_testkit::{Daemon, Objects, RAM_SIZE, binary, expect_errno, send_between};
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_RO};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -168,10 +168,10 @@ fn after_a_reconnect_the_guest_hears_of_its_loss_and_can_start_again() -> Result
     let answer = vmm.driver.next_response(&ram, TIMEOUT)?;
     let answer = answer.expect("the heartbeat is answered");
     let (header, _) = ResponseHeader::read_from_prefix(&answer).expect("it is whole");
-    assert_ne!(header.err, 0);
+    assert_eq!(header.err, libc::ENODEV as u8);
     let event = vmm.driver.next_event(&ram, TIMEOUT)?;
     assert_eq!(event.map(|event| event.kind), Some(EventType::DEVICE_FATAL));
-    assert!(first.guest.create_context().is_err());
+    expect_errno(first.guest.create_context(), libc::ENODEV);
 
     let ram = second.guest.ram().clone();
     vmm_of(&mut second).reconnect(&ram)?;

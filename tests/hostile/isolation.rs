@@ -8,9 +8,9 @@ use pvrdma_driver::{
     Connection, Context, Node, Payload, Placement, Qp, QpConfig, RecvWr, SendWr,
     datagram_transitions,
 };
-use pvrdma_testkit::send_between;
+use pvrdma_testkit::{expect_errno, send_between};
 
-use crate::{Scene, TRANSPORTS, connect_impatiently, expect_refusal, run};
+use crate::{Scene, TRANSPORTS, connect_impatiently, run};
 
 fn gid(text: &str) -> Gid {
     text.parse::<IpAddr>().expect("an address").into()
@@ -24,7 +24,7 @@ fn addresses_limits_what_a_guest_can_bind() -> Result<()> {
         guest.bind_gid(1, gid("2001:db8::7"))?;
         for other in ["198.18.0.2", "198.18.0.9", "2001:db8:0:1::", "::198.18.0.1"] {
             for index in 0..3 {
-                expect_refusal(guest.bind_gid(index, gid(other)), libc::EACCES);
+                expect_errno(guest.bind_gid(index, gid(other)), libc::EACCES);
             }
         }
         assert_eq!(scene.daemon.status(0)?.gids, ["198.18.0.1", "2001:db8::7"]);
@@ -52,8 +52,8 @@ fn reach_limits_connections() -> Result<()> {
             .guest
             .create_qp(culprit.pd, &QpConfig::rc(culprit.cq))?;
         let connection = Connection::to(far.gid, 2);
-        expect_refusal(culprit.guest.connect_qp(qp, &connection), libc::EACCES);
-        assert!(connect_impatiently(far, culprit).is_err());
+        expect_errno(culprit.guest.connect_qp(qp, &connection), libc::EACCES);
+        expect_errno(connect_impatiently(far, culprit), libc::EACCES);
     }
     Ok(())
 }

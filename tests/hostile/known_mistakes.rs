@@ -8,11 +8,12 @@ use pvrdma_driver::abi::pci::{self, Control, Register, SharedRegion, doorbell};
 use pvrdma_driver::abi::{Capabilities, EventType, MAX_PAGES, PAGE_SIZE, Status};
 use pvrdma_driver::link::VfioUser;
 use pvrdma_driver::{Node, Payload, Placement, SendWr};
+use pvrdma_testkit::expect_errno;
 use pvrdmad::config::Transport;
 use zerocopy::FromBytes;
 
 use crate::quotas::{creations, repetitive_mr, resident_kib};
-use crate::{Scene, TRANSPORTS, connect_impatiently, expect_refusal, run};
+use crate::{Scene, TRANSPORTS, connect_impatiently, run};
 
 /// An address at which test guests have no RAM.
 const NOWHERE: u64 = PAGE_SIZE;
@@ -48,7 +49,7 @@ fn expect_failed_start(spoil: impl Fn(&mut SharedRegion)) -> Result<()> {
         let ram = node.guest.ram().clone();
         let answer = link(node).offer(&ram, &shared)?;
         assert_eq!(answer.capabilities, Capabilities::default());
-        assert_ne!(link(node).control(Control::ACTIVATE)?, 0);
+        assert_eq!(link(node).control(Control::ACTIVATE)?, libc::ENODEV as u32);
         Ok(())
     })?;
     scene.culprit.guest.load_driver()?;
@@ -104,7 +105,7 @@ fn cve_2018_20125_ring_page_counts_are_checked() -> Result<()> {
         let guest = &mut scene.culprit.guest;
         for nchunks in [0, 1, MAX_PAGES as u32 + 1, u32::MAX] {
             let request = CreateCq { nchunks, ..cq };
-            expect_refusal(
+            expect_errno(
                 guest.command::<()>(Command::CREATE_CQ, &request),
                 libc::EINVAL,
             );
@@ -115,7 +116,7 @@ fn cve_2018_20125_ring_page_counts_are_checked() -> Result<()> {
                 send_chunks,
                 ..qp
             };
-            expect_refusal(
+            expect_errno(
                 guest.command::<()>(Command::CREATE_QP, &request),
                 libc::EINVAL,
             );
@@ -145,11 +146,11 @@ fn cve_2018_20126_failed_creation_leaks_no_ring() -> Result<()> {
             ..qp
         };
         expect_no_leak(scene, |node| {
-            expect_refusal(
+            expect_errno(
                 node.guest.command::<()>(Command::CREATE_CQ, &cq),
                 libc::EINVAL,
             );
-            expect_refusal(
+            expect_errno(
                 node.guest.command::<()>(Command::CREATE_QP, &qp),
                 libc::EINVAL,
             );
@@ -204,7 +205,7 @@ fn cve_2021_3582_page_count_must_fit_the_region() -> Result<()> {
                 length,
                 ..mr
             };
-            expect_refusal(
+            expect_errno(
                 node.guest.command::<()>(Command::CREATE_MR, &request),
                 libc::EINVAL,
             );
@@ -233,7 +234,7 @@ fn cve_2022_1050_commands_need_a_valid_shared_region() -> Result<()> {
     node.registered(1, Placement::Adjacent)?;
     link(node).write_register(Register::DSR_LOW, NOWHERE as u32)?;
     link(node).write_register(Register::DSR_HIGH, 0)?;
-    expect_refusal(node.guest.create_context(), libc::ENODEV);
+    expect_errno(node.guest.create_context(), libc::ENODEV);
     assert_eq!(scene.daemon.status(0)?.objects, Default::default());
     scene.expect_bystanders_work()
 }

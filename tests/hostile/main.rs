@@ -10,13 +10,12 @@ mod sandbox;
 mod virtqueues;
 mod vmm_faults;
 
-use std::fmt::Debug;
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::link::VfioUser;
-use pvrdma_driver::{Connection, Error, Guest, Memory, Node, Qp, QpConfig, SendWr, numbered_gid};
+use pvrdma_driver::{Connection, Guest, Memory, Node, Qp, QpConfig, SendWr, numbered_gid};
 use pvrdma_testkit::{Daemon, RAM_SIZE, send_between};
 use pvrdmad::config::Transport;
 
@@ -89,12 +88,4 @@ fn connect_impatiently(from: &mut Node, to: &mut Node) -> Result<Qp> {
 fn run(node: &mut Node, qp: Qp, request: SendWr<'_>) -> Result<Status> {
     node.guest.post_send(qp, request)?;
     Ok(node.guest.wait_completion(node.cq)?.status)
-}
-
-#[track_caller]
-fn expect_refusal<T: Debug>(outcome: pvrdma_driver::Result<T>, expected: i32) {
-    assert!(
-        matches!(outcome, Err(Error::Refused { errno, .. }) if errno == expected),
-        "expected errno {expected}, got {outcome:?}"
-    );
 }

@@ -8,10 +8,10 @@ use pvrdma_driver::abi::command::{
 };
 use pvrdma_driver::abi::{MAX_PAGES, PAGE_SIZE, QpType};
 use pvrdma_driver::{Context, Layout, Node, Placement, QpConfig};
-use pvrdma_testkit::{Daemon, binary, send_between};
+use pvrdma_testkit::{Daemon, binary, expect_errno, send_between};
 use zerocopy::IntoBytes;
 
-use crate::{Scene, TRANSPORTS, expect_refusal};
+use crate::{Scene, TRANSPORTS};
 
 /// What `docs/security.md` says one guest can cost, with room for stacks and the allocator.
 const MEMORY_CAP_KIB: u32 = 256 << 10;
@@ -92,7 +92,7 @@ fn exhaust(node: &mut Node, command: Command, body: &[u8]) -> usize {
         match node.guest.command::<()>(command, body) {
             Ok(()) => created += 1,
             refusal => {
-                expect_refusal(refusal, libc::ENOMEM);
+                expect_errno(refusal, libc::ENOMEM);
                 return created;
             }
         }
@@ -189,7 +189,7 @@ fn registered_bytes_have_a_quota_that_deregistering_gives_back() -> Result<()> {
         exhaust(&mut node, Command::CREATE_MR, mebibyte.as_bytes()),
         3
     );
-    expect_refusal(node.guest.create_cq(node.context, 1 << 14), libc::ENOMEM);
+    expect_errno(node.guest.create_cq(node.context, 1 << 14), libc::ENOMEM);
     node.guest.deregister(large)?;
     assert_eq!(
         exhaust(&mut node, Command::CREATE_MR, mebibyte.as_bytes()),
@@ -217,7 +217,7 @@ fn guest_at_every_default_limit_fits_the_cap_and_refusals_leak_nothing() -> Resu
     println!("the daemon holds {resident} KiB");
     for (command, body) in &commands {
         for _ in 0..1000 {
-            expect_refusal(node.guest.command::<()>(*command, &body[..]), libc::ENOMEM);
+            expect_errno(node.guest.command::<()>(*command, &body[..]), libc::ENOMEM);
         }
     }
     assert!(resident_kib(&daemon)? < resident + 64);

@@ -12,7 +12,7 @@ use pvrdma_driver::abi::command::{Command, CreateCq};
 use pvrdma_driver::abi::{PAGE_SIZE, Status};
 use pvrdma_driver::link::{Link, MemoryChange, VfioUser, VhostUser};
 use pvrdma_driver::{Memory, Mr, Node, Placement, RecvWr, SendWr, pattern, wait_for};
-use pvrdma_testkit::Objects;
+use pvrdma_testkit::{Objects, expect_errno};
 use pvrdmad::config::Transport;
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryRegion, GuestRegionMmap};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
@@ -86,7 +86,10 @@ fn lose_huge_pages(node: &mut Node, transport: Transport, size: u64) -> Result<(
         reserved: 0,
     };
     let outcome = link.command(&ram, Command::CREATE_CQ, request.as_bytes(), &mut []);
-    assert!(outcome.is_err());
+    // The device reads zeros there, and its refusal races with its hanging up.
+    if !matches!(outcome, Err(pvrdma_driver::Error::Disconnected)) {
+        expect_errno(outcome, libc::EFAULT);
+    }
     Ok(())
 }
 

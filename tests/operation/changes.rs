@@ -8,7 +8,7 @@ use anyhow::Result;
 use nix::sys::signal::Signal;
 use nix::unistd::getgid;
 use pvrdma_driver::{Guest, QpConfig, wait_for};
-use pvrdma_testkit::{Daemon, RAM_SIZE};
+use pvrdma_testkit::{Daemon, RAM_SIZE, expect_errno};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -95,7 +95,7 @@ fn a_refusal_says_why_and_changes_nothing() -> Result<()> {
     daemon.expect_refusal(&["add", "a", "netwrok=b"], "did you mean network?");
     daemon.expect_refusal(&["add", "a", "host-gid=::1"], "needs --backend verbs");
     daemon.expect_refusal(&["remove", "a"], "there is no device \"a\"");
-    assert!(daemon.status(1).is_err());
+    assert_eq!(daemon.device_names()?, ["device0"]);
     assert_eq!(fs::read_dir(&elsewhere)?.count(), 0);
     daemon.guest(0)?.query_port()?;
     Ok(())
@@ -106,7 +106,7 @@ fn without_a_socket_folder_devices_can_only_go() -> Result<()> {
     let daemon = Daemon::start(1, &[])?;
     daemon.expect_refusal(&["add", "a"], "start it with --socket-folder");
     daemon.ask(&["remove", "device0"])?;
-    assert!(!daemon.socket(0).exists() && daemon.status(0).is_err());
+    assert!(!daemon.socket(0).exists() && daemon.device_names()?.is_empty());
     daemon.ask(&["status"]).map(drop)
 }
 
@@ -127,26 +127,24 @@ fn adding_again_changes_only_the_keys_that_it_names() -> Result<()> {
     let first = ["add", "device0", "max-qps=1", "max-pds=9"];
     let socket = daemon.ask(&first)?;
     let mut node = daemon.node(0)?;
-    let mut can_create = || {
-        node.guest
-            .create_qp(node.pd, &QpConfig::rc(node.cq))
-            .is_ok()
-    };
+    let mut create = || node.guest.create_qp(node.pd, &QpConfig::rc(node.cq));
     let device = || -> Result<_> { Ok(daemon.status_json()?["devices"][0].take()) };
     for again in [&first[..], &first[..2]] {
         assert_eq!(daemon.ask(again)?, socket);
     }
-    assert_eq!([can_create(), can_create()], [true, false]);
+    create()?;
+    expect_errno(create(), libc::ENOMEM);
 
     daemon.ask(&["add", "device0", "max-qps=2"])?;
-    assert_eq!([can_create(), can_create()], [true, false]);
+    create()?;
+    expect_errno(create(), libc::ENOMEM);
     assert_eq!(
         device()?["settings"],
         json!({"max-qps": "2", "max-pds": "9"})
     );
 
     daemon.ask(&["add", "device0", "max-qps=", "network=red"])?;
-    assert!(can_create());
+    create()?;
     assert_eq!(device()?["settings"], json!({"max-pds": "9"}));
     assert_eq!(device()?["pending"]["keys"], json!(["network"]));
     // The next VMM is as quick as can be, and still finds the new device.

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 use pvrdma_driver::{DaemonProcess, Guest, Node, QpConfig, numbered_gid};
-use pvrdma_testkit::{RAM_SIZE, binary};
+use pvrdma_testkit::{RAM_SIZE, binary, expect_errno};
 use pvrdmad::control::request_status;
 use tempfile::TempDir;
 
@@ -48,13 +48,10 @@ fn a_file_says_what_flags_can_even_as_windows_saves_it() -> Result<()> {
         let sockets = ["control.sock", "vm1.sock", "vm2.sock"].map(|name| folder.path().join(name));
         let _daemon = DaemonProcess::start(&mut command(folder.path(), &text)?, &sockets)?;
         let mut node = Node::new(Guest::connect(&sockets[1], RAM_SIZE)?, numbered_gid(0))?;
-        assert!(node.guest.bind_gid(1, numbered_gid(300)).is_err());
-        let mut create = || {
-            node.guest
-                .create_qp(node.pd, &QpConfig::rc(node.cq))
-                .is_ok()
-        };
-        assert_eq!([create(), create()], [true, false]);
+        expect_errno(node.guest.bind_gid(1, numbered_gid(300)), libc::EACCES);
+        let mut create = || node.guest.create_qp(node.pd, &QpConfig::rc(node.cq));
+        create()?;
+        expect_errno(create(), libc::ENOMEM);
         Guest::connect_stock(&sockets[2], RAM_SIZE)?.query_port()?;
         let first = &request_status(&sockets[0])?.devices[0];
         assert_eq!(

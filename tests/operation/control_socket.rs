@@ -26,7 +26,7 @@ fn clients_that_say_nothing_or_read_nothing_delay_nobody() -> Result<()> {
     let mut halting = client(r#"{"command":"#)?;
     let mut deaf = client("{\"command\":\"inspect\"}\n")?;
     daemon.ask(&["remove", "device2"])?;
-    assert!(daemon.status(1).is_ok() && daemon.status(2).is_err());
+    assert_eq!(daemon.device_names()?, ["device0", "device1"]);
 
     // They are still served, so the daemon did not wait until it gave up on them.
     halting.write_all(b"\"status\"}\n")?;
@@ -51,7 +51,6 @@ fn a_request_that_timed_out_is_never_carried_out() -> Result<()> {
         assert!(complaint.contains("will not do it later"), "{complaint}");
     }
     kill(daemon.process.pid(), Signal::SIGCONT)?;
-    assert_eq!(daemon.status(0)?.name, "device0");
-    assert!(daemon.status(1).is_err());
+    assert_eq!(daemon.device_names()?, ["device0"]);
     Ok(())
 }

@@ -71,7 +71,7 @@ fn the_file_is_replaced_whole_and_a_change_that_cannot_be_kept_is_not_made() -> 
     let state = folder.path().join("state/devices.json");
     let daemon = Daemon::extensible(0, &[&format!("--state-file={}", state.display())])?;
     daemon.expect_refusal(&["add", "device0"], "cannot keep the added devices");
-    assert!(!daemon.socket(0).exists() && daemon.status(0).is_err());
+    assert!(!daemon.socket(0).exists() && daemon.device_names()?.is_empty());
 
     fs::create_dir(folder.path().join("state"))?;
     daemon.ask(&["add", "device0"])?;
@@ -98,7 +98,11 @@ fn a_file_that_is_damaged_or_newer_stops_the_daemon_and_stays() -> Result<()> {
         ),
     ] {
         fs::write(daemon.file(STATE_FILE), &text)?;
-        assert!(daemon.restart(Signal::SIGTERM).is_err());
+        // It may end before or after its control socket is seen to listen.
+        let error = format!("{:#}", daemon.restart(Signal::SIGTERM).unwrap_err());
+        if !error.ends_with("the daemon ended: exit status: 1") {
+            assert_eq!(daemon.process.wait()?.code(), Some(1), "{error}");
+        }
         daemon.await_log(cause)?;
         assert_eq!(fs::read_to_string(daemon.file(STATE_FILE))?, text);
     }

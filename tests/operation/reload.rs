@@ -9,7 +9,7 @@ use nix::unistd::getgid;
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{Guest, Payload, QpConfig, RecvWr, SendWr, numbered_gid, wait_for};
 use pvrdma_testkit::holdings::Holdings;
-use pvrdma_testkit::{Daemon, RAM_SIZE, send_between};
+use pvrdma_testkit::{Daemon, RAM_SIZE, expect_errno, send_between};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -36,7 +36,10 @@ fn sighup_adds_removes_and_changes_devices_beside_a_connection() -> Result<()> {
     let (mut from, mut to) = (daemon.node(0)?, daemon.node(1)?);
     let (sender, receiver) = from.pair_with(&mut to, |config| config)?;
     to.guest.post_recv(receiver, RecvWr::new(Payload::EMPTY))?;
-    assert!(to.guest.create_qp(to.pd, &QpConfig::rc(to.cq)).is_err());
+    expect_errno(
+        to.guest.create_qp(to.pd, &QpConfig::rc(to.cq)),
+        libc::ENOMEM,
+    );
     to.guest.bind_gid(1, numbered_gid(100))?;
 
     let elsewhere = TempDir::new()?;
@@ -50,7 +53,7 @@ fn sighup_adds_removes_and_changes_devices_beside_a_connection() -> Result<()> {
     from.guest.post_send(sender, SendWr::send(Payload::EMPTY))?;
     assert_eq!(to.guest.wait_completion(to.cq)?.status, Status::SUCCESS);
     to.guest.create_qp(to.pd, &QpConfig::rc(to.cq))?;
-    assert!(to.guest.bind_gid(2, numbered_gid(101)).is_err());
+    expect_errno(to.guest.bind_gid(2, numbered_gid(101)), libc::EACCES);
     assert_eq!(daemon.status(1)?.gids, [to.gid.to_string()]);
     assert!(!daemon.socket(2).exists());
     Guest::connect(&socket, RAM_SIZE)?.query_port()?;

@@ -52,7 +52,7 @@ fn status_of_3000_stalled_qps_fits_a_screen_and_starts_with_the_cause() -> Resul
     assert!(text.contains("and 5995 more"), "{text}");
     let all = daemon.ask(&["status", "--all", "device0"])?;
     assert_eq!(all.matches(" RTS ").count(), 3000);
-    assert!(daemon.ask(&["status", "absent"]).is_err());
+    daemon.expect_refusal(&["status", "absent"], "there is no device \"absent\"");
     Ok(())
 }
 

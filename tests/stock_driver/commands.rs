@@ -50,7 +50,11 @@ fn longest_free_handle_is_reused_first() -> Result<()> {
     loop {
         match node.guest.create_context() {
             Ok(context) => live.push(context),
-            Err(Error::Refused { .. }) => break,
+            // The next doorbell page lies beyond the last.
+            Err(Error::Refused {
+                errno: libc::EINVAL,
+                ..
+            }) => break,
             Err(error) => return Err(error.into()),
         }
     }

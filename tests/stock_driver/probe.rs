@@ -11,7 +11,7 @@ use pvrdma_driver::abi::vfio_user::{
 use pvrdma_driver::abi::{Capabilities, GidType, PAGE_SIZE};
 use pvrdma_driver::link::{Link, VfioUser};
 use pvrdma_driver::{Memory, Node, QpConfig};
-use pvrdma_testkit::{Daemon, Objects, RAM_SIZE};
+use pvrdma_testkit::{Daemon, Objects, RAM_SIZE, expect_errno};
 
 use crate::{STOCK, boot, expect_health, link};
 
@@ -98,8 +98,8 @@ fn bad_shared_region_gets_no_capabilities_and_cannot_be_activated() -> Result<()
         fault(&mut shared);
         let capabilities = link.offer(&ram, &shared)?.capabilities;
         assert_eq!(capabilities, Capabilities::default());
-        assert_ne!(link.control(Control::ACTIVATE)?, 0);
-        assert!(node.guest.query_port().is_err());
+        assert_eq!(link.control(Control::ACTIVATE)?, libc::ENODEV as u32);
+        expect_errno(node.guest.query_port(), libc::ENODEV);
     }
     Ok(())
 }
@@ -134,7 +134,7 @@ fn control_reset_is_a_full_reset() -> Result<()> {
 fn nothing_runs_without_bus_mastering() -> Result<()> {
     let (_daemon, mut node) = boot()?;
     link(&mut node).set_bus_master(false)?;
-    assert!(node.guest.query_port().is_err());
+    expect_errno(node.guest.query_port(), libc::EFAULT);
     link(&mut node).set_bus_master(true)?;
     expect_health(&mut node).map(drop)
 }
@@ -173,7 +173,7 @@ fn unshared_ram_earns_one_hint() -> Result<()> {
         link.client.call::<()>(Request::DMA_MAP, &range, files)?;
         assert!(!daemon.log().contains("share=on"), "it could be a ROM");
         for _ in 0..2 {
-            assert!(link.start(memory.ram()).is_err());
+            expect_errno(link.start(memory.ram()), libc::ENODEV);
         }
         assert_eq!(daemon.log().matches("share=on").count(), 1);
     }

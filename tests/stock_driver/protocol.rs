@@ -80,8 +80,11 @@ fn unmap(node: &mut Node, range: DmaMap) -> pvrdma_driver::Result<()> {
 fn reachable(node: &mut Node) -> [bool; 4] {
     [0, 1, 2, 3].map(|page| {
         let (guest, pages) = (&mut node.guest, [SPARE + page * PAGE_SIZE]);
-        let registered = guest.register_pages(node.pd, &pages, 0, PAGE_SIZE, FULL_ACCESS);
-        registered.is_ok()
+        match guest.register_pages(node.pd, &pages, 0, PAGE_SIZE, FULL_ACCESS) {
+            Ok(_) => true,
+            Err(Error::Refused { errno, .. }) if errno == libc::EFAULT => false,
+            Err(error) => panic!("{error}"),
+        }
     })
 }
 
@@ -147,9 +150,11 @@ fn bad_ranges_are_refused() -> Result<()> {
 
 #[test]
 fn ranges_are_bounded_in_number() -> Result<()> {
-    let ((_daemon, mut node), file) = (boot()?, file_of(600)?);
-    let mapped = (0..600).take_while(|&page| map(&mut node, piece(page, 1), &file).is_ok());
-    assert_eq!(mapped.count(), 511, "the guest's RAM is one of 512");
+    let ((daemon, mut node), file) = (boot()?, file_of(600)?);
+    // The guest's RAM is one of 512.
+    (0..511).try_for_each(|page| map(&mut node, piece(page, 1), &file))?;
+    expect_errno(map(&mut node, piece(511, 1), &file), libc::EINVAL);
+    daemon.await_log("512 ranges are mapped already")?;
     expect_health(&mut node).map(drop)
 }
 

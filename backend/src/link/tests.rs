@@ -271,13 +271,26 @@ fn silent_peer_is_remembered_for_a_while() {
     assert_eq!(ours.route(routed(gid(2)), 0), Route::Unowned);
 }
 
+/// Which error a hang-up gives depends on how much was sent and unread at that moment.
+fn is_hang_up<T>(outcome: Result<T, Error>) -> bool {
+    use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
+    match outcome {
+        Ok(_) => false,
+        Err(Error::Handshake | Error::Closed) => true,
+        Err(Error::Io(error)) if matches!(error.kind(), BrokenPipe | ConnectionReset) => true,
+        Err(error) => panic!("{error}"),
+    }
+}
+
 #[test]
 fn only_a_named_peer_with_the_key_gets_in() {
     let (own, peer, stranger) = (address(), address(), address());
     let _host = Host::start(own, peer);
     let open = |from, key| Sender::open(connect(from, own), &Key::new(key));
     assert!(matches!(open(peer, [8; 32]), Err(Error::Handshake)));
-    assert!(open(stranger, KEY).is_err());
+    // A stranger is hung up on before it has said anything.
+    assert_eq!(connect(stranger, own).read(&mut [0]).unwrap(), 0);
+    assert!(is_hang_up(open(stranger, KEY)));
     let mut noise = connect(peer, own);
     noise.write_all(&[0, 3, 1, 2, 3]).unwrap();
     assert_eq!(noise.read(&mut [0]).unwrap(), 0);
@@ -349,7 +362,7 @@ fn nonsense_and_excess_end_the_connection() {
         for frame in frames {
             let _ = script.send_bytes(&frame);
         }
-        eventually(|| script.send(&[]).is_err());
+        eventually(|| is_hang_up(script.send(&[])));
     }
 }
 

@@ -6,6 +6,7 @@ use pvrdma_driver::{Connection, Payload, Qp, SendWr};
 use pvrdma_testkit::end::{
     End, QKEY, expect_delivery, expect_health, impatient, pair, pair_with, usual,
 };
+use pvrdma_testkit::expect_errno;
 
 use super::datagrams::deliver_along;
 use super::retries::expect_silence;
@@ -264,22 +265,16 @@ fn released_gid_is_lent_until_it_is_bound_again(a: &mut End, b: &mut End) -> Res
 fn networks_are_apart(a: &mut End, b: &mut End) -> Result<()> {
     expect_no_route(a, a.address_handle(b.address()), b)?;
     let (qa, qb) = (a.qp(usual)?, b.qp(usual)?);
-    // A backend may refuse the connection, or let it time out.
-    let _ = b.connect(qb, b.route(a.address(), qa));
-    match a.connect(qa, impatient(a.route(b.address(), qb))) {
-        Ok(()) => expect_silence(a, qa, b),
-        Err(error) => {
-            assert!(matches!(
-                error.downcast()?,
-                pvrdma_driver::Error::Refused { .. }
-            ));
-            Ok(())
-        }
-    }
+    b.connect(qb, b.route(a.address(), qa))?;
+    a.connect(qa, impatient(a.route(b.address(), qb)))?;
+    expect_silence(a, qa, b)
 }
 
 fn reach_keeps_a_guest_from_its_neighbour(a: &mut End, b: &mut End) -> Result<()> {
-    networks_are_apart(a, b)
+    expect_no_route(a, a.address_handle(b.address()), b)?;
+    let (qa, qb) = (a.qp(usual)?, b.qp(usual)?);
+    expect_errno(a.connect(qa, a.route(b.address(), qb)), libc::EACCES);
+    Ok(())
 }
 
 fn networks_can_use_the_same_gid(a: &mut End, b: &mut End) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Commands: what the device says of itself, what it refuses, and what a destroy takes along.
 
 use anyhow::Result;
+use libc::{EFAULT, EINVAL, EOPNOTSUPP};
 use pvrdma_driver::abi::command::{
     Command, CreateCq, CreateMr, CreateQp, CreateSrq, Handle, MrKind, PkeyResponse, QueryPort,
     SrqAttributes,
@@ -10,6 +11,7 @@ use pvrdma_driver::{Context, Error, FULL_ACCESS, Placement, Qp, QpConfig, SendWr
 use pvrdma_testkit::end::{
     End, PAGE, expect_delivery, expect_health, impatient, pair, pair_with, usual,
 };
+use pvrdma_testkit::expect_errno;
 use zerocopy::{Immutable, IntoBytes};
 
 cases! {
@@ -25,11 +27,6 @@ cases! {
 const UNKNOWN: u32 = 60_000;
 const OUTSIDE_RAM: u64 = 1 << 50;
 
-#[track_caller]
-fn expect_refused<T: std::fmt::Debug>(outcome: pvrdma_driver::Result<T>) {
-    assert!(matches!(outcome, Err(Error::Refused { .. })), "{outcome:?}");
-}
-
 /// Checks that the objects at `a`, and a connection of theirs, are the same after `abuse`.
 fn changes_nothing(
     a: &mut End,
@@ -43,21 +40,24 @@ fn changes_nothing(
     expect_delivery((a, qa), (b, qb))
 }
 
+/// The errno that a request earns, and the change that earns it.
+type Spoiler<Request> = (i32, fn(&mut Request));
+
 /// Expects that each spoiled copy of `good` is refused, and that `good` itself is not. Word
 /// `handle_at` of the response to `create` is the handle to `destroy`.
 fn refuses_each<Request: Copy + IntoBytes + Immutable + std::fmt::Debug>(
     end: &mut End,
     (create, handle_at, destroy): (Command, usize, Command),
     good: Request,
-    spoilers: &[fn(&mut Request)],
+    spoilers: &[Spoiler<Request>],
 ) -> Result<()> {
-    for spoil in spoilers {
+    for &(errno, spoil) in spoilers {
         let mut bad = good;
         spoil(&mut bad);
         let outcome = end.guest().command::<()>(create, &bad);
         assert!(
-            matches!(outcome, Err(Error::Refused { .. })),
-            "{outcome:?} for {bad:?}"
+            matches!(outcome, Err(Error::Refused { errno: found, .. }) if found == errno),
+            "expected errno {errno}, got {outcome:?} for {bad:?}"
         );
     }
     let response: [u32; 2] = end.guest().command(create, &good)?;
@@ -95,21 +95,30 @@ fn unknown_commands_and_handles_change_nothing(a: &mut End, b: &mut End) -> Resu
     changes_nothing(a, b, |end| {
         let (gid, guest) = (end.spare_address(1), end.guest());
         for command in [Command::RESIZE_CQ, Command(21), Command(u32::MAX)] {
-            expect_refused(guest.command::<()>(command, &Handle::default()));
+            expect_errno(guest.command::<()>(command, &Handle::default()), EOPNOTSUPP);
         }
         let second_port = QueryPort {
             port_num: PORT + 1,
             ..Default::default()
         };
-        expect_refused(guest.command::<()>(Command::QUERY_PORT, &second_port));
-        expect_refused(guest.bind_gid(guest.device().capabilities.gid_tbl_len, gid));
+        expect_errno(
+            guest.command::<()>(Command::QUERY_PORT, &second_port),
+            EINVAL,
+        );
+        expect_errno(
+            guest.bind_gid(guest.device().capabilities.gid_tbl_len, gid),
+            EINVAL,
+        );
         for handle in [UNKNOWN, u32::MAX] {
             let (qp, srq) = (Qp { handle, number: 0 }, Srq { handle });
-            expect_refused(guest.query_qp(qp));
-            expect_refused(guest.set_qp_state(qp, QpState::ERR));
-            expect_refused(guest.query_srq(srq));
-            expect_refused(guest.set_srq_limit(srq, 1));
-            expect_refused(guest.command::<()>(Command::CREATE_PD, &[handle, 0]));
+            expect_errno(guest.query_qp(qp), EINVAL);
+            expect_errno(guest.set_qp_state(qp, QpState::ERR), EINVAL);
+            expect_errno(guest.query_srq(srq), EINVAL);
+            expect_errno(guest.set_srq_limit(srq, 1), EINVAL);
+            expect_errno(
+                guest.command::<()>(Command::CREATE_PD, &[handle, 0]),
+                EINVAL,
+            );
         }
         Ok(())
     })
@@ -126,20 +135,20 @@ fn bad_regions_change_nothing(a: &mut End, b: &mut End) -> Result<()> {
             kind: MrKind::USER,
             nchunks: 2,
         };
-        let spoilers: &[fn(&mut CreateMr)] = &[
-            |mr| mr.pd_handle = UNKNOWN,
-            |mr| mr.kind = MrKind(3),
-            |mr| mr.nchunks = 0,
-            |mr| mr.nchunks = u32::MAX,
-            |mr| mr.length += 1,
-            |mr| mr.length = u64::MAX,
-            |mr| mr.start += 1,
-            |mr| mr.start = u64::MAX - 0xfff,
-            |mr| (mr.length, mr.nchunks) = (3 * PAGE as u64, 3),
-            |mr| mr.pdir_dma = OUTSIDE_RAM,
-            |mr| mr.pdir_dma += 8,
-            |mr| mr.access_flags = Access::REMOTE_WRITE,
-            |mr| mr.access_flags = Access::REMOTE_ATOMIC,
+        let spoilers: &[Spoiler<CreateMr>] = &[
+            (EINVAL, |mr| mr.pd_handle = UNKNOWN),
+            (EINVAL, |mr| mr.kind = MrKind(3)),
+            (EINVAL, |mr| mr.nchunks = 0),
+            (EINVAL, |mr| mr.nchunks = u32::MAX),
+            (EINVAL, |mr| mr.length += 1),
+            (EINVAL, |mr| mr.length = u64::MAX),
+            (EINVAL, |mr| mr.start += 1),
+            (EINVAL, |mr| mr.start = u64::MAX - 0xfff),
+            (EFAULT, |mr| (mr.length, mr.nchunks) = (3 * PAGE as u64, 3)),
+            (EFAULT, |mr| mr.pdir_dma = OUTSIDE_RAM),
+            (EINVAL, |mr| mr.pdir_dma += 8),
+            (EINVAL, |mr| mr.access_flags = Access::REMOTE_WRITE),
+            (EINVAL, |mr| mr.access_flags = Access::REMOTE_ATOMIC),
         ];
         refuses_each(
             end,
@@ -166,15 +175,15 @@ fn bad_cqs(end: &mut End) -> Result<()> {
         nchunks: 2,
         reserved: 0,
     };
-    let spoilers: &[fn(&mut CreateCq)] = &[
-        |cq| cq.ctx_handle = UNKNOWN,
-        |cq| cq.cqe = 0,
-        |cq| cq.cqe = 63,
-        |cq| cq.cqe = 128,
-        |cq| cq.cqe = 1 << 31,
-        |cq| cq.nchunks = 0,
-        |cq| cq.nchunks = 1,
-        |cq| cq.pdir_dma = OUTSIDE_RAM,
+    let spoilers: &[Spoiler<CreateCq>] = &[
+        (EINVAL, |cq| cq.ctx_handle = UNKNOWN),
+        (EINVAL, |cq| cq.cqe = 0),
+        (EINVAL, |cq| cq.cqe = 63),
+        (EINVAL, |cq| cq.cqe = 128),
+        (EINVAL, |cq| cq.cqe = 1 << 31),
+        (EINVAL, |cq| cq.nchunks = 0),
+        (EINVAL, |cq| cq.nchunks = 1),
+        (EFAULT, |cq| cq.pdir_dma = OUTSIDE_RAM),
     ];
     refuses_each(
         end,
@@ -196,14 +205,14 @@ fn bad_srqs(end: &mut End) -> Result<()> {
         },
         ..Default::default()
     };
-    let spoilers: &[fn(&mut CreateSrq)] = &[
-        |srq| srq.pd_handle = UNKNOWN,
-        |srq| srq.srq_type = 1,
-        |srq| srq.nchunks = 1,
-        |srq| srq.attributes.max_wr = 3,
-        |srq| srq.attributes.max_wr = 256,
-        |srq| srq.attributes.max_sge = 63,
-        |srq| srq.attributes.max_sge = u32::MAX,
+    let spoilers: &[Spoiler<CreateSrq>] = &[
+        (EINVAL, |srq| srq.pd_handle = UNKNOWN),
+        (EOPNOTSUPP, |srq| srq.srq_type = 1),
+        (EINVAL, |srq| srq.nchunks = 1),
+        (EINVAL, |srq| srq.attributes.max_wr = 3),
+        (EINVAL, |srq| srq.attributes.max_wr = 256),
+        (EINVAL, |srq| srq.attributes.max_sge = 63),
+        (EINVAL, |srq| srq.attributes.max_sge = u32::MAX),
     ];
     refuses_each(
         end,
@@ -225,25 +234,25 @@ fn bad_qps(end: &mut End) -> Result<()> {
         qp_type: QpType::RC,
         ..Default::default()
     };
-    let mut spoilers: Vec<fn(&mut CreateQp)> = vec![
-        |qp| qp.pd_handle = UNKNOWN,
-        |qp| qp.send_cq_handle = UNKNOWN,
-        |qp| qp.recv_cq_handle = UNKNOWN,
-        |qp| (qp.is_srq, qp.srq_handle) = (1, UNKNOWN),
-        |qp| qp.qp_type = QpType(3),
-        |qp| qp.total_chunks = 0,
-        |qp| qp.total_chunks = 2,
-        |qp| qp.send_chunks = 0,
-        |qp| qp.send_chunks = u16::MAX,
-        |qp| qp.sizes.max_send_wr = 3,
-        |qp| qp.sizes.max_send_wr = 64,
-        |qp| qp.sizes.max_recv_wr = 1 << 31,
-        |qp| qp.sizes.max_send_sge = 59,
-        |qp| qp.sizes.max_recv_sge = u32::MAX,
+    let mut spoilers: Vec<Spoiler<CreateQp>> = vec![
+        (EINVAL, |qp| qp.pd_handle = UNKNOWN),
+        (EINVAL, |qp| qp.send_cq_handle = UNKNOWN),
+        (EINVAL, |qp| qp.recv_cq_handle = UNKNOWN),
+        (EINVAL, |qp| (qp.is_srq, qp.srq_handle) = (1, UNKNOWN)),
+        (EOPNOTSUPP, |qp| qp.qp_type = QpType(3)),
+        (EINVAL, |qp| qp.total_chunks = 0),
+        (EINVAL, |qp| qp.total_chunks = 2),
+        (EINVAL, |qp| qp.send_chunks = 0),
+        (EINVAL, |qp| qp.send_chunks = u16::MAX),
+        (EINVAL, |qp| qp.sizes.max_send_wr = 3),
+        (EINVAL, |qp| qp.sizes.max_send_wr = 64),
+        (EINVAL, |qp| qp.sizes.max_recv_wr = 1 << 31),
+        (EINVAL, |qp| qp.sizes.max_send_sge = 59),
+        (EINVAL, |qp| qp.sizes.max_recv_sge = u32::MAX),
     ];
     // In the stock ABI that field means nothing.
     if end.guest().device().max_inline_data > 0 {
-        spoilers.push(|qp| qp.sizes.max_inline_data = u32::MAX);
+        spoilers.push((EINVAL, |qp| qp.sizes.max_inline_data = u32::MAX));
     }
     refuses_each(
         end,
@@ -259,9 +268,9 @@ fn processes_cannot_share_objects(a: &mut End, b: &mut End) -> Result<()> {
     let other_process = a.guest().create_context()?;
     for context in [other_process, Context::KERNEL] {
         a.enter(context)?;
-        assert!(a.qp(|_| QpConfig::rc(foreign_cq)).is_err());
-        assert!(a.qp(|config| config.receiving_on(foreign_cq)).is_err());
-        assert!(a.qp(|config| config.sharing(foreign_srq)).is_err());
+        expect_errno(a.qp(|_| QpConfig::rc(foreign_cq)), EINVAL);
+        expect_errno(a.qp(|config| config.receiving_on(foreign_cq)), EINVAL);
+        expect_errno(a.qp(|config| config.sharing(foreign_srq)), EINVAL);
         let (qa, _) = pair(a, b)?;
         let write = SendWr::write(foreign_area.sge(0, 8), b.area(8)?.remote(0));
         a.run(qa, write, Status::LOCAL_PROTECTION);
@@ -292,7 +301,7 @@ fn destroying_a_cq_takes_its_qps_along(a: &mut End, _: &mut End) -> Result<()> {
     let dependent = a.qp(|config| config.receiving_on(cq))?;
     a.guest().destroy_cq(cq)?;
     assert_eq!(a.objects()?, before);
-    expect_refused(a.guest().query_qp(dependent));
+    expect_errno(a.guest().query_qp(dependent), EINVAL);
     a.expect_state(spared, QpState::RESET);
     Ok(())
 }

@@ -10,6 +10,7 @@ use pvrdma_driver::{
     Context, FULL_ACCESS, FastMr, Layout, Mr, Payload, Qp, QpConfig, RecvWr, SendWr,
 };
 use pvrdma_testkit::end::{Area, End, PAGE, pair};
+use pvrdma_testkit::expect_errno;
 
 use super::datagrams::expect_datagram;
 
@@ -210,10 +211,10 @@ fn qp1_loses_none_of_a_burst(a: &mut End, b: &mut End) -> Result<()> {
 
 fn qp1_exists_once_and_only_for_the_kernel(a: &mut End, _: &mut End) -> Result<()> {
     let gsi = |config: QpConfig| QpConfig::new(QpType::GSI, config.send_cq);
-    assert!(a.qp(gsi).is_err());
+    expect_errno(a.qp(gsi), libc::EINVAL);
     a.enter(Context::KERNEL)?;
     let first = a.qp(gsi)?;
-    assert!(a.qp(gsi).is_err());
+    expect_errno(a.qp(gsi), libc::ENOMEM);
     a.destroy_qp(first)?;
     assert_eq!(a.qp(gsi)?.number, GSI_QPN);
     Ok(())
@@ -256,7 +257,7 @@ fn dma_mr_is_closed_to_peers(a: &mut End, b: &mut End) -> Result<()> {
     enter_kernels(a, b)?;
     let (qa, _) = pair(a, b)?;
     let ((from, _), into, pd) = (a.source(8)?, b.area(8)?, b.pd);
-    assert!(b.guest().create_dma_mr(pd, FULL_ACCESS).is_err());
+    expect_errno(b.guest().create_dma_mr(pd, FULL_ACCESS), libc::EINVAL);
     let dma = b.guest().create_dma_mr(pd, Access::LOCAL_WRITE)?;
     let target = dma.remote(physical(b, into, 0, 8)?.addr as usize);
     a.run(
@@ -274,7 +275,7 @@ fn process_cannot_use_a_dma_mr(a: &mut End, b: &mut End) -> Result<()> {
     let (secret, _) = a.source(8)?;
     let kernel_sge = physical(a, secret, 0, 8)?;
     a.enter(process)?;
-    assert!(physical(a, secret, 0, 8).is_err());
+    expect_errno(physical(a, secret, 0, 8), libc::EINVAL);
     let ((qa, _), into) = (pair(a, b)?, b.area(8)?);
     a.run(
         qa,
@@ -499,7 +500,7 @@ fn process_cannot_register_fast_or_invalidate(a: &mut End, b: &mut End) -> Resul
     let mapped = Mapped::new(a, b, FULL_ACCESS)?;
     let (mut spare, key) = (fast_mr(b, 4)?, mapped.fast.mr.rkey);
     b.enter(process)?;
-    assert!(fast_mr(b, 4).is_err());
+    expect_errno(fast_mr(b, 4), libc::EINVAL);
 
     let register = SendWr::fast_register(map(b, &mut spare, mapped.area, FULL_ACCESS)?);
     for request in [register, SendWr::local_invalidate(key)] {

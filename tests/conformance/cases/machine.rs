@@ -3,10 +3,10 @@
 use anyhow::Result;
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{FULL_ACCESS, Guest, Payload, Placement, SendWr, pattern};
-use pvrdma_testkit::Objects;
 use pvrdma_testkit::end::{
     End, PAGE, expect_delivery, expect_health, impatient, pair, pair_with, usual,
 };
+use pvrdma_testkit::{Objects, expect_errno};
 
 cases! {
     paused_guest_is_left_alone_then_carries_on [Device, Freeze],
@@ -163,6 +163,6 @@ fn unplugged_memory_is_out_of_reach(a: &mut End, b: &mut End) -> Result<()> {
     let mut after = vec![0; PAGE];
     buffer.read(&old_ram, 0, &mut after)?;
     assert!(after == before);
-    assert!(guest.register(pd, &buffer, FULL_ACCESS).is_err());
+    expect_errno(guest.register(pd, &buffer, FULL_ACCESS), libc::EFAULT);
     expect_health(a, b)
 }

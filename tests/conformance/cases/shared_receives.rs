@@ -6,6 +6,7 @@ use anyhow::Result;
 use pvrdma_driver::abi::{EventType, QpState, Status};
 use pvrdma_driver::{FULL_ACCESS, Payload, Qp, QpConfig, RecvWr, SendWr, Srq};
 use pvrdma_testkit::end::{End, QKEY, join, usual};
+use pvrdma_testkit::expect_errno;
 
 use super::datagrams::expect_datagram;
 
@@ -111,7 +112,7 @@ fn limit_event_comes_once(a: &mut End, b: &mut End) -> Result<()> {
     b.set_srq_limit(srq, 1)?;
     consume(a, qa, b, 6..8);
     b.expect_event(EventType::SRQ_LIMIT_REACHED, srq.handle);
-    assert!(b.set_srq_limit(srq, 1000).is_err());
+    expect_errno(b.set_srq_limit(srq, 1000), libc::EINVAL);
     Ok(())
 }
 

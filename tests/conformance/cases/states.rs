@@ -4,6 +4,7 @@ use anyhow::Result;
 use pvrdma_driver::abi::{EventType, Mtu, QpAttrMask, QpAttributes, QpState, Status};
 use pvrdma_driver::{Connection, Payload, RecvWr, SendWr, Transition, transition_to};
 use pvrdma_testkit::end::{End, expect_delivery, join, pair, usual};
+use pvrdma_testkit::expect_errno;
 
 cases! {
     query_shows_what_was_set,
@@ -66,7 +67,12 @@ fn refuses(
     for (next, step) in steps.iter().enumerate() {
         let before = a.query_qp(qa)?;
         for attempt in wrong(&steps, next) {
-            assert!(a.modify_qp(qa, &attempt).is_err(), "accepted {attempt:?}");
+            let outcome = a.modify_qp(qa, &attempt);
+            assert!(outcome.is_err(), "accepted {attempt:?}");
+            // A host's own device chooses its errno, which varies with the kernel.
+            if a.as_guest().is_some() {
+                expect_errno(outcome, libc::EINVAL);
+            }
             assert_eq!(a.query_qp(qa)?, before);
         }
         a.modify_qp(qa, step)?;
@@ -142,7 +148,7 @@ fn every_state_leads_to_error_and_reset(a: &mut End, _: &mut End) -> Result<()> 
     }
     a.apply(qp, &steps)?;
     a.set_state(qp, QpState::ERR)?;
-    assert!(a.set_state(qp, QpState::RTS).is_err());
+    expect_errno(a.set_state(qp, QpState::RTS), libc::EINVAL);
     Ok(())
 }
 

@@ -1,13 +1,18 @@
 //! What the verbs backend needs of its host, and what it says where that is lacking.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io::Write;
+use std::os::unix::fs::FileExt;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::signal::Signal;
-use pvrdma_driver::{Node, Placement, QpConfig, wait_for};
-use pvrdma_testkit::{Daemon, send_between, verbs_args};
+use pvrdma_driver::abi::{PAGE_SIZE, Status};
+use pvrdma_driver::link::{Link, MemoryChange, VhostUser};
+use pvrdma_driver::{FULL_ACCESS, Node, Placement, QpConfig, SendWr, pattern, wait_for};
+use pvrdma_testkit::{Daemon, expect_errno, send_between, verbs_args};
+use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap};
 
 type Check = fn(&str) -> Result<()>;
 
@@ -18,6 +23,7 @@ pub const CHECKS: &[(&str, Check)] = &[
         "queues_leave_mappings_to_spare",
         queues_leave_mappings_to_spare,
     ),
+    ("ram_on_huge_pages", ram_on_huge_pages),
     ("bad_choices", bad_choices),
     ("devices_come_and_go", devices_come_and_go),
     (
@@ -37,7 +43,7 @@ fn start(command: Command, device: &str) -> Result<(Daemon, Node)> {
 
 /// Expects that `len` scattered bytes are refused with `advice`, and that fewer are not.
 fn expect_refusal((daemon, mut node): (Daemon, Node), len: usize, advice: &str) -> Result<()> {
-    assert!(node.registered(len, Placement::Scattered).is_err());
+    expect_errno(node.registered(len, Placement::Scattered), libc::ENOMEM);
     let log = daemon.log();
     ensure!(log.contains(advice), "no word of {advice} in:\n{log}");
     node.registered(len / 16, Placement::Scattered)?;
@@ -51,14 +57,17 @@ fn too_little_locked_memory(device: &str) -> Result<()> {
     expect_refusal(start(command, device)?, 2 << 20, "RLIMIT_MEMLOCK")
 }
 
-/// It lowers a limit of the whole host for a moment, as only a lab guest should allow.
-fn with_1000_mappings(check: impl FnOnce() -> Result<()>) -> Result<()> {
-    const SETTING: &str = "/proc/sys/vm/max_map_count";
-    let usual = fs::read(SETTING)?;
-    fs::write(SETTING, "1000")?;
+/// It changes a setting of the whole host for a moment, as only a lab guest should allow.
+fn with_setting(file: &str, value: &str, check: impl FnOnce() -> Result<()>) -> Result<()> {
+    let usual = fs::read(file)?;
+    fs::write(file, value)?;
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(check));
-    fs::write(SETTING, usual)?;
+    fs::write(file, usual)?;
     outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn with_1000_mappings(check: impl FnOnce() -> Result<()>) -> Result<()> {
+    with_setting("/proc/sys/vm/max_map_count", "1000", check)
 }
 
 fn too_few_mappings(device: &str) -> Result<()> {
@@ -79,6 +88,48 @@ fn queues_leave_mappings_to_spare(device: &str) -> Result<()> {
         assert!((400..600).contains(&mappings), "{mappings}");
         drop(node);
         daemon.node(0)?.guest.query_port()?;
+        Ok(())
+    })
+}
+
+/// Pages that meet at the edges of huge pages make one MR, and others cannot.
+fn ram_on_huge_pages(device: &str) -> Result<()> {
+    const START: u64 = 1 << 40;
+    const HUGE: u64 = 2 << 20;
+    const LEN: usize = 2 * PAGE_SIZE as usize;
+    let pool = "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_overcommit_hugepages";
+    with_setting(pool, "3", || {
+        let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_HUGETLB | MFdFlags::MFD_HUGE_2MB;
+        let file = File::from(memfd_create("huge-ram", flags)?);
+        file.set_len(3 * HUGE)?;
+        let backing = Some(FileOffset::new(file.try_clone()?, 0));
+        let region = GuestRegionMmap::from_range(GuestAddress(START), 3 * HUGE as usize, backing)?;
+        let daemon = Daemon::start(2, &["--backend=verbs", "--ib-device", device])?;
+        let (mut from, mut to) = (daemon.node(0)?, daemon.node(1)?);
+        let link = to.guest.link::<VhostUser>().context("another link")?;
+        link.change_memory(MemoryChange::Plugged(&region))?;
+
+        let mut register = |offsets: [u64; 2]| {
+            let pages = offsets.map(|offset| START + offset);
+            (to.guest).register_pages(to.pd, &pages, START, LEN as u64, FULL_ACCESS)
+        };
+        expect_errno(register([0, HUGE]), libc::EINVAL);
+        daemon.await_log("scattered within the host's huge pages")?;
+        let offsets = [3 * HUGE - PAGE_SIZE, HUGE];
+        let target = register(offsets)?;
+
+        let (qp, _) = from.pair_with(&mut to, |config| config)?;
+        let (buffer, source) = from.registered(LEN, Placement::Adjacent)?;
+        let bytes = pattern(1, LEN);
+        from.guest.write(&buffer, 0, &bytes)?;
+        let write = SendWr::write(source.sge(0, LEN), target.remote(0));
+        from.guest.post_send(qp, write)?;
+        assert_eq!(from.guest.wait_completion(from.cq)?.status, Status::SUCCESS);
+        let mut arrived = vec![0; LEN];
+        for (page, offset) in arrived.chunks_mut(LEN / 2).zip(offsets) {
+            file.read_exact_at(page, offset)?;
+        }
+        assert!(arrived == bytes);
         Ok(())
     })
 }
