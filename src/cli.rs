@@ -12,13 +12,13 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 use log::LevelFilter;
 use nix::unistd::Gid;
-use pvrdma_backend::verbs::AdapterChoice;
 use pvrdmad::config::{
-    BackendConfig, Config, ConfigFile, DeviceConfig, Mistake, Setting, SocketSource, parse_cpus,
+    Config, ConfigFile, DeviceConfig, Mistake, Peers, Setting, SocketSource, parse_cpus,
     parse_group, split_settings,
 };
 use pvrdmad::device::Tuning;
-use pvrdmad::peers::Peers;
+
+use crate::arguments::{BackendArgs, ChangeArgs};
 
 /// A paravirtual RDMA device for KVM guests.
 #[derive(Parser)]
@@ -39,7 +39,7 @@ pub enum Command {
     #[command(flatten)]
     Setup(crate::setup::Command),
     #[command(flatten)]
-    Watch(crate::watch::Command),
+    Monitor(crate::monitor::Command),
     /// Add a device to a running daemon for good, or change one, and print the path of its socket
     Add {
         /// The device's name, which makes its socket NAME.sock in the daemon's --socket-folder; and
@@ -70,38 +70,6 @@ pub enum Command {
     /// Print the manual page
     #[command(hide = true)]
     Manual,
-}
-
-#[derive(Args)]
-pub struct ControlArgs {
-    /// The daemon's control socket
-    #[arg(
-        long,
-        value_name = "PATH",
-        env = "PVRDMAD_CONTROL",
-        hide_env_values = true
-    )]
-    #[arg(default_value = "/run/pvrdmad/control.sock")]
-    pub control: PathBuf,
-}
-
-#[derive(Args)]
-pub struct ChangeArgs {
-    #[command(flatten)]
-    pub socket: ControlArgs,
-    /// Give up, with nothing changed, if the daemon has not started on it by then
-    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds)]
-    pub timeout: Duration,
-}
-
-pub fn parse_seconds(text: &str) -> anyhow::Result<Duration> {
-    let seconds = text
-        .parse()
-        .ok()
-        .filter(|seconds| (0.1..=86_400.0).contains(seconds));
-    seconds
-        .map(Duration::from_secs_f64)
-        .context("write it like 0.5, from 0.1 to 86400")
 }
 
 #[derive(Args)]
@@ -176,71 +144,12 @@ fn parse_level(text: &str) -> anyhow::Result<LevelFilter> {
     (text.parse()).map_err(|_| anyhow!("use off, error, warn, info, debug or trace"))
 }
 
-#[derive(Args)]
-pub struct BackendArgs {
-    /// What carries the traffic
-    #[arg(long, value_enum, ignore_case = true, default_value_t)]
-    backend: BackendKind,
-    /// The host's RDMA device, for --backend verbs [default: the only one]
-    #[arg(long, value_name = "NAME")]
-    ib_device: Option<String>,
-    /// Its port [default: the only one]
-    #[arg(long, value_name = "N")]
-    ib_port: Option<u8>,
-    /// The RoCE v2 GID that guests send from [default: the first IPv4 one, else IPv6]
-    #[arg(long, value_name = "N")]
-    ib_gid_index: Option<u8>,
-}
-
-#[derive(Clone, Copy, Default, ValueEnum)]
-enum BackendKind {
-    /// Copy between the guests of this daemon
-    #[default]
-    Local,
-    /// Post to an RDMA device of the host
-    Verbs,
-}
-
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Switch {
     #[value(alias = "true")]
     On,
     #[value(alias = "false")]
     Off,
-}
-
-impl BackendArgs {
-    /// The same choice, for another daemon's command line.
-    pub fn to_arguments(&self) -> Vec<OsString> {
-        let backend = self.backend.to_possible_value();
-        let arguments = [
-            backend.map(|value| format!("--backend={}", value.get_name())),
-            (self.ib_device.as_ref()).map(|name| format!("--ib-device={name}")),
-            self.ib_port.map(|port| format!("--ib-port={port}")),
-            (self.ib_gid_index).map(|index| format!("--ib-gid-index={index}")),
-        ];
-        arguments.into_iter().flatten().map(Into::into).collect()
-    }
-
-    pub fn into_config(self) -> Result<BackendConfig, Mistake> {
-        let given = [
-            ("ib-device", self.ib_device.is_some()),
-            ("ib-port", self.ib_port.is_some()),
-            ("ib-gid-index", self.ib_gid_index.is_some()),
-        ];
-        let choice = AdapterChoice {
-            device: self.ib_device,
-            port: self.ib_port,
-            gid_index: self.ib_gid_index,
-        };
-        match (self.backend, given.into_iter().find(|&(_, given)| given)) {
-            (BackendKind::Verbs, _) => Ok(BackendConfig::Verbs(choice)),
-            (BackendKind::Local, None) => Ok(BackendConfig::Local),
-            (BackendKind::Local, Some((key, _))) => {
-                Err(Mistake::new(key, format!("--{key} needs --backend verbs")))
-            }
-        }
-    }
 }
 
 /// What a daemon's `command_line` and its file say together, checked.

@@ -1,5 +1,16 @@
-//! The pvrdmad daemon. This library exists for its binary, tests and fuzzers, and makes no
-//! promise of a stable API.
+//! The pvrdmad daemon, which gives each of many KVM guests an RDMA device.
+//!
+//! [`daemon::run`] serves a [`config::Config`]. For each [`config::DeviceConfig`] in it, it makes a
+//! [`device::Device`] and puts that in a [`worker::DeviceSlot`] of one [`worker::Worker`], the
+//! thread that moves the device's data. Another thread runs [`transport::serve`], which accepts a
+//! VMM at the device's [`socket::Endpoint`], and hands the device its guest's memory, commands and
+//! doorbells until a [`socket::Stopper`] ends it.
+//!
+//! Operators' requests arrive at [`control::serve`], and are answered with a [`control::Status`]
+//! or a change of devices. All these threads are confined by the [`sandbox`]; what that forbids is
+//! done for them by a child process, the broker.
+//!
+//! This library exists for its binary, tests and fuzzers, and makes no promise of a stable API.
 #![doc(hidden)]
 
 mod broker;
@@ -8,9 +19,8 @@ pub mod control;
 pub mod daemon;
 pub mod device;
 pub mod inspection;
-mod limits;
+pub mod limits;
 pub mod logging;
-pub mod peers;
 mod readiness;
 pub mod sandbox;
 pub mod socket;

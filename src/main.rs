@@ -1,17 +1,18 @@
 //! The `pvrdmad` program.
 
+mod arguments;
 mod cli;
 mod manage;
+mod monitor;
 mod output;
 mod reference;
 mod setup;
-mod watch;
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::process::ExitCode;
 
 use clap::Parser;
-use pvrdmad::{daemon, logging};
+use pvrdmad::{daemon, limits, logging};
 
 use crate::cli::{Cli, Command};
 
@@ -24,7 +25,7 @@ fn main() -> ExitCode {
 
 fn run(cli: Cli) -> anyhow::Result<()> {
     let output = match cli.command {
-        Some(Command::Watch(command)) => return watch::run(command),
+        Some(Command::Monitor(command)) => return monitor::run(command),
         Some(Command::Add { settings, daemon }) => manage::add(&daemon, &settings)?,
         Some(Command::Remove {
             name,
@@ -42,9 +43,10 @@ fn run(cli: Cli) -> anyhow::Result<()> {
             let config = read()?;
             logging::set_level(config.log_level);
             exit_on_panic();
-            return daemon::run(config, &|| {
-                cli.serve.check_rereadable().and_then(|()| read())
-            });
+            let reread = || cli.serve.check_rereadable().and_then(|()| read());
+            #[allow(unsafe_code)]
+            // SAFETY: so far the program has started no thread, and has closed the file that it read.
+            return unsafe { daemon::run(config, &reread) }.map_err(limits::explain);
         }
     };
     output::print(&output).map(drop)

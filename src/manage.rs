@@ -7,7 +7,8 @@ use anyhow::Result;
 use pvrdmad::config::Mistake;
 use pvrdmad::{control, socket};
 
-use crate::cli::{ChangeArgs, read_config};
+use crate::arguments::ChangeArgs;
+use crate::cli::read_config;
 
 pub fn add(daemon: &ChangeArgs, settings: &[String]) -> Result<String> {
     let control = &daemon.socket.control;

@@ -8,12 +8,12 @@ use sd_notify::NotifyState;
 
 /// A thread that starts outside the sandbox, which lets no socket be opened, and ends before the
 /// daemon reads anything from a VMM. Dropped, it says nothing.
-pub struct Herald {
+pub struct ReadyNotifier {
     cue: Sender<()>,
     thread: JoinHandle<()>,
 }
 
-impl Herald {
+impl ReadyNotifier {
     pub fn new() -> io::Result<Self> {
         let (cue, cued) = channel();
         let thread = std::thread::Builder::new().spawn(move || {

@@ -34,7 +34,7 @@ struct Ledger {
 }
 
 /// Opens what the checks need inside the sandbox. Without `/proc`, only a failure tells of the limit.
-pub fn watch() {
+pub fn start_counting() {
     let open = || Ledger::new(File::open("/proc/sys/vm/max_map_count")?);
     *LEDGER.lock() = open().ok();
 }
@@ -78,7 +78,7 @@ impl Ledger {
         Ok(ledger)
     }
 
-    /// It is read each time, since the operator can change it.
+    /// Reads the limit afresh, since the operator can change it.
     fn limit(&self) -> Option<usize> {
         let mut text = [0; 16];
         let len = self.limit.read_at(&mut text, 0).ok()?;

@@ -295,6 +295,16 @@ impl<'a> Span<'a> {
         Ok((0..self.len / 8).map(move |index| unsafe { first.add(index).read_volatile() }))
     }
 
+    /// Copies out as many bytes as both have, each once, and returns that number.
+    #[inline]
+    pub fn read_bytes(&self, into: &mut [u8]) -> usize {
+        for (index, byte) in into.iter_mut().take(self.len).enumerate() {
+            // SAFETY: the index lies inside this span.
+            *byte = unsafe { self.start.add(index).read_volatile() };
+        }
+        self.len.min(into.len())
+    }
+
     /// Copies out payload, on which the device makes no decision.
     #[inline]
     pub fn read_payload(&self, offset: usize, into: &mut [u8]) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::ToSocketAddrs;
-use std::os::fd::AsFd;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
@@ -53,7 +53,7 @@ impl Child<'_> {
         let mut listener = None;
         let answer = self.carry_out(request, &mut listener);
         let answer = channel::encode(&answer.map_err(|error| format!("{error:#}")))?;
-        channel::send(daemon, &answer, listener.as_ref().map(AsFd::as_fd))
+        channel::send(daemon, &answer, listener.as_ref().map(AsRawFd::as_raw_fd))
     }
 
     fn carry_out(
@@ -133,6 +133,7 @@ impl Child<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::config::SocketSource;
 
     #[test]
     fn the_daemon_gets_nothing_outside_its_configuration() -> Result<()> {
@@ -158,15 +159,13 @@ mod tests {
             path: path.into(),
             group: None,
         };
-        let save = |path: &Path| -> Result<_> {
-            Ok(Request::SaveDevices(vec![
-                format!("socket={}", path.display()).parse()?,
-            ]))
+        let save = |path: &Path| {
+            Request::SaveDevices(vec![DeviceConfig::new(SocketSource::Path(path.into()))])
         };
         for path in [&outside, &folder.join("../a"), &folder.join("..")] {
-            assert!(!is_done(listen(path)) && !is_done(save(path)?), "{path:?}");
+            assert!(!is_done(listen(path)) && !is_done(save(path)), "{path:?}");
         }
-        assert!(is_done(listen(&inside)) && is_done(save(&inside)?));
+        assert!(is_done(listen(&inside)) && is_done(save(&inside)));
         assert!(!is_done(Request::SetGroup {
             path: control.clone(),
             group: None

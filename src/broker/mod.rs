@@ -60,9 +60,11 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// It forks, so call it before starting any thread.
+    /// # Safety
+    ///
+    /// The process must have no other thread, because this forks it.
     #[allow(unsafe_code)]
-    pub fn start(config: &Config, read_config: ReadConfig<'_>) -> Result<Arc<Self>> {
+    pub unsafe fn start(config: &Config, read_config: ReadConfig<'_>) -> Result<Arc<Self>> {
         let (channel, childs_end) = UnixStream::pair()?;
         // SAFETY: there is no other thread, so the child inherits no lock that is held.
         if let ForkResult::Child = unsafe { fork() }.context("cannot start pvrdmad-broker")? {

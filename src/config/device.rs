@@ -6,17 +6,16 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use clap::ValueEnum;
 use macaddr::MacAddr6;
 use serde::{Deserialize, Serialize};
 
 use super::values::{
     MAX_NAME_LENGTH, is_name_character, parse_address, parse_count, parse_mac, parse_name,
-    parse_size, parse_subnets, parse_transport,
+    parse_size, parse_subnets,
 };
 use super::{Mistake, unknown_key};
 use crate::device::{Identity, Policy};
@@ -261,6 +260,12 @@ impl fmt::Display for Transport {
     }
 }
 
+fn parse_transport(text: &str) -> anyhow::Result<Transport> {
+    let known = Transport::value_variants().iter().map(ToString::to_string);
+    let advice = |_| anyhow!("use {}", Vec::from_iter(known).join(" or "));
+    Transport::from_str(text, true).map_err(advice)
+}
+
 /// The value of `key`, unless it is missing or empty.
 pub fn value_of<'a>(settings: &'a [Setting], key: &str) -> Option<&'a str> {
     let (_, value) = settings.iter().find(|(other, _)| other == key)?;
@@ -294,22 +299,18 @@ pub fn split_settings(text: &str) -> anyhow::Result<Vec<Setting>> {
     Ok(settings)
 }
 
-impl FromStr for DeviceConfig {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        Ok(Self::from_settings(&split_settings(text)?, None)?)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn parse(text: &str) -> anyhow::Result<DeviceConfig> {
+        Ok(DeviceConfig::from_settings(&split_settings(text)?, None)?)
+    }
+
     #[test]
     fn a_device_parses_as_people_type_it() {
         let typed = " Socket=/run/a.sock, NAME = db-1,mac=52:54:00:AB:cd:01,transport=VHOST-USER,";
-        let device: DeviceConfig = typed.parse().unwrap();
+        let device = parse(typed).unwrap();
         assert_eq!(device.socket, SocketSource::Path("/run/a.sock".into()));
         assert_eq!((&*device.name, &*device.network), ("db-1", "default"));
         assert_eq!(
@@ -320,7 +321,7 @@ mod tests {
 
     #[test]
     fn a_default_name_is_safe_to_log() {
-        let device: DeviceConfig = "socket=/run/vm\x1b[1m\n1.sock".parse().unwrap();
+        let device = parse("socket=/run/vm\x1b[1m\n1.sock").unwrap();
         assert_eq!(&*device.name, "vm__1m_1");
     }
 
@@ -345,7 +346,7 @@ mod tests {
             ("socket=a,max-registered=lots", "write it like 16GiB"),
             ("socket=a,transport=pci", "use vhost-user"),
         ] {
-            let error = text.parse::<DeviceConfig>().unwrap_err().to_string();
+            let error = parse(text).unwrap_err().to_string();
             assert!(error.contains(message), "{text}: {error}");
         }
     }

@@ -3,6 +3,7 @@
 mod checks;
 mod device;
 mod file;
+mod peers;
 mod places;
 pub mod store;
 mod values;
@@ -18,10 +19,10 @@ use pvrdma_backend::verbs::AdapterChoice;
 
 pub use self::device::{DeviceConfig, Setting, SocketSource, Transport, split_settings, value_of};
 pub use self::file::ConfigFile;
+pub use self::peers::Peers;
 pub use self::places::Places;
 pub use self::values::{parse_cpus, parse_group};
 use crate::device::Tuning;
-use crate::peers::Peers;
 
 /// A wrong setting. It says which, so that a file can give the line.
 #[derive(Debug, thiserror::Error)]

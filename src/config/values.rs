@@ -6,14 +6,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
-use clap::ValueEnum;
 use ipnet::IpNet;
 use macaddr::MacAddr6;
 use nix::sched::CpuSet;
 use nix::unistd::{Gid, Group};
 use pvrdma_backend::AddressSet;
-
-use super::Transport;
 
 pub(super) const MAX_NAME_LENGTH: usize = 64;
 
@@ -61,16 +58,6 @@ pub(super) fn parse_count(text: &str) -> anyhow::Result<Option<usize>> {
 pub(super) fn parse_size(text: &str) -> anyhow::Result<Option<u64>> {
     let size: ByteSize = text.parse().map_err(|_| anyhow!("write it like 16GiB"))?;
     Ok(Some(size.as_u64()))
-}
-
-pub(super) fn parse_transport(text: &str) -> anyhow::Result<Transport> {
-    <Transport as ValueEnum>::from_str(text, true).map_err(|_| {
-        let known: Vec<_> = Transport::value_variants()
-            .iter()
-            .map(ToString::to_string)
-            .collect();
-        anyhow!("use {}", known.join(" or "))
-    })
 }
 
 /// Takes a group's name or number. It reads files, which the sandbox forbids.

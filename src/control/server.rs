@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::connection::Connection;
 use super::{Request, Status};
 use crate::config::Setting;
-use crate::inspection::GentleWriter;
+use crate::inspection::PacedWriter;
 use crate::limits;
 use crate::socket::Stopper;
 
@@ -92,7 +92,7 @@ fn admit(listener: &UnixListener, clients: &mut Vec<Connection>) {
             let error = limits::explain(error.into());
             log::warn!("refused a control client: {error:#}");
             let refusal = encode::<()>(Err(error)).unwrap_or_default();
-            limits::turn_away(listener, |mut client| drop(client.write_all(&refusal)));
+            limits::refuse_next(listener, |mut client| drop(client.write_all(&refusal)));
         }
     }
 }
@@ -110,7 +110,7 @@ fn answer(line: &[u8], service: &mut impl Service) -> io::Result<Vec<u8>> {
 
 fn encode<T: Serialize>(answer: Result<T>) -> io::Result<Vec<u8>> {
     let (answer, mut bytes) = (answer.map_err(|error| format!("{error:#}")), Vec::new());
-    let mut writer = BufWriter::new(GentleWriter::new(&mut bytes));
+    let mut writer = BufWriter::new(PacedWriter::new(&mut bytes));
     serde_json::to_writer(&mut writer, &answer)?;
     writer.flush()?;
     drop(writer);

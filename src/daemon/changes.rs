@@ -14,7 +14,7 @@ use crate::logging;
 
 /// Drops the added devices that `config` has too, so that each has one definition. Returns a line
 /// for each.
-pub fn yield_to(config: &Config, added: &mut Vec<DeviceConfig>) -> Vec<String> {
+pub fn drop_configured(config: &Config, added: &mut Vec<DeviceConfig>) -> Vec<String> {
     let is_configured =
         |device: &mut DeviceConfig| config.devices.iter().any(|it| it.name == device.name);
     let line = |device: DeviceConfig| {
@@ -95,7 +95,7 @@ impl Devices {
             "there is no device {name:?}; `pvrdmad status` lists them"
         );
         let is_free =
-            |index: usize| self.served[index].seat.device.status().state == DeviceState::Listening;
+            |index: usize| self.served[index].slot.device.status().state == DeviceState::Listening;
         ensure!(
             force || served.is_none_or(is_free),
             "{name} has a VMM attached; stop that VM first, or give --force"
@@ -131,7 +131,7 @@ impl Devices {
     fn take_new_config(&mut self) -> Result<Vec<String>> {
         let (config, fixed_keys_changed) = self.broker()?.read_config(&self.config)?;
         let mut added = self.added.clone();
-        let mut lines = yield_to(&config, &mut added);
+        let mut lines = drop_configured(&config, &mut added);
         // One that waits for the operator already is no reason to refuse the file.
         let served_added = || {
             added

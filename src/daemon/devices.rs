@@ -289,10 +289,10 @@ impl Devices {
     ) -> Result<()> {
         let worker = config.worker.unwrap_or_else(|| self.least_loaded_worker());
         let (fabric, tuning) = (self.backend.fabric(), self.config.tuning);
-        let seat =
-            self.workers[worker].seat(|wake| Device::new(config.identity(), fabric, tuning, wake));
+        let slot = self.workers[worker]
+            .add_device(|wake| Device::new(config.identity(), fabric, tuning, wake));
         self.served
-            .push(Served::start(config, origin, socket, seat, worker)?);
+            .push(Served::start(config, origin, socket, slot, worker)?);
         Ok(())
     }
 

@@ -14,6 +14,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 use parking_lot::Mutex;
 use pvrdma_backend::link::Link;
+use pvrdma_backend::verbs::keep_payload_out_of_cqes;
 
 use self::backend::Backend;
 use self::devices::Devices;
@@ -26,34 +27,43 @@ use crate::config::{
 use crate::control::{self, Origin};
 use crate::limits::{self, Claim};
 use crate::logging;
-use crate::readiness::Herald;
+use crate::readiness::ReadyNotifier;
 use crate::sandbox::{self, Needs};
 use crate::socket::{self, Endpoint, SocketFile};
 
 /// Serves a checked `config` until SIGTERM or SIGINT, or until the VMM of a connected `--fd` leaves.
-pub fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
-    serve(config, read_config).map_err(limits::explain)
-}
-
-fn serve(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
+///
+/// # Safety
+///
+/// The process must have no other thread, and must own no descriptor that `config` can name.
+#[allow(unsafe_code)]
+pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     // Blocked before any thread or child starts, so that all of them inherit it.
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, JOB_STOPPED]);
     signals.thread_block()?;
     // Whoever can open a socket can reach every guest in its network.
     umask(Mode::S_IXUSR | Mode::S_IRWXG | Mode::S_IRWXO);
     tolerate_old_mistakes(&config)?;
-    let inherited = inherit(&config)?;
+    let fd = config.devices.iter().find_map(|it| match it.socket {
+        SocketSource::Inherited(fd) => Some(fd),
+        SocketSource::Path(_) => None,
+    });
+    // SAFETY: the caller owns no such descriptor, and nothing has been opened here yet.
+    let inherited = fd.map(|fd| unsafe { Endpoint::inherit(fd) }).transpose()?;
     limits::raise().context("cannot raise the limits on files, threads and address space")?;
 
-    let start_broker = |is_needed: bool| {
-        is_needed
-            .then(|| Broker::start(&config, read_config))
-            .transpose()
+    let needs_broker = config.places.is_some() || config.socket_folder.is_some();
+    // A name server can take its time, so names go to a second broker.
+    let needs_resolver = config.peers.names().next().is_some();
+    // SAFETY: the caller has started no thread, and neither has anything above.
+    let (broker, resolver) = unsafe {
+        let start = || Broker::start(&config, read_config);
+        let broker = needs_broker.then(start).transpose()?;
+        let resolver = needs_resolver.then(start).transpose()?;
+        logging::capture_c_streams().context("cannot take over the output of libraries")?;
+        keep_payload_out_of_cqes();
+        (broker, resolver)
     };
-    let broker = start_broker(config.places.is_some() || config.socket_folder.is_some())?;
-    // A name server can take its time, which must hold up no change of devices.
-    let resolver = start_broker(config.peers.names().next().is_some())?;
-    logging::capture_c_streams().context("cannot take over the output of libraries")?;
     let backend = Backend::open(&config)?;
     let link = backend.link(&config, resolver.as_ref())?.map(Arc::new);
     (config.devices.iter()).try_for_each(|device| backend.admit(device))?;
@@ -63,7 +73,7 @@ fn serve(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     // Only now is it certain that no other daemon has this configuration.
     let added = load_added(&config)?;
 
-    let herald = Herald::new().context("cannot start a thread")?;
+    let notifier = ReadyNotifier::new().context("cannot start a thread")?;
     // Before any thread that serves starts, since each has its own confinement.
     if config.sandbox {
         let files = sockets.iter().flat_map(|it| &it.file).chain(&control_file);
@@ -75,7 +85,7 @@ fn serve(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
             verbs: config.backend != BackendConfig::Local,
             later_devices: broker.is_some(),
         };
-        sandbox::enter_with(&needs, || backend.fabric().reopen())
+        sandbox::enter(&needs, || backend.fabric().reopen())
             .context("cannot enter the sandbox; --sandbox off does without")?;
     }
     logging::start_writer().context("cannot start a thread")?;
@@ -83,7 +93,7 @@ fn serve(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     let mut devices = Devices::new(config, added, backend, link.clone(), broker)?;
     let added_sockets = devices.listen_for_added();
     // Whoever connects from now on waits in a socket's queue until it is served.
-    herald.announce();
+    notifier.announce();
 
     for (device, socket) in configured.into_iter().zip(sockets) {
         devices.start(device, Origin::Config, socket)?;
@@ -99,7 +109,7 @@ fn serve(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     }
     loop {
         match signals.wait()? {
-            // It logs what came of it.
+            // The reload logs its own outcome.
             Signal::SIGHUP => drop(devices.lock().reload()),
             JOB_STOPPED => devices.lock().reconcile(Vec::new()),
             _ => break,
@@ -118,18 +128,6 @@ fn tolerate_old_mistakes(config: &Config) -> Result<()> {
         log::warn!("{}", config.locate(mistake));
     }
     Ok(())
-}
-
-/// Takes over the socket of `--fd`. This must come before the daemon opens anything itself.
-fn inherit(config: &Config) -> Result<Option<Endpoint>> {
-    let fd = config
-        .devices
-        .iter()
-        .find_map(|device| match device.socket {
-            SocketSource::Inherited(fd) => Some(fd),
-            SocketSource::Path(_) => None,
-        });
-    fd.map(Endpoint::inherit).transpose()
 }
 
 fn open_sockets(
@@ -183,7 +181,7 @@ fn load_added(config: &Config) -> Result<Vec<DeviceConfig>> {
         return Ok(Vec::new());
     };
     let mut added = store::load(path, folder)?;
-    let lines = changes::yield_to(config, &mut added);
+    let lines = changes::drop_configured(config, &mut added);
     if !lines.is_empty() {
         log::warn!("{}", lines.join("; "));
         // The next change saves them again, and a full disk must not keep the daemon from starting.

@@ -12,7 +12,7 @@ use crate::inspection::Ages;
 use crate::limits::Claim;
 use crate::socket::{Endpoint, SocketFile};
 use crate::transport;
-use crate::worker::Seat;
+use crate::worker::DeviceSlot;
 
 /// It outlasts its device if that is made anew, so that a VMM always finds it.
 pub struct DeviceSocket {
@@ -31,7 +31,7 @@ pub struct Served {
     pub origin: Origin,
     pub socket: DeviceSocket,
     pub job: Job,
-    pub seat: Arc<Seat>,
+    pub slot: Arc<DeviceSlot>,
     pub worker: usize,
     pub ages: Ages,
 }
@@ -41,23 +41,23 @@ impl Served {
         config: DeviceConfig,
         origin: Origin,
         socket: DeviceSocket,
-        seat: Arc<Seat>,
+        slot: Arc<DeviceSlot>,
         worker: usize,
     ) -> Result<Self> {
-        seat.device.set_policy(config.policy());
-        let job = seat.listen_to_backend().map_err(Into::into).and_then(|()| {
-            let (device, seat, endpoint) = (config.clone(), seat.clone(), socket.endpoint.clone());
+        slot.device.set_policy(config.policy());
+        let job = slot.listen_to_backend().map_err(Into::into).and_then(|()| {
+            let (device, slot, endpoint) = (config.clone(), slot.clone(), socket.endpoint.clone());
             Job::start(&config.name, move |stopper| {
                 log::info!(target: &device.name, "ready for a {} VMM", device.transport);
-                transport::serve(&device, &endpoint, &seat, stopper)
+                transport::serve(&device, &endpoint, &slot, stopper)
             })
         });
         Ok(Self {
-            job: job.inspect_err(|_| stop_listening_to_backend(&seat))?,
+            job: job.inspect_err(|_| stop_listening_to_backend(&slot))?,
             config,
             origin,
             socket,
-            seat,
+            slot,
             worker,
             ages: Ages::default(),
         })
@@ -68,7 +68,7 @@ impl Served {
         let is_new = self.config.policy != wanted.policy;
         self.config.take_live_settings(wanted);
         if is_new {
-            self.seat.device.set_policy(self.config.policy());
+            self.slot.device.set_policy(self.config.policy());
         }
     }
 
@@ -78,16 +78,16 @@ impl Served {
             config,
             socket,
             mut job,
-            mut seat,
+            mut slot,
             ..
         } = self;
         if let Err(error) = job.finish() {
             log::warn!(target: &config.name, "had failed: {error:#}");
         }
-        stop_listening_to_backend(&seat);
+        stop_listening_to_backend(&slot);
         // The worker lets go after one more turn. Closing the host's device here spares it the wait.
-        while let Err(shared) = Arc::try_unwrap(seat) {
-            seat = shared;
+        while let Err(shared) = Arc::try_unwrap(slot) {
+            slot = shared;
             std::thread::sleep(Duration::from_millis(1));
         }
         socket
@@ -95,6 +95,6 @@ impl Served {
 }
 
 /// Closing is not enough: devices share a file, which stays in a worker's set while one has it.
-fn stop_listening_to_backend(seat: &Seat) {
-    let _ = (seat.device).for_each_descriptor(|_, descriptor| seat.stop_listening(descriptor));
+fn stop_listening_to_backend(slot: &DeviceSlot) {
+    let _ = (slot.device).for_each_descriptor(|_, descriptor| slot.stop_listening(descriptor));
 }

@@ -11,14 +11,14 @@ use super::devices::Devices;
 use super::served::Served;
 use crate::config::Setting;
 use crate::control::{PeerStatus, ServedDevice, Service, Status, WaitingDevice, WorkerStatus};
-use crate::inspection::{Gentle, Queues};
+use crate::inspection::{DutyCycle, Queues};
 use crate::logging;
 
 impl Devices {
     fn describe(&self, served: &Served, queues: Option<Queues>) -> ServedDevice {
-        let Served { config, seat, .. } = served;
+        let Served { config, slot, .. } = served;
         ServedDevice {
-            status: seat.device.status(),
+            status: slot.device.status(),
             transport: config.transport,
             // JSON has no way to say a path that is not UTF-8.
             socket: (config.path()).map(|path| path.to_string_lossy().into_owned().into()),
@@ -27,7 +27,7 @@ impl Devices {
             origin: Some(served.origin),
             pending: self.pending(served),
             worker: Some(served.worker),
-            vmm_pid: seat.vmm_process(),
+            vmm_pid: slot.vmm_process(),
             queues,
         }
     }
@@ -88,8 +88,8 @@ impl Service for &Mutex<Devices> {
             }
         };
         let inspect = |index: usize| {
-            let Served { seat, ages, .. } = &mut devices.served[index];
-            let queues = seat.device.inspect(ages, &mut Gentle::default());
+            let Served { slot, ages, .. } = &mut devices.served[index];
+            let queues = slot.device.inspect(ages, &mut DutyCycle::default());
             devices.describe(&devices.served[index], queues)
         };
         let described = chosen.map(inspect).collect();
@@ -97,9 +97,9 @@ impl Service for &Mutex<Devices> {
     }
 
     fn sample(&mut self) -> Duration {
-        let mut pace = Gentle::default();
+        let mut pace = DutyCycle::default();
         for served in &mut self.lock().served {
-            served.seat.device.sample(&mut served.ages, &mut pace);
+            served.slot.device.sample(&mut served.ages, &mut pace);
         }
         pace.sampling_interval()
     }

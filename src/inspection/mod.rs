@@ -1,7 +1,7 @@
 //! What a look at a device's queues takes, and what it finds. The findings are public, as JSON.
 
 mod ages;
-mod gentle;
+mod duty_cycle;
 
 use std::net::IpAddr;
 use std::time::Instant;
@@ -9,7 +9,7 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 
 pub use self::ages::Ages;
-pub(crate) use self::gentle::{Gentle, GentleWriter};
+pub(crate) use self::duty_cycle::{DutyCycle, PacedWriter};
 
 /// The clock of a look, and its brake.
 pub trait Pace {

@@ -75,7 +75,7 @@ pub(super) fn keep_one_back() -> io::Result<()> {
 
 /// Shows the connection that waits at `listener` to `refuse` and closes it, even if no descriptor is
 /// free. Left in the queue, it would hang its client and keep waking the caller.
-pub fn turn_away(listener: &UnixListener, refuse: impl FnOnce(&UnixStream)) {
+pub fn refuse_next(listener: &UnixListener, refuse: impl FnOnce(&UnixStream)) {
     if let Ok((connection, _)) = listener.accept() {
         return refuse(&connection);
     }

@@ -12,7 +12,7 @@ use anyhow::{Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use pvrdma_backend::mappings;
 
-pub use self::descriptors::{Claim, has_spare_descriptors, turn_away};
+pub use self::descriptors::{Claim, has_spare_descriptors, refuse_next};
 
 /// A VMM's socket, event loop, eventfds and a few memory regions.
 const DESCRIPTORS_PER_VMM: u64 = 24;
@@ -30,7 +30,7 @@ pub fn raise() -> io::Result<()> {
         let (_, hard) = getrlimit(resource)?;
         setrlimit(resource, hard, hard)?;
     }
-    mappings::watch();
+    mappings::start_counting();
     descriptors::keep_one_back()
 }
 

@@ -23,8 +23,10 @@ unsafe extern "C" {
     fn fopencookie(cookie: *mut c_void, mode: *const c_char, callbacks: Callbacks) -> *mut FILE;
 }
 
-/// Call it before starting any thread.
-pub fn capture_c_streams() -> io::Result<()> {
+/// # Safety
+///
+/// The process must have no other thread, because this assigns C's `stdout` and `stderr`.
+pub unsafe fn capture_c_streams() -> io::Result<()> {
     let stream = open_log_stream()?;
     // SAFETY: glibc lets programs assign these, and no other thread uses them. The stream is never
     // closed.

@@ -18,10 +18,10 @@ use parking_lot::{Mutex, RwLock};
 pub use self::c_streams::capture_c_streams;
 use self::queue::LineQueue;
 
-const LINES_PER_WINDOW: u32 = 10;
-const WINDOW: Duration = Duration::from_secs(5);
+const LINES_PER_PERIOD: u32 = 10;
+const PERIOD: Duration = Duration::from_secs(5);
 /// A call site that has been silent for so long is forgotten, since its device may be gone.
-const MEMORY: Duration = Duration::from_secs(3600);
+const SITE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// How long the daemon's end waits for a reader of the log.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -29,10 +29,10 @@ static LOGGER: OnceLock<ThrottledLogger> = OnceLock::new();
 static QUEUE: LineQueue = LineQueue::new();
 static HAS_WRITER: AtomicBool = AtomicBool::new(false);
 
-/// Admits a few lines per window, and counts the rest.
+/// Admits a few lines per period, and counts the rest.
 #[derive(Debug, Default)]
 pub struct Throttle {
-    window_end: Option<Instant>,
+    period_end: Option<Instant>,
     admitted: u32,
     dropped: u64,
 }
@@ -40,10 +40,10 @@ pub struct Throttle {
 impl Throttle {
     /// If a line may be written now, how many were dropped since the last.
     pub fn admit(&mut self, now: Instant) -> Option<u64> {
-        if self.window_end.is_none_or(|end| now >= end) {
-            (self.window_end, self.admitted) = (Some(now + WINDOW), 0);
+        if self.period_end.is_none_or(|end| now >= end) {
+            (self.period_end, self.admitted) = (Some(now + PERIOD), 0);
         }
-        if self.admitted == LINES_PER_WINDOW {
+        if self.admitted == LINES_PER_PERIOD {
             self.dropped += 1;
             return None;
         }
@@ -60,8 +60,11 @@ struct Throttles(HashMap<CallSite, Throttle>);
 impl Throttles {
     fn admit(&mut self, site: CallSite, now: Instant) -> Option<u64> {
         if !self.0.contains_key(&site) && self.0.len() == self.0.capacity() {
-            (self.0)
-                .retain(|_, throttle| throttle.window_end.is_some_and(|end| now < end + MEMORY));
+            (self.0).retain(|_, throttle| {
+                throttle
+                    .period_end
+                    .is_some_and(|end| now < end + SITE_TIMEOUT)
+            });
         }
         self.0.entry(site).or_default().admit(now)
     }
@@ -156,11 +159,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ten_lines_pass_per_window_and_the_next_tells_of_the_rest() {
+    fn ten_lines_pass_per_period_and_the_next_tells_of_the_rest() {
         let (mut throttle, start) = (Throttle::default(), Instant::now());
         assert_eq!((0..1000).filter_map(|_| throttle.admit(start)).count(), 10);
-        assert_eq!(throttle.admit(start + WINDOW), Some(990));
-        assert_eq!(throttle.admit(start + WINDOW), Some(0));
+        assert_eq!(throttle.admit(start + PERIOD), Some(990));
+        assert_eq!(throttle.admit(start + PERIOD), Some(0));
     }
 
     #[test]
@@ -168,7 +171,7 @@ mod tests {
         let (mut throttles, mut now) = (Throttles::default(), Instant::now());
         let site = |device: &str| (None, None, device.to_owned());
         for job in 0..1000 {
-            now += MEMORY / 2;
+            now += SITE_TIMEOUT / 2;
             let lines = (0..20).filter_map(|_| throttles.admit(site("lasting"), now));
             assert_eq!(lines.sum::<u64>(), if job == 0 { 0 } else { 10 });
             assert_eq!(throttles.admit(site(&format!("job{job}")), now), Some(0));

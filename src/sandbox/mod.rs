@@ -19,15 +19,8 @@ pub struct Needs {
 }
 
 /// Confines this thread and those that it starts from now on, for good.
-pub fn enter(needs: &Needs) -> anyhow::Result<()> {
-    enter_with(needs, || Ok(()))
-}
-
-/// Like [`enter`]. `reopen` runs with the final credentials, while it can still open devices.
-pub fn enter_with(
-    needs: &Needs,
-    reopen: impl FnOnce() -> std::io::Result<()>,
-) -> anyhow::Result<()> {
+/// `reopen` runs with the final credentials, while it can still open devices.
+pub fn enter(needs: &Needs, reopen: impl FnOnce() -> std::io::Result<()>) -> anyhow::Result<()> {
     let has_landlock = files::restrict(needs).context("cannot apply Landlock")?;
     drop_capabilities(needs).context("cannot drop capabilities")?;
     reopen().context("cannot open the host's device without capabilities")?;

@@ -92,22 +92,22 @@ const FOR_VERBS: &[c_long] = &[
 const IOCTL_FAMILY: u32 = 0xff00;
 const RDMA_IOCTLS: u32 = 0x1b00;
 
-/// A demand on one argument of a call: under `mask`, it is `value`.
-struct Demand {
+/// Holds if the bits of `mask` in one argument of a call equal `value`.
+struct Condition {
     argument: u8,
     mask: u32,
     value: u32,
 }
 
-fn is(argument: u8, value: impl TryInto<u32>) -> Demand {
+fn is(argument: u8, value: impl TryInto<u32>) -> Condition {
     masked(argument, u32::MAX, value)
 }
 
-fn masked(argument: u8, mask: impl TryInto<u32>, value: impl TryInto<u32>) -> Demand {
+fn masked(argument: u8, mask: impl TryInto<u32>, value: impl TryInto<u32>) -> Condition {
     let (Ok(mask), Ok(value)) = (mask.try_into(), value.try_into()) else {
         unreachable!("flags, commands and process IDs fit in 32 bits");
     };
-    Demand {
+    Condition {
         argument,
         mask,
         value,
@@ -115,7 +115,7 @@ fn masked(argument: u8, mask: impl TryInto<u32>, value: impl TryInto<u32>) -> De
 }
 
 /// Calls that are allowed with some arguments only. One that is listed again has alternatives.
-fn conditional(needs: &Needs, has_landlock: bool) -> Vec<(c_long, Vec<Demand>)> {
+fn conditional(needs: &Needs, has_landlock: bool) -> Vec<(c_long, Vec<Condition>)> {
     let (process, this_thread) = (std::process::id(), 0);
     let no_code = || vec![masked(2, libc::PROT_EXEC, 0)];
     let thread = masked(0, libc::CLONE_THREAD, libc::CLONE_THREAD);
@@ -171,14 +171,14 @@ pub(super) fn restrict(needs: &Needs, has_landlock: bool) -> anyhow::Result<()> 
     let mut rules: BTreeMap<_, _> = needed
         .flat_map(|(calls, _)| calls.iter().map(|&call| (call, Vec::new())))
         .collect();
-    for (call, demands) in conditional(needs, has_landlock) {
-        let conditions = demands.iter().map(|demand| {
-            let test = match demand.mask {
+    for (call, wanted) in conditional(needs, has_landlock) {
+        let conditions = wanted.iter().map(|condition| {
+            let test = match condition.mask {
                 u32::MAX => Eq,
                 mask => MaskedEq(mask.into()),
             };
-            let (width, value) = (SeccompCmpArgLen::Dword, demand.value.into());
-            SeccompCondition::new(demand.argument, width, test, value)
+            let (width, value) = (SeccompCmpArgLen::Dword, condition.value.into());
+            SeccompCondition::new(condition.argument, width, test, value)
         });
         let rule = SeccompRule::new(conditions.collect::<Result<_, _>>()?)?;
         rules.entry(call).or_default().push(rule);

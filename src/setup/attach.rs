@@ -13,7 +13,7 @@ use quick_xml::escape::escape as escape_xml;
 use serde_json::{Value, json};
 
 use super::vmm_program::QemuVersion;
-use crate::cli::ControlArgs;
+use crate::arguments::ControlArgs;
 
 pub const QEMU_VHOST_USER_DEVICE: &str = "vhost-user-blk-pci";
 pub const QEMU_VFIO_USER_DEVICE: &str = "vfio-user-pci";

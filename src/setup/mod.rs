@@ -7,7 +7,7 @@ mod vmm_program;
 
 use clap::Subcommand;
 
-use crate::cli::BackendArgs;
+use crate::arguments::BackendArgs;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -1,11 +1,12 @@
 //! The Unix sockets that the daemon listens on.
 
 mod file;
+mod rights;
 mod stopper;
 
 use std::fs::Permissions;
 use std::io;
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 
@@ -13,6 +14,7 @@ use anyhow::Context;
 use nix::sys::socket::{getsockopt, sockopt};
 
 pub use self::file::{SocketFile, check_length, listen, set_group};
+pub(crate) use self::rights::receive_with_fds;
 pub use self::stopper::Stopper;
 
 /// Where a device's VMMs come from.
@@ -44,8 +46,19 @@ impl Loopback {
 
 impl Endpoint {
     /// Takes over a socket that the daemon was started with.
-    pub fn inherit(fd: RawFd) -> anyhow::Result<Self> {
-        let socket = adopt(fd).with_context(|| format!("--fd {fd} is not an open descriptor"))?;
+    ///
+    /// # Safety
+    ///
+    /// Nothing else in the process may own `fd`.
+    #[allow(unsafe_code)]
+    pub unsafe fn inherit(fd: RawFd) -> anyhow::Result<Self> {
+        // SAFETY: asking for a descriptor's flags is harmless, whatever the number.
+        if unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0 {
+            let error = io::Error::last_os_error();
+            return Err(error).context(format!("--fd {fd} is not an open descriptor"));
+        }
+        // SAFETY: the descriptor is open, and has no other owner.
+        let socket = unsafe { OwnedFd::from_raw_fd(fd) };
         let listening = getsockopt(&socket, sockopt::AcceptConn)
             .with_context(|| format!("--fd {fd} is not a socket"))?;
         Ok(if listening {
@@ -55,15 +68,4 @@ impl Endpoint {
             Self::Connected(socket.into(), loopback)
         })
     }
-}
-
-#[allow(unsafe_code)]
-fn adopt(fd: RawFd) -> io::Result<OwnedFd> {
-    // SAFETY: asking for a descriptor's flags is harmless, whatever the number.
-    if unsafe { libc::fcntl(fd, libc::F_GETFD) } < 0 {
-        return Err(io::Error::last_os_error());
-    }
-    // SAFETY: it is open, and was handed to the daemon for this use alone. The daemon has opened
-    // nothing of its own yet.
-    Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(fd) })
 }

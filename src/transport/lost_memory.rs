@@ -21,21 +21,21 @@ use crate::socket::Stopper;
 /// A mapping ends at a page boundary, and only trying tells how large its pages are.
 const PAGE_SIZES: [usize; 3] = [4 << 10, 2 << 20, 1 << 30];
 
-struct Watched {
+struct GuardedMapping {
     addresses: Range<usize>,
     mapping: Weak<MmapRegion>,
-    watch: Arc<Watch>,
+    loss_guard: Arc<LossGuard>,
 }
 
-static WATCHED: Mutex<Vec<Watched>> = Mutex::new(Vec::new());
+static GUARDED: Mutex<Vec<GuardedMapping>> = Mutex::new(Vec::new());
 
 /// Looks after the memory of one VMM.
-pub(super) struct Watch {
+pub(super) struct LossGuard {
     stopper: Stopper,
     is_lost: Arc<AtomicBool>,
 }
 
-impl Watch {
+impl LossGuard {
     pub fn new(stopper: &Stopper) -> Arc<Self> {
         static INSTALLED: Once = Once::new();
         INSTALLED.call_once(|| set_handler(SigHandler::SigAction(on_bus_error)));
@@ -48,18 +48,18 @@ impl Watch {
     /// Must be given each memory map before anything touches it. It also keeps the guest's RAM
     /// out of the daemon's core dumps.
     pub fn cover(self: &Arc<Self>, ram: GuestRam) -> GuestRam {
-        let mut all = WATCHED.lock();
-        all.retain(|watched| watched.mapping.strong_count() > 0);
+        let mut all = GUARDED.lock();
+        all.retain(|guarded| guarded.mapping.strong_count() > 0);
         for mapping in ram.mappings() {
             let (start, weak) = (mapping.as_ptr().addr(), Arc::downgrade(&mapping));
-            if !all.iter().any(|watched| watched.mapping.ptr_eq(&weak)) {
+            if !all.iter().any(|guarded| guarded.mapping.ptr_eq(&weak)) {
                 if let Err(error) = for_its_page_size(&mapping, exclude_from_dumps) {
                     log::warn!("a core dump would hold a guest's RAM: madvise: {error}");
                 }
-                all.push(Watched {
+                all.push(GuardedMapping {
                     addresses: start..start + mapping.size(),
                     mapping: weak,
-                    watch: self.clone(),
+                    loss_guard: self.clone(),
                 });
             }
         }
@@ -94,12 +94,12 @@ extern "C" fn on_bus_error(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void)
 }
 
 fn rescue(address: usize) -> bool {
-    let found = (WATCHED.lock().iter())
-        .filter(|watched| watched.addresses.contains(&address))
-        .find_map(|watched| Some((watched.mapping.upgrade()?, watched.watch.clone())));
-    found.is_some_and(|(mapping, watch)| {
-        watch.is_lost.store(true, Ordering::SeqCst);
-        watch.stopper.hang_up();
+    let found = (GUARDED.lock().iter())
+        .filter(|guarded| guarded.addresses.contains(&address))
+        .find_map(|guarded| Some((guarded.mapping.upgrade()?, guarded.loss_guard.clone())));
+    found.is_some_and(|(mapping, loss_guard)| {
+        loss_guard.is_lost.store(true, Ordering::SeqCst);
+        loss_guard.stopper.hang_up();
         for_its_page_size(&mapping, blank).is_ok()
     })
 }

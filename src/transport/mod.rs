@@ -1,25 +1,25 @@
 //! Transports: the socket protocols by which a VMM gives its guest a device.
 
-mod arrival;
 mod backlog;
+mod incoming;
 mod lost_memory;
 mod vfio_user;
 mod vhost_user;
 
 use std::sync::Arc;
 
-use self::arrival::Arrival;
-use self::lost_memory::Watch;
+use self::incoming::IncomingVmm;
+use self::lost_memory::LossGuard;
 use crate::config::{DeviceConfig, Transport};
 use crate::limits;
 use crate::socket::{Endpoint, Stopper};
-use crate::worker::Seat;
+use crate::worker::DeviceSlot;
 
 /// Serves one VMM after another until stopped, or until the only one has left.
 pub fn serve(
     config: &DeviceConfig,
     endpoint: &Endpoint,
-    seat: &Arc<Seat>,
+    slot: &Arc<DeviceSlot>,
     stopper: &Stopper,
 ) -> anyhow::Result<()> {
     let refuse = match config.transport {
@@ -28,15 +28,20 @@ pub fn serve(
         Transport::VfioUser => vfio_user::refuse,
     };
     let serve_one = || {
-        let (mut arrival, watch) = (Arrival::new(endpoint, seat, refuse), Watch::new(stopper));
+        let (mut incoming, loss_guard) = (
+            IncomingVmm::new(endpoint, slot, refuse),
+            LossGuard::new(stopper),
+        );
         let result = limits::claim_for_vmm().and_then(|_claim| match config.transport {
-            Transport::VhostUser => vhost_user::serve(config, &mut arrival, seat, stopper, &watch),
-            Transport::VfioUser => vfio_user::serve(&mut arrival, seat, stopper, &watch),
+            Transport::VhostUser => {
+                vhost_user::serve(config, &mut incoming, slot, stopper, &loss_guard)
+            }
+            Transport::VfioUser => vfio_user::serve(&mut incoming, slot, stopper, &loss_guard),
         });
-        seat.device.disconnect();
-        match watch.check().and(result).map_err(limits::explain) {
+        slot.device.disconnect();
+        match loss_guard.check().and(result).map_err(limits::explain) {
             Ok(()) => log::info!(target: &config.name, "the VMM has left"),
-            Err(error) if arrival.is_accepted() => {
+            Err(error) if incoming.is_accepted() => {
                 log::warn!(target: &config.name, "dropped the VMM: {error:#}");
             }
             Err(error) => log::warn!(target: &config.name, "refused a VMM: {error:#}"),

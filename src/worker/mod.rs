@@ -1,8 +1,8 @@
 //! The threads that give devices their turns. A worker spins only while a device wants turns.
 
 mod cpu;
+mod throttle;
 pub(crate) mod time_slice;
-mod turnstile;
 
 use std::io;
 use std::os::fd::AsFd;
@@ -16,7 +16,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use parking_lot::Mutex;
 
-use self::turnstile::Turnstile;
+use self::throttle::CommandThrottle;
 use crate::device::{Activity, Device};
 
 /// Bytes copied per turn: enough to hide the cost of a turn, and less when others are waiting.
@@ -29,27 +29,27 @@ const KICK_CHECK_INTERVAL_AFTER_KICK: Duration = Duration::from_micros(4);
 const AFTER_KICK: Duration = Duration::from_micros(200);
 /// Reading the clock takes longer than a look at an empty queue.
 const EMPTY_ROUNDS_PER_CLOCK_READ: u32 = 16;
-/// The epoll token of the worker's own eventfd. All others hold a seat's number.
+/// The epoll token of the worker's own eventfd. All others hold a slot's number.
 const ALARM: u64 = u64::MAX;
 /// From this bit up, a token has 0 for a kick, or 1 plus the index of a backend's descriptor.
 const SOURCE_SHIFT: u32 = 32;
 
 /// What other threads share with a worker.
-struct Desk {
+struct WorkerShared {
     epoll: Epoll,
     alarm: EventFd,
-    seats: Mutex<Vec<Weak<Seat>>>,
-    /// Numbers of seats that were woken.
+    slots: Mutex<Vec<Weak<DeviceSlot>>>,
+    /// Numbers of slots that were woken.
     woken: Mutex<Vec<usize>>,
     any_woken: AtomicBool,
     asleep: AtomicBool,
     stopping: AtomicBool,
-    turnstile: Turnstile,
+    throttle: CommandThrottle,
 }
 
-impl Desk {
-    fn wake(&self, seat: usize) {
-        self.woken.lock().push(seat);
+impl WorkerShared {
+    fn wake(&self, slot: usize) {
+        self.woken.lock().push(slot);
         self.rouse();
     }
 
@@ -61,22 +61,22 @@ impl Desk {
         }
     }
 
-    fn seat(&self, number: usize) -> Option<Arc<Seat>> {
-        self.seats.lock().get(number)?.upgrade()
+    fn slot(&self, number: usize) -> Option<Arc<DeviceSlot>> {
+        self.slots.lock().get(number)?.upgrade()
     }
 }
 
 /// A device's place at a worker.
-pub struct Seat {
+pub struct DeviceSlot {
     pub device: Device,
     number: usize,
-    /// It is in `Desk::woken`, which therefore stays short.
+    /// It is in `WorkerShared::woken`, which therefore stays short.
     woken: Arc<AtomicBool>,
-    desk: Arc<Desk>,
+    shared: Arc<WorkerShared>,
     vmm_process: Mutex<Option<u32>>,
 }
 
-impl Seat {
+impl DeviceSlot {
     /// The ID of the process that is connected to the device, if that is known.
     pub fn vmm_process(&self) -> Option<u32> {
         *self.vmm_process.lock()
@@ -92,7 +92,7 @@ impl Seat {
             EpollFlags::EPOLLIN | EpollFlags::EPOLLET,
             self.number as u64,
         );
-        Ok(self.desk.epoll.add(eventfd, event)?)
+        Ok(self.shared.epoll.add(eventfd, event)?)
     }
 
     /// Gives the device a turn each time that its backend has events.
@@ -100,38 +100,38 @@ impl Seat {
         self.device.for_each_descriptor(|index, descriptor| {
             let token = (index as u64 + 1) << SOURCE_SHIFT | self.number as u64;
             let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, token);
-            Ok(self.desk.epoll.add(descriptor, event)?)
+            Ok(self.shared.epoll.add(descriptor, event)?)
         })
     }
 
     pub fn stop_listening(&self, eventfd: impl AsFd) -> io::Result<()> {
-        Ok(self.desk.epoll.delete(eventfd)?)
+        Ok(self.shared.epoll.delete(eventfd)?)
     }
 }
 
 /// Stops its thread when dropped.
 pub struct Worker {
-    desk: Arc<Desk>,
+    shared: Arc<WorkerShared>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Worker {
     /// The thread stays on `cpu`, if one is given.
     pub fn spawn(name: String, cpu: Option<usize>) -> io::Result<Self> {
-        let desk = Arc::new(Desk {
+        let shared = Arc::new(WorkerShared {
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             alarm: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
-            seats: Mutex::default(),
+            slots: Mutex::default(),
             woken: Mutex::default(),
             any_woken: AtomicBool::new(false),
             asleep: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
-            turnstile: Turnstile::new(),
+            throttle: CommandThrottle::new(),
         });
         let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, ALARM);
-        desk.epoll.add(&desk.alarm, event)?;
-        let rounds = Rounds {
-            desk: desk.clone(),
+        shared.epoll.add(&shared.alarm, event)?;
+        let rounds = WorkerLoop {
+            shared: shared.clone(),
             active: Vec::new(),
             timers: Vec::new(),
             last_kick: Instant::now(),
@@ -142,7 +142,7 @@ impl Worker {
             rounds.run();
         })?;
         let thread = Some(thread);
-        let worker = Self { desk, thread };
+        let worker = Self { shared, thread };
         pinned.recv().map_err(io::Error::other)?.map(|()| worker)
     }
 
@@ -152,39 +152,42 @@ impl Worker {
     }
 
     /// Seats the device that `make` builds around the function that wakes this worker for it.
-    pub fn seat(&self, make: impl FnOnce(Box<dyn Fn() + Send + Sync>) -> Device) -> Arc<Seat> {
-        let mut seats = self.desk.seats.lock();
+    pub fn add_device(
+        &self,
+        make: impl FnOnce(Box<dyn Fn() + Send + Sync>) -> Device,
+    ) -> Arc<DeviceSlot> {
+        let mut slots = self.shared.slots.lock();
         // A late wake-up or timer of the last occupant only gives the new one a spare turn.
-        let vacant = seats.iter().position(|seat| seat.strong_count() == 0);
-        let number = vacant.unwrap_or(seats.len());
+        let vacant = slots.iter().position(|slot| slot.strong_count() == 0);
+        let number = vacant.unwrap_or(slots.len());
         let woken = Arc::new(AtomicBool::new(false));
-        let (desk, flag) = (self.desk.clone(), woken.clone());
+        let (shared, flag) = (self.shared.clone(), woken.clone());
         let mut device = make(Box::new(move || {
             if !flag.swap(true, SeqCst) {
-                desk.wake(number);
+                shared.wake(number);
             }
         }));
-        let desk = self.desk.clone();
-        device.set_give_way(move || desk.turnstile.pass());
-        let seat = Arc::new(Seat {
+        let shared = self.shared.clone();
+        device.set_give_way(move || shared.throttle.pass());
+        let slot = Arc::new(DeviceSlot {
             device,
             number,
             woken,
-            desk: self.desk.clone(),
+            shared: self.shared.clone(),
             vmm_process: Mutex::default(),
         });
         match vacant {
-            Some(number) => seats[number] = Arc::downgrade(&seat),
-            None => seats.push(Arc::downgrade(&seat)),
+            Some(number) => slots[number] = Arc::downgrade(&slot),
+            None => slots.push(Arc::downgrade(&slot)),
         }
-        seat
+        slot
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        self.desk.stopping.store(true, SeqCst);
-        self.desk.rouse();
+        self.shared.stopping.store(true, SeqCst);
+        self.shared.rouse();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
@@ -192,24 +195,24 @@ impl Drop for Worker {
 }
 
 /// The worker thread's own state.
-struct Rounds {
-    desk: Arc<Desk>,
-    active: Vec<Arc<Seat>>,
-    /// When sleeping seats want their next turn. At most one entry per seat.
+struct WorkerLoop {
+    shared: Arc<WorkerShared>,
+    active: Vec<Arc<DeviceSlot>>,
+    /// When sleeping slots want their next turn. At most one entry per slot.
     timers: Vec<(Instant, usize)>,
     last_kick: Instant,
 }
 
-impl Rounds {
+impl WorkerLoop {
     fn run(mut self) {
         time_slice::shorten_most();
         let mut now = Instant::now();
         let mut next_kick_check = now;
         let mut empty_rounds = 0;
         loop {
-            if self.desk.any_woken.load(SeqCst) {
+            if self.shared.any_woken.load(SeqCst) {
                 self.admit_woken();
-                if self.desk.stopping.load(SeqCst) {
+                if self.shared.stopping.load(SeqCst) {
                     return;
                 }
             }
@@ -223,7 +226,7 @@ impl Rounds {
             }
             empty_rounds += 1;
             if self.round(now) || empty_rounds == EMPTY_ROUNDS_PER_CLOCK_READ {
-                self.desk.turnstile.open();
+                self.shared.throttle.open();
                 (now, empty_rounds) = (Instant::now(), 0);
             }
         }
@@ -237,61 +240,61 @@ impl Rounds {
             _ => BUDGET_SHARED,
         };
         let mut eventful = false;
-        self.active.retain(|seat| {
-            let activity = seat.device.run(now, budget);
+        self.active.retain(|slot| {
+            let activity = slot.device.run(now, budget);
             eventful |= activity != Activity::Watching;
             if let Activity::Asleep(Some(due)) = activity {
-                self.timers.push((due, seat.number));
+                self.timers.push((due, slot.number));
             }
             !matches!(activity, Activity::Asleep(_))
         });
         eventful
     }
 
-    fn activate(&mut self, seat: Arc<Seat>) {
-        if !self.active.iter().any(|other| other.number == seat.number) {
-            self.timers.retain(|&(_, number)| number != seat.number);
-            self.active.push(seat);
+    fn activate(&mut self, slot: Arc<DeviceSlot>) {
+        if !self.active.iter().any(|other| other.number == slot.number) {
+            self.timers.retain(|&(_, number)| number != slot.number);
+            self.active.push(slot);
         }
     }
 
     fn admit_woken(&mut self) {
-        self.desk.any_woken.store(false, SeqCst);
+        self.shared.any_woken.store(false, SeqCst);
         loop {
-            let Some(number) = self.desk.woken.lock().pop() else {
+            let Some(number) = self.shared.woken.lock().pop() else {
                 return;
             };
-            if let Some(seat) = self.desk.seat(number) {
-                seat.woken.store(false, SeqCst);
-                self.activate(seat);
+            if let Some(slot) = self.shared.slot(number) {
+                slot.woken.store(false, SeqCst);
+                self.activate(slot);
             }
         }
     }
 
-    /// Activates seats that were kicked or are due, sleeping first if none is active.
+    /// Activates slots that were kicked or are due, sleeping first if none is active.
     fn wait_for_kicks(&mut self, now: Instant) -> Instant {
         let mut timeout = EpollTimeout::ZERO;
         if self.active.is_empty() {
-            self.desk.turnstile.note_worker_asleep();
-            self.desk.asleep.store(true, SeqCst);
-            if !self.desk.any_woken.load(SeqCst) {
+            self.shared.throttle.note_worker_asleep();
+            self.shared.asleep.store(true, SeqCst);
+            if !self.shared.any_woken.load(SeqCst) {
                 timeout = self.time_to_next_timer(now);
             }
         }
         let mut events = [EpollEvent::empty(); 16];
-        let count = match self.desk.epoll.wait(&mut events, timeout) {
+        let count = match self.shared.epoll.wait(&mut events, timeout) {
             Err(Errno::EINTR) => 0,
             result => result.expect("the worker's own epoll works"),
         };
-        self.desk.asleep.store(false, SeqCst);
-        self.desk.turnstile.note_worker_awake();
+        self.shared.asleep.store(false, SeqCst);
+        self.shared.throttle.note_worker_awake();
         for event in events[..count].iter().filter(|event| event.data() != ALARM) {
-            if let Some(seat) = self.desk.seat(event.data() as u32 as usize) {
+            if let Some(slot) = self.shared.slot(event.data() as u32 as usize) {
                 match (event.data() >> SOURCE_SHIFT).checked_sub(1) {
-                    None => seat.device.kick(),
-                    Some(index) => seat.device.note_readable(index as usize),
+                    None => slot.device.kick(),
+                    Some(index) => slot.device.note_readable(index as usize),
                 }
-                self.activate(seat);
+                self.activate(slot);
             }
         }
         let now = Instant::now();
@@ -299,8 +302,8 @@ impl Rounds {
             self.last_kick = now;
         }
         while let Some(index) = self.timers.iter().position(|&(due, _)| due <= now) {
-            if let Some(seat) = self.desk.seat(self.timers.swap_remove(index).1) {
-                self.activate(seat);
+            if let Some(slot) = self.shared.slot(self.timers.swap_remove(index).1) {
+                self.activate(slot);
             }
         }
         now

@@ -60,7 +60,9 @@ fn possible(needs: impl FnOnce(&Path) -> Option<Needs>) -> Result<Vec<&'static s
     let other = DaemonProcess::start(Command::new("sleep").arg("600"), &[])?;
     let needs = needs(sockets.path());
     let attempt = || -> Result<_> {
-        needs.iter().try_for_each(sandbox::enter)?;
+        needs
+            .iter()
+            .try_for_each(|needs| sandbox::enter(needs, || Ok(())))?;
         let anonymous = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         let code = MmapRegion::<()>::build(None, 4096, libc::PROT_EXEC, anonymous);
         Ok([

@@ -79,7 +79,7 @@ impl Peer {
         }
     }
 
-    /// Ends `keep_telling` and every `hear`.
+    /// Ends `send_loop` and every `receive_loop`.
     pub fn stop(&self) {
         self.inbound.close();
         self.outbound.close();
@@ -88,7 +88,7 @@ impl Peer {
     }
 
     /// Connects from `source`, again and again until stopped.
-    pub fn keep_telling(&self, source: IpAddr) {
+    pub fn send_loop(&self, source: IpAddr) {
         while !self.outbound.is_closed() {
             let found = self.address.find();
             let last_known = self.state.lock().as_ref().and_then(|state| state.address);
@@ -161,7 +161,7 @@ impl Peer {
     }
 
     /// Serves a connection from the peer's address, until it fails or a newer one replaces it.
-    pub fn hear(&self, stream: TcpStream) -> Result<(), Error> {
+    pub fn receive_loop(&self, stream: TcpStream) -> Result<(), Error> {
         let mut receiver = Receiver::open(stream, &self.key)?;
         let mut messages = receiver.receive()?;
         let session = self.begin_session();

@@ -65,7 +65,7 @@ impl Link {
         let source = self.listener.local_addr()?.ip();
         for peer in &self.peers {
             let thread = thread::Builder::new().name("link-out".into());
-            thread.spawn_scoped(scope, move || peer.keep_telling(source))?;
+            thread.spawn_scoped(scope, move || peer.send_loop(source))?;
         }
         SockRef::from(&self.listener).set_read_timeout(Some(TICK))?;
         loop {
@@ -98,7 +98,7 @@ impl Link {
         };
         let hear = move || {
             let _ticket = ticket;
-            match peer.hear(stream) {
+            match peer.receive_loop(stream) {
                 Err(error) if !peer.inbound.is_closed() => {
                     log::warn!("the link from {from} ended: {error}");
                 }

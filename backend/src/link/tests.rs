@@ -258,7 +258,7 @@ fn silent_peer_is_remembered_for_a_while() {
         TcpListener::bind(own).unwrap(),
     );
     thread::scope(|scope| {
-        scope.spawn(|| peer.hear(listener.accept().unwrap().0));
+        scope.spawn(|| peer.receive_loop(listener.accept().unwrap().0));
         let mut sender = Sender::open(connect(far, own), &Key::new(KEY)).unwrap();
         let [bind, hold] = announce(gid(2)).map(|change| Message::Change(0, change));
         sender

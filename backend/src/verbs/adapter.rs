@@ -70,7 +70,6 @@ pub(super) struct Adapter {
 
 impl Adapter {
     pub fn open(choice: &AdapterChoice) -> Result<Self, OpenError> {
-        host::keep_payload_out_of_cqes();
         let device = choose_device(choice.device.as_deref(), host::device_names())?;
         let unusable = |error| OpenError::Unusable(device.clone(), error);
         let context = Context::open(&device).map_err(unusable)?;

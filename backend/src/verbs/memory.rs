@@ -10,7 +10,7 @@ use pvrdma_ring::abi::command::MrKind;
 use pvrdma_ring::abi::{Access, PAGE_SIZE, Sge};
 
 use super::by_handle::ByHandle;
-use super::host::{self, Context, Pd, Stitched};
+use super::host::{self, Context, ContiguousMapping, Pd};
 use crate::{Error, Objects, Result};
 
 pub(super) struct Memory {
@@ -22,7 +22,7 @@ pub(super) struct Memory {
 
 impl Memory {
     pub fn new(context: &Arc<Context>) -> io::Result<Self> {
-        let blank = Stitched::blank().map_err(io::Error::other)?;
+        let blank = ContiguousMapping::blank().map_err(io::Error::other)?;
         Ok(Self {
             pds: ByHandle::default(),
             mrs: ByHandle::default(),
@@ -44,7 +44,7 @@ impl Memory {
             access -= Access::REMOTE_ATOMIC;
         }
         let pages = mr.pages.addresses();
-        let bytes = Stitched::new(&objects.ram, pages, mr.start % PAGE_SIZE, mr.length)?;
+        let bytes = ContiguousMapping::new(&objects.ram, pages, mr.start % PAGE_SIZE, mr.length)?;
         let registered = host::Mr::new(&self.pds[mr.pd], &bytes, mr.start, access);
         let registered = registered.map_err(|error| match error.raw_os_error() {
             Some(libc::ENOMEM) => Error::host(

@@ -33,6 +33,7 @@ pub use self::adapter::{AdapterChoice, OpenError};
 use self::addresses::Addresses;
 use self::by_handle::ByHandle;
 pub use self::fabric::{Tenant, VerbsFabric};
+pub use self::host::keep_payload_out_of_cqes;
 use self::host::{Channel, Completions, Pd, RecvList, SendList};
 use self::memory::Memory;
 use self::queues::{HostQp, HostSrq};

@@ -4,12 +4,12 @@ use std::io::{self, Read};
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixStream;
 
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use pvrdma_ring::abi::vfio_user::{
     DmaMap, DmaUnmap, Header, MAJOR_VERSION, MessageFlags, Permissions, RegionAccess, Request,
     Version,
 };
 use vm_memory::{GuestMemoryRegion, GuestRegionMmap};
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Error, Result, TIMEOUT};
@@ -114,10 +114,7 @@ impl VfioClient {
             flags,
             errno: 0,
         };
-        let parts = [header.as_bytes(), body, data].map(io::IoSlice::new);
-        let rights = (!fds.is_empty()).then_some(ControlMessage::ScmRights(fds));
-        let (socket, flags) = (self.socket.as_raw_fd(), MsgFlags::MSG_NOSIGNAL);
-        let sent = sendmsg::<()>(socket, &parts, rights.as_slice(), flags, None);
+        let sent = (self.socket).send_with_fds(&[header.as_bytes(), body, data], fds);
         sent.map(drop).map_err(|errno| describe(errno.into()))
     }
 

@@ -16,7 +16,7 @@ use pvrdma_driver::abi::vfio_user::{
 use pvrdma_driver::abi::{PAGE_SIZE, QpState};
 use pvrdma_driver::link::VfioUser;
 use pvrdma_driver::{Guest, Memory, Node, Payload, Placement, QpConfig, RecvWr, numbered_gid};
-use pvrdmad::config::DeviceConfig;
+use pvrdmad::config::{DeviceConfig, split_settings};
 use pvrdmad::device::{Device, Tuning};
 use pvrdmad::socket::{Endpoint, Loopback, Stopper};
 use pvrdmad::transport;
@@ -33,23 +33,25 @@ const MESSAGES: usize = 64;
 const RAM_SIZE: u64 = 4 << 20;
 
 pub fn run(bytes: &[u8]) -> Result<()> {
-    let config: DeviceConfig = "socket=unused,transport=vfio-user".parse()?;
+    let settings = split_settings("socket=unused,transport=vfio-user")?;
+    let config = DeviceConfig::from_settings(&settings, None)?;
     let (worker, fabric) = (
         Worker::spawn("worker".into(), None)?,
         LocalFabric::default(),
     );
-    let seat = worker.seat(|wake| Device::new(config.identity(), &fabric, Tuning::default(), wake));
+    let slot =
+        worker.add_device(|wake| Device::new(config.identity(), &fabric, Tuning::default(), wake));
     let (ours, theirs) = UnixStream::pair()?;
     let (endpoint, stopper) = (
         Endpoint::Connected(theirs, Loopback::new()?),
         Stopper::new()?,
     );
     std::thread::scope(|scope| {
-        let server = scope.spawn(|| transport::serve(&config, &endpoint, &seat, &stopper));
+        let server = scope.spawn(|| transport::serve(&config, &endpoint, &slot, &stopper));
         let outcome = play_vmm(&mut Input(bytes), ours);
         outcome.and(server.join().expect("the server does not panic"))
     })?;
-    expect_empty(&seat.device)
+    expect_empty(&slot.device)
 }
 
 fn play_vmm(input: &mut Input<'_>, mut socket: UnixStream) -> Result<()> {

@@ -14,7 +14,7 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::User;
 use pvrdmad::control::{Status, request_status};
 
-use crate::cli::{BackendArgs, ControlArgs};
+use crate::arguments::{BackendArgs, ControlArgs};
 
 #[derive(Args)]
 pub struct Arguments {

@@ -1,15 +1,15 @@
 //! Messages on the socket: framing, passed descriptors and replies.
 
-use std::io::{self, IoSliceMut, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use pvrdma_ring::abi::vfio_user::{Header, MessageFlags};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, recvmsg};
+use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
+
+use crate::socket::receive_with_fds;
 
 /// The most bytes in one region access.
 pub(super) const MAX_DATA: usize = 4096;
@@ -100,26 +100,16 @@ impl<'a> Channel<'a> {
         self.fds.iter_mut().for_each(|(end, _)| *end -= self.start);
         (self.start, self.end) = (0, self.end - self.start);
 
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let room = &mut [IoSliceMut::new(&mut self.input[self.end..])];
-        let flags = RecvFlags::CMSG_CLOEXEC;
-        let received = match retry_on_intr(|| recvmsg(self.socket, room, &mut control, flags)) {
+        let (len, fds) = match receive_with_fds(self.socket, &mut self.input[self.end..], MAX_FDS) {
             Err(Errno::CONNRESET) => return Ok(false),
             other => other?,
         };
-        self.end += received.bytes;
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(fds) = message {
-                self.fds.extend(fds.map(|fd| (self.end, fd)));
-            }
-        }
         // One message may be unfinished when the next one's descriptors come.
-        ensure!(
-            !received.flags.contains(ReturnFlags::CTRUNC) && self.fds.len() <= 2 * MAX_FDS,
-            "it sent more descriptors than the daemon can take"
-        );
-        Ok(received.bytes > 0)
+        let fds = fds.filter(|fds| self.fds.len() + fds.len() <= 2 * MAX_FDS);
+        let fds = fds.context("it sent more descriptors than the daemon can take")?;
+        self.end += len;
+        self.fds.extend(fds.into_iter().map(|fd| (self.end, fd)));
+        Ok(len > 0)
     }
 
     fn reply(&mut self, mut header: Header, outcome: Result<(), Errno>) -> anyhow::Result<bool> {

@@ -11,7 +11,7 @@ use pvrdma_ring::{Entry, GuestRam, Layout, PageList, Ring};
 use zerocopy::IntoBytes;
 
 use super::hints::{Hint, Hints};
-use super::interrupts::{Signals, Vectors};
+use super::interrupts::{MsixInterrupts, Vectors};
 use crate::device::{Device, Dialect, StockDoorbell};
 
 /// What every driver gives each of the two device rings. Their sizes follow from it.
@@ -28,7 +28,7 @@ struct Slots {
 
 pub(super) struct Function<'a> {
     device: &'a Device,
-    signals: &'a Signals,
+    interrupts: &'a MsixInterrupts,
     pub hints: Hints,
     shared_region_low: u32,
     error: u32,
@@ -37,10 +37,10 @@ pub(super) struct Function<'a> {
 }
 
 impl<'a> Function<'a> {
-    pub fn new(device: &'a Device, signals: &'a Signals) -> Self {
+    pub fn new(device: &'a Device, interrupts: &'a MsixInterrupts) -> Self {
         Self {
             device,
-            signals,
+            interrupts,
             hints: Hints::default(),
             shared_region_low: 0,
             error: 0,
@@ -50,12 +50,12 @@ impl<'a> Function<'a> {
 
     pub fn reset(&mut self) {
         self.device.reset();
-        self.signals.with_vectors(|vectors| vectors.set_mask(!0));
+        self.interrupts.with_vectors(|vectors| vectors.set_mask(!0));
         (self.slots, self.error) = (None, 0);
     }
 
     pub fn read_register(&self, register: Register) -> u32 {
-        let of_vectors = |read: fn(&Vectors) -> u32| self.signals.with_vectors(|v| read(v));
+        let of_vectors = |read: fn(&Vectors) -> u32| self.interrupts.with_vectors(|v| read(v));
         match register {
             Register::VERSION => abi::VERSION,
             Register::ERROR => self.error,
@@ -73,7 +73,7 @@ impl<'a> Function<'a> {
             }
             Register::CONTROL => self.control(Control(value)),
             Register::REQUEST => self.error = self.run_command().err().unwrap_or(0),
-            Register::INTERRUPT_MASK => self.signals.with_vectors(|v| v.set_mask(value)),
+            Register::INTERRUPT_MASK => self.interrupts.with_vectors(|v| v.set_mask(value)),
             _ => {}
         }
     }
@@ -137,7 +137,7 @@ impl<'a> Function<'a> {
         })?;
         let place = offset_of!(SharedRegion, capabilities) as u64;
         ram.write(address + place, &capabilities)?;
-        self.signals.start(events, notifications);
+        self.interrupts.start(events, notifications);
         self.slots = Some(Slots {
             command: shared.cmd_slot_dma,
             response: shared.resp_slot_dma,
@@ -161,7 +161,7 @@ impl<'a> Function<'a> {
         }
         self.access(|ram| ram.write(slots.response, reply.bytes()))?;
         if reply.command.is_awaited() {
-            self.signals
+            self.interrupts
                 .with_vectors(|vectors| vectors.raise(pci::VECTOR_RESPONSE));
         }
         Ok(())

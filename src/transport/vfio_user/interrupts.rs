@@ -125,12 +125,12 @@ impl State {
 
 /// Its lock is taken after the device's, never before.
 #[derive(Default)]
-pub(super) struct Signals {
+pub(super) struct MsixInterrupts {
     state: Mutex<State>,
     needs_retry: Condvar,
 }
 
-impl Signals {
+impl MsixInterrupts {
     pub fn with_vectors<T>(&self, use_vectors: impl FnOnce(&mut Vectors) -> T) -> T {
         use_vectors(&mut self.state.lock().vectors)
     }
@@ -167,7 +167,7 @@ impl Signals {
     }
 }
 
-impl Interrupts for Signals {
+impl Interrupts for MsixInterrupts {
     fn raise(&self, ram: &GuestRam, event: Event) {
         let mut state = self.state.lock();
         let had_backlog = state.has_backlog();
@@ -178,7 +178,7 @@ impl Interrupts for Signals {
     }
 }
 
-impl Link for Signals {
+impl Link for MsixInterrupts {
     /// The rings go too: after a reset the driver frees them.
     fn discard_events(&self) {
         let mut state = self.state.lock();

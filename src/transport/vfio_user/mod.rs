@@ -18,12 +18,12 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use self::channel::Channel;
-use self::interrupts::Signals;
+use self::interrupts::MsixInterrupts;
 use self::session::Session;
-use super::arrival::Arrival;
-use super::lost_memory::Watch;
+use super::incoming::IncomingVmm;
+use super::lost_memory::LossGuard;
 use crate::socket::Stopper;
-use crate::worker::{Seat, time_slice};
+use crate::worker::{DeviceSlot, time_slice};
 
 /// How long a VMM that is refused has for its first request, and then for hanging up.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
@@ -40,29 +40,29 @@ pub(super) fn refuse(socket: &UnixStream) {
 
 /// Serves the VMM that has arrived, until it leaves.
 pub(super) fn serve(
-    arrival: &mut Arrival<'_>,
-    seat: &Seat,
+    incoming: &mut IncomingVmm<'_>,
+    slot: &DeviceSlot,
     stopper: &Stopper,
-    watch: &Arc<Watch>,
+    loss_guard: &Arc<LossGuard>,
 ) -> anyhow::Result<()> {
-    let socket = Arc::new(arrival.accept()?);
+    let socket = Arc::new(incoming.accept()?);
     socket.set_nonblocking(false)?;
     let hang_up = {
         let socket = socket.clone();
         move || drop(socket.shutdown(Shutdown::Both))
     };
-    let device = &seat.device;
-    let signals = Arc::new(Signals::default());
-    device.connect(signals.clone());
+    let device = &slot.device;
+    let interrupts = Arc::new(MsixInterrupts::default());
+    device.connect(interrupts.clone());
     time_slice::shorten();
     thread::scope(|scope| {
         // Its end also ends the backlog's thread.
-        let mut session = Session::new(device, &signals, watch);
+        let mut session = Session::new(device, &interrupts, loss_guard);
         let thread = |name: &str| thread::Builder::new().name(name.into());
         let started = thread("backlog")
-            .spawn_scoped(scope, || signals.retry_until_closed(device))
+            .spawn_scoped(scope, || interrupts.retry_until_closed(device))
             .and_then(|_| {
-                thread("listener").spawn_scoped(scope, || arrival.refuse_others(&socket))
+                thread("listener").spawn_scoped(scope, || incoming.refuse_others(&socket))
             });
         started.inspect_err(|_| refuse(&socket))?;
         let result = stopper.interruptible(hang_up, || session.serve(&mut Channel::new(&socket)));

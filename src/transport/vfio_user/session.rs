@@ -18,16 +18,16 @@ use super::config_space::{self, ConfigSpace};
 use super::dma::{MAX_RANGES, Ranges};
 use super::function::Function;
 use super::hints::Hint;
-use super::interrupts::{Signals, VECTORS};
+use super::interrupts::{MsixInterrupts, VECTORS};
 use crate::device::Device;
-use crate::transport::lost_memory::Watch;
+use crate::transport::lost_memory::LossGuard;
 
 type Outcome<T = ()> = Result<T, Errno>;
 
 pub(super) struct Session<'a> {
     device: &'a Device,
-    signals: &'a Signals,
-    watch: &'a Arc<Watch>,
+    interrupts: &'a MsixInterrupts,
+    loss_guard: &'a Arc<LossGuard>,
     function: Function<'a>,
     config: ConfigSpace,
     ranges: Ranges,
@@ -35,13 +35,17 @@ pub(super) struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(device: &'a Device, signals: &'a Signals, watch: &'a Arc<Watch>) -> Self {
+    pub fn new(
+        device: &'a Device,
+        interrupts: &'a MsixInterrupts,
+        loss_guard: &'a Arc<LossGuard>,
+    ) -> Self {
         device.freeze();
         Self {
             device,
-            signals,
-            watch,
-            function: Function::new(device, signals),
+            interrupts,
+            loss_guard,
+            function: Function::new(device, interrupts),
             config: ConfigSpace::new(device.max_contexts()),
             ranges: Ranges::default(),
             negotiated: false,
@@ -123,7 +127,8 @@ impl<'a> Session<'a> {
             log::warn!(target: self.device.name(), "cannot {verb} the range at {address:#x}: {error:#}");
             Errno::INVAL
         })?;
-        self.device.set_memory(self.watch.cover(self.ranges.ram()));
+        self.device
+            .set_memory(self.loss_guard.cover(self.ranges.ram()));
         Ok(())
     }
 
@@ -210,7 +215,7 @@ impl<'a> Session<'a> {
         require(fds.is_empty() || fds.len() == count)?;
         fds.iter().try_for_each(|fd| ioctl_fionbio(fd, true))?;
         let mut fds = fds.into_iter();
-        self.signals
+        self.interrupts
             .with_vectors(|vectors| assigned.for_each(|vector| vectors.assign(vector, fds.next())));
         Ok(())
     }
@@ -219,7 +224,7 @@ impl<'a> Session<'a> {
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         self.device.freeze();
-        self.signals.close();
+        self.interrupts.close();
     }
 }
 

@@ -86,7 +86,7 @@ impl Link for Virtqueues {
         while taken < room.len()
             && let Some(buffer) = Buffer::pop(&mut vring, ram)
         {
-            let read = buffer.read(ram, room[valid].as_mut_bytes()).len();
+            let read = buffer.read(ram, room[valid].as_mut_bytes());
             buffer.give_back(&mut vring, ram, &[]);
             valid += usize::from(read == size_of::<Doorbell>());
             taken += 1;

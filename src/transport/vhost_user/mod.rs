@@ -16,37 +16,37 @@ use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 use vmm_sys_util::event::{EventFlag, new_event_consumer_and_notifier};
 
 use self::session::Session;
-use super::arrival::Arrival;
-use super::lost_memory::Watch;
+use super::incoming::IncomingVmm;
+use super::lost_memory::LossGuard;
 use crate::config::DeviceConfig;
 use crate::socket::{Endpoint, Stopper};
-use crate::worker::Seat;
+use crate::worker::DeviceSlot;
 
 /// Serves the VMM that has arrived, until it leaves.
 pub(super) fn serve(
     config: &DeviceConfig,
-    arrival: &mut Arrival<'_>,
-    seat: &Arc<Seat>,
+    incoming: &mut IncomingVmm<'_>,
+    slot: &Arc<DeviceSlot>,
     stopper: &Stopper,
-    watch: &Arc<Watch>,
+    loss_guard: &Arc<LossGuard>,
 ) -> anyhow::Result<()> {
     let describe = |error: DaemonError| anyhow!("{error}");
     // The crate would start a thread without it, and then wait for that thread's end for ever.
     let exit_event = new_event_consumer_and_notifier(EventFlag::NONBLOCK)?;
-    let session = Session::new(config, seat.clone(), watch.clone(), exit_event);
+    let session = Session::new(config, slot.clone(), loss_guard.clone(), exit_event);
     let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
     // The crate's daemon cannot take a second connection, so each gets its own.
     let mut daemon =
         VhostUserDaemon::new(config.name.to_string(), session.clone(), memory).map_err(describe)?;
     session.set_event_loop(&daemon.get_epoll_handlers()[0]);
-    let (listener, _relay) = match arrival.endpoint() {
+    let (listener, _relay) = match incoming.endpoint() {
         Endpoint::Listening(listener) => (listener, None),
         Endpoint::Connected(vmm, loopback) => (
             &loopback.listener,
             Some(relay::start(vmm, &loopback.client)?),
         ),
     };
-    let vmm = arrival.accept_through(listener, |listener, is_accepted| {
+    let vmm = incoming.accept_through(listener, |listener, is_accepted| {
         let started = daemon.start(&mut Listener::from(listener));
         *is_accepted = !matches!(started, Err(DaemonError::CreateBackendListener(_)));
         started.map_err(describe)
@@ -64,10 +64,10 @@ pub(super) fn serve(
     };
     let result = stopper.interruptible(hang_up, || {
         // The crate serves already, and a loss until now had nothing to hang up.
-        if watch.check().is_err() {
+        if loss_guard.check().is_err() {
             stopper.hang_up();
         }
-        arrival.refuse_others(&vmm);
+        incoming.refuse_others(&vmm);
         daemon.wait()
     });
     session.stop();

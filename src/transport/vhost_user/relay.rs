@@ -1,14 +1,16 @@
 //! Passes messages between an inherited connection and `vhost-user-backend`, which can only
 //! accept or make its own. Nothing but set-up travels on that socket.
 
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, Read, Write};
 use std::net::Shutdown;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::thread::JoinHandle;
 
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
 use vhost::vhost_user::message::{MAX_ATTACHED_FD_ENTRIES, MAX_MSG_SIZE};
+use vmm_sys_util::sock_ctrl_msg::ScmSocket;
+
+use crate::socket::receive_with_fds;
 
 /// Request, flags and body size, 4 bytes each.
 const HEADER_SIZE: usize = 12;
@@ -51,45 +53,16 @@ impl Drop for Relay {
 /// Passes one whole message, so that its descriptors stay with its header.
 fn pass_message(mut from: &UnixStream, mut to: &UnixStream) -> io::Result<()> {
     let mut message = [0; HEADER_SIZE + MAX_MSG_SIZE];
-    let mut control = nix::cmsg_space!([RawFd; MAX_ATTACHED_FD_ENTRIES]);
-    let mut header = [IoSliceMut::new(&mut message[..HEADER_SIZE])];
-    let received = recvmsg::<()>(
-        from.as_raw_fd(),
-        &mut header,
-        Some(&mut control),
-        MsgFlags::MSG_CMSG_CLOEXEC,
-    )?;
-    let mut fds = Descriptors(Vec::new());
-    for control in received.cmsgs()? {
-        if let ControlMessageOwned::ScmRights(rights) = control {
-            fds.0.extend(rights);
-        }
-    }
-    let started = received.bytes;
+    let (started, fds) =
+        receive_with_fds(from, &mut message[..HEADER_SIZE], MAX_ATTACHED_FD_ENTRIES)?;
+    let fds = fds.ok_or(io::ErrorKind::InvalidData)?;
     from.read_exact(&mut message[started..HEADER_SIZE])?;
     let size = u32::from_le_bytes([message[8], message[9], message[10], message[11]]);
     let message = message
         .get_mut(..HEADER_SIZE + size as usize)
         .ok_or(io::ErrorKind::InvalidData)?;
     from.read_exact(&mut message[HEADER_SIZE..])?;
-
-    let rights = [ControlMessage::ScmRights(&fds.0)];
-    let sent = sendmsg::<()>(
-        to.as_raw_fd(),
-        &[IoSlice::new(message)],
-        &rights,
-        MsgFlags::MSG_NOSIGNAL,
-        None,
-    )?;
+    let numbers = Vec::from_iter(fds.iter().map(AsRawFd::as_raw_fd));
+    let sent = to.send_with_fds(&[&*message], &numbers)?;
     to.write_all(&message[sent..])
-}
-
-struct Descriptors(Vec<RawFd>);
-
-impl Drop for Descriptors {
-    fn drop(&mut self) {
-        for &fd in &self.0 {
-            let _ = nix::unistd::close(fd);
-        }
-    }
 }

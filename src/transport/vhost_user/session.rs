@@ -27,8 +27,8 @@ use super::link::Virtqueues;
 use super::virtqueue::{Buffer, interrupt};
 use super::vring::{Memory, Vring};
 use crate::config::DeviceConfig;
-use crate::transport::lost_memory::Watch;
-use crate::worker::Seat;
+use crate::transport::lost_memory::LossGuard;
+use crate::worker::DeviceSlot;
 
 type EventLoop = VringEpollHandler<Arc<Session>>;
 
@@ -45,8 +45,8 @@ enum Phase {
 
 pub(super) struct Session {
     this: Weak<Self>,
-    seat: Arc<Seat>,
-    watch: Arc<Watch>,
+    slot: Arc<DeviceSlot>,
+    loss_guard: Arc<LossGuard>,
     config: Config,
     queues: Arc<Virtqueues>,
     event_loop: OnceLock<Weak<EventLoop>>,
@@ -61,17 +61,17 @@ pub(super) struct Session {
 impl Session {
     pub fn new(
         config: &DeviceConfig,
-        seat: Arc<Seat>,
-        watch: Arc<Watch>,
+        slot: Arc<DeviceSlot>,
+        loss_guard: Arc<LossGuard>,
         exit_event: (EventConsumer, EventNotifier),
     ) -> Arc<Self> {
         let queues = Arc::new(Virtqueues::default());
-        seat.device.connect(queues.clone());
-        seat.device.freeze();
+        slot.device.connect(queues.clone());
+        slot.device.freeze();
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            seat,
-            watch,
+            slot,
+            loss_guard,
             config: Config {
                 magic: CONFIG_MAGIC,
                 version: CONFIG_VERSION,
@@ -93,7 +93,7 @@ impl Session {
     /// Ends all use of the VMM's memory and descriptors.
     pub fn stop(&self) {
         let mut phase = self.phase.lock();
-        self.seat.device.freeze();
+        self.slot.device.freeze();
         self.hand_kick_to_worker(None);
         *phase = Phase::Over;
     }
@@ -107,9 +107,9 @@ impl Session {
         if has_started {
             self.resume(&mut phase, vrings);
         } else if let Phase::Running = *phase {
-            self.seat.device.freeze();
+            self.slot.device.freeze();
             *phase = Phase::Stopped(Some(positions(vrings)));
-            log::debug!(target: self.seat.device.name(), "the virtqueues have stopped");
+            log::debug!(target: self.slot.device.name(), "the virtqueues have stopped");
         }
     }
 
@@ -122,10 +122,10 @@ impl Session {
                 .as_ref()
                 .is_some_and(|old| *old != positions(vrings))
             {
-                log::debug!(target: self.seat.device.name(), "the guest has reset the device");
-                self.seat.device.reset();
+                log::debug!(target: self.slot.device.name(), "the guest has reset the device");
+                self.slot.device.reset();
             }
-            self.seat.device.thaw();
+            self.slot.device.thaw();
             if stopped_at.is_none() && vrings[COMMAND_QUEUE].queue_next_avail() != 0 {
                 self.report_lost_objects();
             }
@@ -136,7 +136,7 @@ impl Session {
     /// For a driver that has had answers from an earlier daemon. Its next heartbeat would tell
     /// it too, but seconds later.
     fn report_lost_objects(&self) {
-        let device = &self.seat.device;
+        let device = &self.slot.device;
         log::info!(target: device.name(), "the guest's driver has lost its daemon, and its objects");
         let fatal = Event {
             kind: EventType::DEVICE_FATAL,
@@ -160,11 +160,11 @@ impl Session {
     fn hand_kick_to_worker(&self, kick: Option<OwnedFd>) {
         let mut current = self.wake_kick.lock();
         if let Some(old) = current.take() {
-            let _ = self.seat.stop_listening(old);
+            let _ = self.slot.stop_listening(old);
         }
         *current = kick.filter(|kick| {
-            let listening = self.seat.listen(kick).inspect_err(|error| {
-                log::warn!(target: self.seat.device.name(), "the VMM's kick is no eventfd: {error}");
+            let listening = self.slot.listen(kick).inspect_err(|error| {
+                log::warn!(target: self.slot.device.name(), "the VMM's kick is no eventfd: {error}");
             });
             listening.is_ok()
         });
@@ -182,11 +182,11 @@ impl Session {
             parking_lot::MutexGuard::unlock_fair(phase);
             return screened == Screened::BlockRequest;
         }
-        let device = &self.seat.device;
+        let device = &self.slot.device;
         let mut request = [0; MAX_REQUEST_SIZE];
         let popped = device.with_memory(|ram| {
             let buffer = Buffer::pop(&mut *vring.running()?, ram)?;
-            let len = buffer.read(ram, &mut request).len();
+            let len = buffer.read(ram, &mut request);
             Some((buffer, len))
         });
         let Some((buffer, len)) = popped.flatten() else {
@@ -265,7 +265,7 @@ impl VhostUserBackend for Session {
     fn update_memory(&self, memory: Memory) -> io::Result<()> {
         let _no_command = self.phase.lock();
         let memory = (*memory.memory()).clone();
-        (self.seat.device).set_memory(self.watch.cover(GuestRam::new(memory)));
+        (self.slot.device).set_memory(self.loss_guard.cover(GuestRam::new(memory)));
         crate::limits::check_spare()
     }
 
@@ -296,12 +296,12 @@ impl VhostUserBackend for Session {
             let mut phase = self.phase.lock();
             if usize::from(queue) == WAKE_QUEUE && !matches!(*phase, Phase::Over) {
                 self.divert_wake_kick(&vrings[WAKE_QUEUE])?;
-                self.seat.device.kick_and_wake();
+                self.slot.device.kick_and_wake();
             }
             // The first start comes before the hooks.
             self.resume(&mut phase, vrings);
         }
-        self.seat
+        self.slot
             .device
             .with_memory(|ram| self.queues.deliver_events(ram));
         while self.run_command(&vrings[COMMAND_QUEUE]) {}

@@ -65,14 +65,12 @@ impl Buffer {
         self.spans(ram, true).map(|span| span.len()).sum()
     }
 
-    /// Copies the readable part into `bytes`, as far as both go.
-    pub fn read<'b>(&self, ram: &GuestRam, bytes: &'b mut [u8]) -> &'b [u8] {
-        let mut filled = 0;
-        for span in self.spans(ram, false) {
-            filled += Span::from(&mut bytes[filled..]).copy_from(span);
-        }
-        // Keeps the compiler from reading the guest's bytes again in place of the copy.
-        &std::hint::black_box(bytes)[..filled]
+    /// Copies the readable part into `bytes`, as far as both go, and returns how far that is.
+    pub fn read(&self, ram: &GuestRam, bytes: &mut [u8]) -> usize {
+        let spans = self.spans(ram, false);
+        spans.fold(0, |filled, span| {
+            filled + span.read_bytes(&mut bytes[filled..])
+        })
     }
 
     /// Writes as much of `bytes` as fits, and returns the buffer to the guest.

@@ -17,16 +17,25 @@ const LINK_LAYER_ETHERNET: u8 = 2;
 const GID_TYPE_ROCE_V2: u32 = 2;
 
 const VENDOR_OF_RXE: u32 = 0xff_ffff;
-/// Huawei's. Its provider has no way to turn off what [`keep_payload_out_of_cqes`] describes.
+/// Huawei, whose provider has no way to turn off what [`keep_payload_out_of_cqes`] describes.
 const VENDOR_WITH_PAYLOAD_IN_CQES: u32 = 0x19e5;
+const SCATTER_TO_CQE: &str = "MLX5_SCATTER_TO_CQE";
 
 /// Some adapters put a small message into its CQE, and their provider then copies it to the
 /// buffer's address as if that were a pointer. Here it is an address that a guest chose.
 ///
-/// This sets a variable, so it must come before the program starts threads.
-pub fn keep_payload_out_of_cqes() {
-    // SAFETY: no other thread reads the environment yet.
-    unsafe { std::env::set_var("MLX5_SCATTER_TO_CQE", "0") };
+/// No QP can be created before this has been called.
+///
+/// # Safety
+///
+/// The process must have no other thread, because this changes its environment.
+pub unsafe fn keep_payload_out_of_cqes() {
+    // SAFETY: no other thread can be reading the environment.
+    unsafe { std::env::set_var(SCATTER_TO_CQE, "0") };
+}
+
+pub(super) fn is_payload_kept_out_of_cqes() -> bool {
+    std::env::var_os(SCATTER_TO_CQE).is_some_and(|value| value == "0")
 }
 
 struct DeviceList(Raw<*mut sys::ibv_device>, usize);

@@ -5,17 +5,17 @@
 #![allow(unsafe_code)]
 
 mod context;
+mod contiguous;
 mod lists;
 mod queues;
-mod stitch;
 
 use std::io;
 use std::ptr::NonNull;
 
 pub use context::{Context, DeviceLimits, Event, GidEntry, device_names, keep_payload_out_of_cqes};
+pub use contiguous::ContiguousMapping;
 pub use lists::{Completions, RecvList, SendList, Target};
 pub use queues::{Ah, Channel, Cq, Mr, Pd, Qp, QpRequest, Route, Srq};
-pub use stitch::Stitched;
 
 /// A pointer to one of the library's objects.
 struct Raw<T>(NonNull<T>);

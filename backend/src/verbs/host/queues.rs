@@ -10,7 +10,8 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use pvrdma_ring::abi::{Access, Gid, QpAttrMask, QpAttributes, QpSizes, QpState, QpType};
 use rdma_mummy_sys as sys;
 
-use super::{Context, Raw, Stitched, check, note_destroyed};
+use super::context::is_payload_kept_out_of_cqes;
+use super::{Context, ContiguousMapping, Raw, check, note_destroyed};
 use crate::mappings;
 
 /// Guests' own hop limits are for their network, not the hosts'.
@@ -104,7 +105,12 @@ pub struct Mr {
 
 impl Mr {
     /// Pins `bytes`, and makes them appear at `iova`. The pins outlive the mapping.
-    pub fn new(pd: &Arc<Pd>, bytes: &Stitched<'_>, iova: u64, access: Access) -> io::Result<Self> {
+    pub fn new(
+        pd: &Arc<Pd>,
+        bytes: &ContiguousMapping<'_>,
+        iova: u64,
+        access: Access,
+    ) -> io::Result<Self> {
         let (start, len, access) = (bytes.start().cast(), bytes.len(), access.bits() as i32);
         // SAFETY: the bytes are mapped, and no reference ever points into them.
         unsafe {
@@ -173,7 +179,7 @@ pub struct Cq {
 }
 
 impl Cq {
-    /// Its events carry `token`.
+    /// `token` comes back with each of the queue's events.
     pub fn new(channel: &Arc<Channel>, entries: u32, token: usize) -> io::Result<Arc<Self>> {
         let _claim = claim_mappings_for_queue()?;
         let (context, token) = (channel.context.0.get(), without_provenance_mut(token));
@@ -199,7 +205,7 @@ pub struct Srq {
 }
 
 impl Srq {
-    /// Its events carry `token`.
+    /// `token` comes back with each of the queue's events.
     pub fn new(pd: &Arc<Pd>, max_wr: u32, max_sge: u32, token: usize) -> io::Result<Arc<Self>> {
         let _claim = claim_mappings_for_queue()?;
         let mut request = sys::ibv_srq_init_attr {
@@ -235,6 +241,10 @@ pub struct Qp {
 
 impl Qp {
     pub fn new(request: QpRequest) -> io::Result<Arc<Self>> {
+        assert!(
+            is_payload_kept_out_of_cqes(),
+            "the daemon sees to it as it starts"
+        );
         let _claim = claim_mappings_for_queue()?;
         let sizes = request.sizes;
         let mut attributes = sys::ibv_qp_init_attr {

@@ -9,9 +9,9 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{UnixAddr, getsockname, getsockopt, sockopt};
 
-use crate::limits::turn_away;
+use crate::limits::refuse_next;
 use crate::socket::Endpoint;
-use crate::worker::Seat;
+use crate::worker::DeviceSlot;
 
 /// A VMM that was killed, or that forks, can hold its connection a moment longer than it meant to.
 const HANG_UP_GRACE_MS: u16 = 200;
@@ -19,19 +19,19 @@ const HANG_UP_GRACE_MS: u16 = 200;
 const HUNG_UP: PollFlags = PollFlags::from_bits_retain(libc::POLLRDHUP);
 
 /// A VMM that waits at an endpoint. If this is dropped before the VMM is accepted, it is refused.
-pub(super) struct Arrival<'a> {
+pub(super) struct IncomingVmm<'a> {
     endpoint: &'a Endpoint,
-    seat: &'a Seat,
+    slot: &'a DeviceSlot,
     /// Tells a VMM that it is refused, as its protocol has it.
     refuse: fn(&UnixStream),
     is_accepted: bool,
 }
 
-impl<'a> Arrival<'a> {
-    pub fn new(endpoint: &'a Endpoint, seat: &'a Seat, refuse: fn(&UnixStream)) -> Self {
+impl<'a> IncomingVmm<'a> {
+    pub fn new(endpoint: &'a Endpoint, slot: &'a DeviceSlot, refuse: fn(&UnixStream)) -> Self {
         Self {
             endpoint,
-            seat,
+            slot,
             refuse,
             is_accepted: false,
         }
@@ -50,7 +50,7 @@ impl<'a> Arrival<'a> {
             Endpoint::Listening(listener) => listener.accept()?.0,
             Endpoint::Connected(vmm, _) => vmm.try_clone()?,
         };
-        Ok(self.greet(connection))
+        Ok(self.note_accepted(connection))
     }
 
     /// Like [`Self::accept`], for a library that insists on accepting from `listener` by itself and
@@ -69,14 +69,14 @@ impl<'a> Arrival<'a> {
             Endpoint::Listening(_) => find_connection(listener, likely)?,
             Endpoint::Connected(vmm, _) => vmm.try_clone()?,
         };
-        Ok(self.greet(connection))
+        Ok(self.note_accepted(connection))
     }
 
-    fn greet(&mut self, connection: UnixStream) -> UnixStream {
+    fn note_accepted(&mut self, connection: UnixStream) -> UnixStream {
         self.is_accepted = true;
         let process = process_of(&connection);
-        self.seat.set_vmm_process(process);
-        log::info!(target: self.seat.device.name(), "a VMM has connected{}", mention(process));
+        self.slot.set_vmm_process(process);
+        log::info!(target: self.slot.device.name(), "a VMM has connected{}", mention(process));
         connection
     }
 
@@ -92,13 +92,13 @@ impl<'a> Arrival<'a> {
             let is_over = poll(&mut [caller, hang_up()], PollTimeout::NONE)
                 .and_then(|_| poll(&mut [hang_up()], HANG_UP_GRACE_MS));
             match is_over {
-                Ok(0) => turn_away(listener, |second| {
+                Ok(0) => refuse_next(listener, |second| {
                     log::warn!(
-                        target: self.seat.device.name(),
+                        target: self.slot.device.name(),
                         "refused a second VMM{}: the socket is in use by another{}; give each VM \
                          its own device",
                         mention(process_of(second)),
-                        mention(self.seat.vmm_process()),
+                        mention(self.slot.vmm_process()),
                     );
                     (self.refuse)(second);
                 }),
@@ -109,11 +109,11 @@ impl<'a> Arrival<'a> {
     }
 }
 
-impl Drop for Arrival<'_> {
+impl Drop for IncomingVmm<'_> {
     fn drop(&mut self) {
-        self.seat.set_vmm_process(None);
+        self.slot.set_vmm_process(None);
         if let (Endpoint::Listening(listener), false) = (self.endpoint, self.is_accepted) {
-            turn_away(listener, self.refuse);
+            refuse_next(listener, self.refuse);
         }
     }
 }

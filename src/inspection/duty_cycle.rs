@@ -17,18 +17,18 @@ const SHORTEST_INTERVAL: Duration = Duration::from_secs(1);
 const SPACING: u32 = 2000;
 
 #[derive(Default)]
-pub struct Gentle {
+pub struct DutyCycle {
     spent: Duration,
     credit: Duration,
 }
 
-impl Gentle {
+impl DutyCycle {
     pub fn sampling_interval(&self) -> Duration {
         SHORTEST_INTERVAL.max(self.spent * SPACING)
     }
 }
 
-impl Pace for Gentle {
+impl Pace for DutyCycle {
     fn now(&self) -> Instant {
         Instant::now()
     }
@@ -47,23 +47,23 @@ impl Pace for Gentle {
 }
 
 /// Takes what is done between two writes for a slice. A worker may be waiting for the core.
-pub struct GentleWriter<W> {
+pub struct PacedWriter<W> {
     inner: W,
-    pace: Gentle,
+    pace: DutyCycle,
     began: Instant,
 }
 
-impl<W> GentleWriter<W> {
+impl<W> PacedWriter<W> {
     pub fn new(inner: W) -> Self {
         Self {
             inner,
-            pace: Gentle::default(),
+            pace: DutyCycle::default(),
             began: Instant::now(),
         }
     }
 }
 
-impl<W: Write> Write for GentleWriter<W> {
+impl<W: Write> Write for PacedWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.inner.write(bytes)?;
         self.pace.slice_ended(self.began, false);

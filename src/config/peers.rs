@@ -12,13 +12,13 @@ use parking_lot::Mutex;
 use pvrdma_backend::link::{Key, Link, PeerAddress};
 use pvrdma_backend::verbs::VerbsFabric;
 
-use crate::config::Mistake;
+use super::Mistake;
 
 #[derive(Args, Clone, Debug, Default, PartialEq, Eq)]
 pub struct Peers {
     /// Link to the daemon of another host, for --backend verbs; repeat for more
     #[arg(long = "peer", value_name = "HOST[:PORT]", value_parser = parse_peer)]
-    peers: Vec<Peer>,
+    peers: Vec<PeerSetting>,
     /// The 32 secret bytes that linked daemons share
     #[arg(long = "peer-key", value_name = "FILE")]
     key: Option<PathBuf>,
@@ -28,7 +28,7 @@ pub struct Peers {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Peer {
+enum PeerSetting {
     Address(SocketAddr),
     /// `host:port`
     Name(String),
@@ -42,9 +42,9 @@ fn parse_address(text: &str) -> Result<SocketAddr> {
     address.map_err(|_| anyhow!("write it like 192.0.2.1, 192.0.2.1:7820 or [2001:db8::1]:7820"))
 }
 
-fn parse_peer(text: &str) -> Result<Peer> {
+fn parse_peer(text: &str) -> Result<PeerSetting> {
     if let Ok(address) = parse_address(text) {
-        return Ok(Peer::Address(address));
+        return Ok(PeerSetting::Address(address));
     }
     let (host, port) = match text.split_once(':') {
         Some((host, port)) => (host, port.parse().ok().map(NonZeroU16::get)),
@@ -62,17 +62,20 @@ fn parse_peer(text: &str) -> Result<Peer> {
     let port = port
         .filter(|_| is_name)
         .context("write it like host2, host2:7820, 192.0.2.1 or [2001:db8::1]:7820")?;
-    Ok(Peer::Name(format!("{}:{port}", host.to_ascii_lowercase())))
+    Ok(PeerSetting::Name(format!(
+        "{}:{port}",
+        host.to_ascii_lowercase()
+    )))
 }
 
-/// Who has which address, since peers are told apart by it.
+/// Records which peer has which address, because the link tells peers apart by address.
 #[derive(Clone)]
-struct AddressBook {
+struct AddressChooser {
     own: SocketAddr,
     holders: Arc<Mutex<HashMap<IpAddr, usize>>>,
 }
 
-impl AddressBook {
+impl AddressChooser {
     /// Picks one of a peer's `addresses`. A daemon passes over its own, so that all hosts can be
     /// given one list.
     fn choose(&self, peer: usize, addresses: &[SocketAddr]) -> Result<Option<SocketAddr>> {
@@ -113,8 +116,8 @@ impl Peers {
     /// Those that need looking up, as `host:port`.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.peers.iter().filter_map(|peer| match peer {
-            Peer::Name(name) => Some(name.as_str()),
-            Peer::Address(_) => None,
+            PeerSetting::Name(name) => Some(name.as_str()),
+            PeerSetting::Address(_) => None,
         })
     }
 
@@ -160,17 +163,17 @@ impl Peers {
         look_up: impl Fn(&str) -> Result<Vec<SocketAddr>> + Clone + Send + Sync + 'static,
     ) -> Result<Vec<PeerAddress>> {
         let holders = Arc::default();
-        let (book, mut others) = (AddressBook { own, holders }, Vec::new());
+        let (chooser, mut others) = (AddressChooser { own, holders }, Vec::new());
         for (number, peer) in self.peers.iter().cloned().enumerate() {
             match peer {
-                Peer::Address(address) => {
-                    others.extend(book.choose(number, &[address])?.map(PeerAddress::from));
+                PeerSetting::Address(address) => {
+                    others.extend(chooser.choose(number, &[address])?.map(PeerAddress::from));
                 }
-                Peer::Name(name) => {
-                    let (book, look_up) = (book.clone(), look_up.clone());
+                PeerSetting::Name(name) => {
+                    let (chooser, look_up) = (chooser.clone(), look_up.clone());
                     others.push(PeerAddress::named(name, move |name| {
                         let chosen =
-                            look_up(name).and_then(|all| book.choose_by_name(number, &all));
+                            look_up(name).and_then(|all| chooser.choose_by_name(number, &all));
                         chosen.map_err(|error| format!("{error:#}"))
                     }));
                 }

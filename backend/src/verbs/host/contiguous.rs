@@ -90,15 +90,15 @@ fn mapping_failed() -> Error {
 }
 
 /// Bytes that are adjacent in the daemon's address space for as long as this lives.
-pub struct Stitched<'a> {
+pub struct ContiguousMapping<'a> {
     start: *mut u8,
     len: usize,
-    /// What was mapped for the purpose.
+    /// The range to unmap. There is none if the pages were adjacent already.
     reserved: Option<(*mut libc::c_void, usize)>,
     ram: PhantomData<&'a GuestRam>,
 }
 
-impl<'a> Stitched<'a> {
+impl<'a> ContiguousMapping<'a> {
     /// A page of zeros that belongs to no guest.
     pub fn blank() -> Result<Self> {
         Self::reserve(PAGE_SIZE, READ_WRITE)
@@ -124,7 +124,7 @@ impl<'a> Stitched<'a> {
         if skip.saturating_add(len) > pages.len() as u64 * PAGE_SIZE {
             return Err(pvrdma_ring::Error::OutOfBounds.into());
         }
-        let mut stitched = match &runs(ram, pages)?[..] {
+        let mut contiguous = match &runs(ram, pages)?[..] {
             [] => return Err(pvrdma_ring::Error::PageCount(0).into()),
             [run] => Self {
                 start: run.region.as_ptr().wrapping_add(run.offset as usize),
@@ -134,9 +134,9 @@ impl<'a> Stitched<'a> {
             },
             runs => Self::map(runs, granule(runs)?)?,
         };
-        stitched.start = stitched.start.wrapping_add(skip as usize);
-        stitched.len = len as usize;
-        Ok(stitched)
+        contiguous.start = contiguous.start.wrapping_add(skip as usize);
+        contiguous.len = len as usize;
+        Ok(contiguous)
     }
 
     fn map(runs: &[Run<'_>], granule: u64) -> Result<Self> {
@@ -152,16 +152,16 @@ impl<'a> Stitched<'a> {
         let _claim = mappings::claim(runs.len() + 2).map_err(|_| out_of_mappings())?;
         // Room to align the start, and to round the first run down and the last one up.
         let total: u64 = runs.iter().map(|run| run.len).sum();
-        let mut stitched = Self::reserve(total + 3 * granule, libc::PROT_NONE)?;
-        let padding = stitched.start.addr().wrapping_neg() % granule as usize;
-        let mut next = stitched.start.wrapping_add(padding);
-        stitched.start = next.wrapping_add((extents[0].0 % granule) as usize);
+        let mut contiguous = Self::reserve(total + 3 * granule, libc::PROT_NONE)?;
+        let padding = contiguous.start.addr().wrapping_neg() % granule as usize;
+        let mut next = contiguous.start.wrapping_add(padding);
+        contiguous.start = next.wrapping_add((extents[0].0 % granule) as usize);
         for run in runs {
             let (file, offset) = run.file()?;
             let from = offset - offset % granule;
             let len = ((offset + run.len).next_multiple_of(granule) - from) as usize;
             let (flags, fd) = (libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd());
-            // SAFETY: it replaces a part of the reservation, which nothing else uses.
+            // SAFETY: the mapping replaces a part of the reservation, which nothing else uses.
             let mapped =
                 unsafe { libc::mmap(next.cast(), len, READ_WRITE, flags, fd, from as i64) };
             if mapped == libc::MAP_FAILED {
@@ -173,7 +173,7 @@ impl<'a> Stitched<'a> {
             }
             next = next.wrapping_add(len);
         }
-        Ok(stitched)
+        Ok(contiguous)
     }
 
     pub(super) fn start(&self) -> *mut u8 {
@@ -185,7 +185,7 @@ impl<'a> Stitched<'a> {
     }
 }
 
-impl Drop for Stitched<'_> {
+impl Drop for ContiguousMapping<'_> {
     fn drop(&mut self) {
         if let Some((start, len)) = self.reserved {
             // SAFETY: the range is ours, and nothing points into it.
@@ -226,31 +226,39 @@ mod tests {
         number / PAGES * HIGH + number % PAGES * PAGE_SIZE
     }
 
-    fn byte(stitched: &Stitched<'_>, offset: u64) -> u8 {
+    /// Whether `pages` are refused because the last lies outside `ram`.
+    fn is_no_ram(ram: &GuestRam, pages: &[u64]) -> bool {
+        let cause = ram.span(pages[pages.len() - 1], PAGE_SIZE).err().unwrap();
+        let refused = ContiguousMapping::new(ram, pages, 0, 1);
+        refused.is_err_and(|error| error.to_string() == Error::from(cause).to_string())
+    }
+
+    fn byte(contiguous: &ContiguousMapping<'_>, offset: u64) -> u8 {
         // SAFETY: the tests stay within what they mapped.
-        unsafe { stitched.start.add(offset as usize).read_volatile() }
+        unsafe { contiguous.start.add(offset as usize).read_volatile() }
     }
 
     #[test]
     fn scattered_pages_appear_in_order_and_are_the_guests_own() {
         let (ram, numbers) = (ram(), [7, 8, 3, 15, 16, 31, 3]);
         let len = 7 * PAGE_SIZE - 100;
-        let stitched = Stitched::new(&ram, &numbers.map(address), 100, len).unwrap();
-        assert_eq!(stitched.start.addr() as u64 % PAGE_SIZE, 100);
+        let contiguous = ContiguousMapping::new(&ram, &numbers.map(address), 100, len).unwrap();
+        assert_eq!(contiguous.start.addr() as u64 % PAGE_SIZE, 100);
         for offset in 0..len {
             let number = numbers[((offset + 100) / PAGE_SIZE) as usize];
-            assert_eq!(byte(&stitched, offset), number as u8);
+            assert_eq!(byte(&contiguous, offset), number as u8);
         }
         ram.write(address(7) + 100, &0xee_u8).unwrap();
-        assert_eq!(byte(&stitched, 0), 0xee);
+        assert_eq!(byte(&contiguous, 0), 0xee);
     }
 
     #[test]
     fn adjacent_pages_need_no_mapping() {
         let ram = ram();
-        let stitched = Stitched::new(&ram, &[18, 19].map(address), 1, PAGE_SIZE).unwrap();
-        assert!(stitched.reserved.is_none());
-        assert_eq!([0, PAGE_SIZE - 1].map(|at| byte(&stitched, at)), [18, 19]);
+        let contiguous =
+            ContiguousMapping::new(&ram, &[18, 19].map(address), 1, PAGE_SIZE).unwrap();
+        assert!(contiguous.reserved.is_none());
+        assert_eq!([0, PAGE_SIZE - 1].map(|at| byte(&contiguous, at)), [18, 19]);
     }
 
     #[test]
@@ -267,28 +275,31 @@ mod tests {
             bytes: 2 * page..5 * page,
         };
         let ram = GuestRam::default().with_windows([window]);
-        let stitched = Stitched::new(&ram, &[2 * PAGE_SIZE, 0], 0, 2 * PAGE_SIZE).unwrap();
-        assert_eq!([0, PAGE_SIZE].map(|at| byte(&stitched, at)), [20, 18]);
-        assert!(Stitched::new(&ram, &[3 * PAGE_SIZE], 0, 1).is_err());
+        let contiguous =
+            ContiguousMapping::new(&ram, &[2 * PAGE_SIZE, 0], 0, 2 * PAGE_SIZE).unwrap();
+        assert_eq!([0, PAGE_SIZE].map(|at| byte(&contiguous, at)), [20, 18]);
+        assert!(is_no_ram(&ram, &[3 * PAGE_SIZE]));
     }
 
     #[test]
     fn larger_host_pages_serve_where_the_runs_line_up() {
         let (ram, granule) = (ram(), 4 * PAGE_SIZE);
         let numbers = [10, 11, 0, 1, 2, 3, 20];
-        let stitched = Stitched::map(&runs(&ram, &numbers.map(address)).unwrap(), granule).unwrap();
+        let contiguous =
+            ContiguousMapping::map(&runs(&ram, &numbers.map(address)).unwrap(), granule).unwrap();
         let found: [u64; 7] =
-            [0, 1, 2, 3, 4, 5, 6].map(|page| byte(&stitched, page * PAGE_SIZE).into());
+            [0, 1, 2, 3, 4, 5, 6].map(|page| byte(&contiguous, page * PAGE_SIZE).into());
         assert_eq!(numbers, found);
         for numbers in [[10, 0], [11, 1]] {
-            let refused = Stitched::map(&runs(&ram, &numbers.map(address)).unwrap(), granule);
+            let refused =
+                ContiguousMapping::map(&runs(&ram, &numbers.map(address)).unwrap(), granule);
             assert!(refused.is_err_and(|error| error.to_string().contains("huge pages")));
         }
     }
 
+    /// No page is touched, so the host need not have any huge ones free.
     #[test]
-    #[ignore = "needs three free 2 MiB pages: see vm.nr_hugepages"]
-    fn hugetlbfs_is_stitched_in_huge_pages() {
+    fn hugetlbfs_is_mapped_in_huge_pages() {
         const HUGE: u64 = 2 << 20;
         let flags = MFdFlags::MFD_HUGETLB | MFdFlags::MFD_HUGE_2MB;
         let file = File::from(memfd_create("ram", flags).unwrap());
@@ -300,18 +311,19 @@ mod tests {
         );
         let ram = GuestRam::new(GuestMemoryMmap::from_ranges_with_files([region]).unwrap());
         let pages = [3 * HUGE - PAGE_SIZE, HUGE];
-        ram.write(pages[0], &1_u8).unwrap();
-        ram.write(pages[1], &2_u8).unwrap();
-        let stitched = Stitched::new(&ram, &pages, 0, 2 * PAGE_SIZE).unwrap();
-        assert_eq!([0, PAGE_SIZE].map(|at| byte(&stitched, at)), [1, 2]);
-        let refused = Stitched::new(&ram, &[0, HUGE], 0, 2 * PAGE_SIZE);
+        assert_eq!(granule(&runs(&ram, &pages).unwrap()).unwrap(), HUGE);
+        let refused = ContiguousMapping::new(&ram, &[0, HUGE], 0, 2 * PAGE_SIZE);
         assert!(refused.is_err_and(|error| error.to_string().contains("huge pages")));
     }
 
     #[test]
     fn what_is_not_listed_ram_is_refused() {
         let ram = ram();
-        assert!(Stitched::new(&ram, &[0, PAGES * PAGE_SIZE], 0, 1).is_err());
-        assert!(Stitched::new(&ram, &[0], 1, PAGE_SIZE).is_err());
+        assert!(is_no_ram(&ram, &[0, PAGES * PAGE_SIZE]));
+        let too_long = ContiguousMapping::new(&ram, &[0], 1, PAGE_SIZE).err();
+        assert_eq!(
+            too_long.map(|it| it.to_string()),
+            Some(Error::from(pvrdma_ring::Error::OutOfBounds).to_string())
+        );
     }
 }

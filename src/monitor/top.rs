@@ -14,7 +14,7 @@ use pvrdmad::control::{Status, request_status};
 
 use super::text::Column::{Number, Text, Word};
 use super::text::{amount, state, table};
-use crate::cli::{ControlArgs, parse_seconds};
+use crate::arguments::{ControlArgs, parse_seconds};
 use crate::output::print;
 
 /// The first screen comes after this long at most.

@@ -10,7 +10,7 @@ mod top;
 use clap::Subcommand;
 use pvrdmad::control::request_inspection;
 
-use crate::cli::ControlArgs;
+use crate::arguments::ControlArgs;
 use crate::output::print;
 
 #[derive(Subcommand)]

@@ -13,7 +13,7 @@ use pvrdma_backend::NotedCore;
 /// A worker that is itself kept from running is not awaited for longer.
 const PATIENCE: Duration = Duration::from_millis(1);
 
-pub(super) struct Turnstile {
+pub(super) struct CommandThrottle {
     worker_core: NotedCore,
     /// A thread has done a step on the worker's core since the worker's last round.
     taken: AtomicBool,
@@ -21,7 +21,7 @@ pub(super) struct Turnstile {
     opened: Condvar,
 }
 
-impl Turnstile {
+impl CommandThrottle {
     pub fn new() -> Self {
         Self {
             worker_core: NotedCore::default(),
@@ -76,21 +76,21 @@ mod tests {
         let mut core = CpuSet::new();
         core.set(sched_getcpu().unwrap()).unwrap();
         sched_setaffinity(Pid::from_raw(0), &core).unwrap();
-        let turnstile = Turnstile::new();
-        let is_closed = || turnstile.taken.load(SeqCst);
+        let throttle = CommandThrottle::new();
+        let is_closed = || throttle.taken.load(SeqCst);
 
-        turnstile.note_worker_awake();
-        turnstile.pass();
+        throttle.note_worker_awake();
+        throttle.pass();
         assert!(is_closed());
         let start = Instant::now();
-        turnstile.pass();
+        throttle.pass();
         assert!(start.elapsed() >= PATIENCE && is_closed());
-        turnstile.open();
+        throttle.open();
         assert!(!is_closed());
 
-        turnstile.pass();
-        turnstile.note_worker_asleep();
-        turnstile.pass();
+        throttle.pass();
+        throttle.note_worker_asleep();
+        throttle.pass();
         assert!(!is_closed());
     }
 }
