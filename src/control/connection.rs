@@ -1,24 +1,23 @@
 //! One client of the control socket, for which the daemon never waits.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
-use nix::poll::{PollFd, PollFlags};
+use event_manager::{EventSet, Events};
 
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
 
 pub(super) struct Connection {
     socket: UnixStream,
     phase: Phase,
-    /// When it last sent or took something.
+    /// When the client last sent or took something.
     pub last_active: Instant,
 }
 
 enum Phase {
-    Asking(Vec<u8>),
-    Listening { answer: Vec<u8>, sent: usize },
+    Reading(Vec<u8>),
+    Writing { answer: Vec<u8>, sent: usize },
 }
 
 impl Connection {
@@ -26,17 +25,17 @@ impl Connection {
         socket.set_nonblocking(true)?;
         Ok(Self {
             socket,
-            phase: Phase::Asking(Vec::new()),
+            phase: Phase::Reading(Vec::new()),
             last_active: Instant::now(),
         })
     }
 
-    pub fn interest(&self) -> PollFd<'_> {
-        let events = match self.phase {
-            Phase::Asking(_) => PollFlags::POLLIN,
-            Phase::Listening { .. } => PollFlags::POLLOUT,
-        };
-        PollFd::new(self.socket.as_fd(), events)
+    /// Edge-triggered, so that the same events serve while it reads and while it writes.
+    pub fn events(&self) -> Events {
+        Events::new(
+            &self.socket,
+            EventSet::IN | EventSet::OUT | EventSet::EDGE_TRIGGERED,
+        )
     }
 
     /// Does what it can without waiting, and has `answer` carry out a whole request. Returns
@@ -56,19 +55,20 @@ impl Connection {
 
     fn exchange(&mut self, answer: impl FnOnce(&[u8]) -> io::Result<Vec<u8>>) -> io::Result<()> {
         let mut socket = &self.socket;
-        if let Phase::Asking(request) = &mut self.phase {
+        if let Phase::Reading(request) = &mut self.phase {
             let room = MAX_REQUEST_BYTES - request.len() as u64;
             let read = socket.take(room).read_to_end(request);
             let line = match request.iter().position(|&byte| byte == b'\n') {
                 Some(end) => &request[..end],
                 None => read.map(|_| &request[..])?,
             };
-            // This fails if the client has given up, and otherwise tells it that it is too late to.
+            // This write fails if the client has given up. Otherwise it tells the client that the
+            // request will be carried out.
             socket.write_all(b" ")?;
             let answer = answer(line)?;
-            self.phase = Phase::Listening { answer, sent: 0 };
+            self.phase = Phase::Writing { answer, sent: 0 };
         }
-        while let Phase::Listening { answer, sent } = &mut self.phase
+        while let Phase::Writing { answer, sent } = &mut self.phase
             && *sent < answer.len()
         {
             *sent += socket.write(&answer[*sent..])?;

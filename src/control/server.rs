@@ -1,14 +1,15 @@
 //! The daemon's side of the control socket. It carries out one request at a time, as each is
 //! complete, and waits for no client.
 
+use std::collections::HashMap;
 use std::io::{self, BufWriter, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::poll::{PollFd, PollFlags};
+use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use serde::Serialize;
 
 use super::connection::Connection;
@@ -24,7 +25,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_CLIENTS: usize = 256;
 const MAX_CLIENTS_WHEN_SHORT_OF_DESCRIPTORS: usize = 4;
 
-/// What the requests are about.
+/// Carries out the requests. The daemon's table of devices implements it.
 pub trait Service {
     fn status(&mut self) -> Status;
 
@@ -43,56 +44,94 @@ pub trait Service {
     fn sample(&mut self) -> Duration;
 }
 
-pub fn serve(listener: &UnixListener, stopper: &Stopper, mut service: impl Service) -> Result<()> {
+pub fn serve(listener: &UnixListener, stopper: &Stopper, service: impl Service) -> Result<()> {
+    let Some(alarm) = stopper.alarm() else {
+        return Ok(());
+    };
+    let mut manager = EventManager::new_with_capacity(MAX_CLIENTS + 2)?;
+    let id = manager.add_subscriber(Server {
+        listener,
+        stopper,
+        service,
+        clients: HashMap::new(),
+    });
+    for fd in [listener.as_raw_fd(), alarm.as_raw_fd()] {
+        manager
+            .event_ops(id)?
+            .add(Events::new_raw(fd, EventSet::IN))?;
+    }
     let mut next_sample = Instant::now();
-    let mut clients: Vec<Connection> = Vec::new();
     while !stopper.is_stopped() {
         if next_sample <= Instant::now() {
-            let interval = service.sample();
+            let interval = manager.subscriber_mut(id)?.service.sample();
             next_sample = Instant::now() + interval;
         }
-        // The wait is rounded down to milliseconds.
-        let wait = next_sample.saturating_duration_since(Instant::now()) + Duration::from_millis(1);
-        let mut interests: Vec<_> = clients.iter().map(Connection::interest).collect();
-        interests.push(PollFd::new(listener.as_fd(), PollFlags::POLLIN));
-        let mut ready = match stopper.await_any(&interests, wait) {
-            // The limit on open files was lowered below their number.
-            Err(_) if !clients.is_empty() => {
-                clients.clear();
-                continue;
-            }
-            ready => ready?.into_iter(),
-        };
+        // Taken before the wait, so that a slow request does not make other clients seem idle.
         let now = Instant::now();
-        clients.retain_mut(|client| match ready.next() {
-            Some(true) if !stopper.is_stopped() => {
-                client.advance(|line| answer(line, &mut service))
-            }
-            _ => now < client.last_active + IDLE_TIMEOUT,
-        });
-        if ready.next() == Some(true) {
-            admit(listener, &mut clients);
+        let wait = next_sample.saturating_duration_since(now).as_millis() + 1;
+        manager.run_with_timeout(wait.try_into().unwrap_or(i32::MAX))?;
+        let clients = &mut manager.subscriber_mut(id)?.clients;
+        let idle = clients.extract_if(|_, client| now >= client.last_active + IDLE_TIMEOUT);
+        for (_, client) in Vec::from_iter(idle) {
+            manager.event_ops(id)?.remove(client.events())?;
         }
     }
     Ok(())
 }
 
-fn admit(listener: &UnixListener, clients: &mut Vec<Connection>) {
-    let most = match limits::has_spare_descriptors(1) {
-        true => MAX_CLIENTS,
-        false => MAX_CLIENTS_WHEN_SHORT_OF_DESCRIPTORS,
-    };
-    let idlest = (0..clients.len()).min_by_key(|&index| clients[index].last_active);
-    if let Some(index) = idlest.filter(|_| clients.len() >= most) {
-        clients.remove(index);
+struct Server<'a, S> {
+    listener: &'a UnixListener,
+    stopper: &'a Stopper,
+    service: S,
+    clients: HashMap<RawFd, Connection>,
+}
+
+impl<S: Service> MutEventSubscriber for Server<'_, S> {
+    fn init(&mut self, _: &mut EventOps<'_>) {}
+
+    fn process(&mut self, events: Events, ops: &mut EventOps<'_>) {
+        match self.clients.get_mut(&events.fd()) {
+            _ if self.stopper.is_stopped() => {}
+            None => self.accept(ops),
+            Some(client) => {
+                if !client.advance(|line| answer(line, &mut self.service)) {
+                    self.close(events.fd(), ops);
+                }
+            }
+        }
     }
-    match listener.accept() {
-        Ok((client, _)) => clients.extend(Connection::new(client)),
-        Err(error) => {
-            let error = limits::explain(error.into());
-            log::warn!("refused a control client: {error:#}");
-            let refusal = encode::<()>(Err(error)).unwrap_or_default();
-            limits::refuse_next(listener, |mut client| drop(client.write_all(&refusal)));
+}
+
+impl<S> Server<'_, S> {
+    fn accept(&mut self, ops: &mut EventOps<'_>) {
+        let most = match limits::has_spare_descriptors(1) {
+            true => MAX_CLIENTS,
+            false => MAX_CLIENTS_WHEN_SHORT_OF_DESCRIPTORS,
+        };
+        let idlest = self.clients.iter().min_by_key(|(_, it)| it.last_active);
+        if let Some((&fd, _)) = idlest.filter(|_| self.clients.len() >= most) {
+            self.close(fd, ops);
+        }
+        match self.listener.accept() {
+            Ok((socket, _)) => {
+                if let Ok(client) = Connection::new(socket)
+                    && ops.add(client.events()).is_ok()
+                {
+                    self.clients.insert(client.events().fd(), client);
+                }
+            }
+            Err(error) => {
+                let error = limits::explain(error.into());
+                log::warn!("refused a control client: {error:#}");
+                let refusal = encode::<()>(Err(error)).unwrap_or_default();
+                limits::refuse_next(self.listener, |mut client| drop(client.write_all(&refusal)));
+            }
+        }
+    }
+
+    fn close(&mut self, fd: RawFd, ops: &mut EventOps<'_>) {
+        if let Some(client) = self.clients.remove(&fd) {
+            let _ = ops.remove(client.events());
         }
     }
 }

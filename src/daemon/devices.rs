@@ -75,8 +75,8 @@ impl Devices {
         let workers = (0..count).map(spawn).collect::<Result<_, _>>();
         Ok(Self {
             workers: workers.context("cannot start a worker")?,
-            // An epoll set and an alarm each.
-            _workers_claim: Claim::new(2 * count as u64)?,
+            // Each has an alarm, and its event manager an epoll set and an eventfd.
+            _workers_claim: Claim::new(3 * count as u64)?,
             config,
             added,
             served: Vec::new(),

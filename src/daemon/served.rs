@@ -14,19 +14,19 @@ use crate::socket::{Endpoint, SocketFile};
 use crate::transport;
 use crate::worker::DeviceSlot;
 
-/// It outlasts its device if that is made anew, so that a VMM always finds it.
+/// A device's socket, which stays while the device is made anew, so that a VMM always finds it.
 pub struct DeviceSocket {
     /// First, so that the file goes before the listener does.
     pub file: Option<SocketFile>,
     pub source: SocketSource,
     pub endpoint: Arc<Endpoint>,
     pub group: Option<String>,
-    /// For all of the device's descriptors.
+    /// Sets aside all the descriptors that the device needs.
     pub _claim: Claim,
 }
 
 pub struct Served {
-    /// As it is in force.
+    /// The settings in force, which lag behind the wanted ones while a VMM is in the way.
     pub config: DeviceConfig,
     pub origin: Origin,
     pub socket: DeviceSocket,
@@ -53,7 +53,7 @@ impl Served {
             })
         });
         Ok(Self {
-            job: job.inspect_err(|_| stop_listening_to_backend(&slot))?,
+            job: job.inspect_err(|_| slot.stop_listening_to_backend())?,
             config,
             origin,
             socket,
@@ -84,17 +84,13 @@ impl Served {
         if let Err(error) = job.finish() {
             log::warn!(target: &config.name, "had failed: {error:#}");
         }
-        stop_listening_to_backend(&slot);
-        // The worker lets go after one more turn. Closing the host's device here spares it the wait.
+        slot.stop_listening_to_backend();
+        // The worker drops its reference after one more turn. The last one must be dropped here,
+        // because closing the host's device is slow.
         while let Err(shared) = Arc::try_unwrap(slot) {
             slot = shared;
             std::thread::sleep(Duration::from_millis(1));
         }
         socket
     }
-}
-
-/// Closing is not enough: devices share a file, which stays in a worker's set while one has it.
-fn stop_listening_to_backend(slot: &DeviceSlot) {
-    let _ = (slot.device).for_each_descriptor(|_, descriptor| slot.stop_listening(descriptor));
 }

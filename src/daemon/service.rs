@@ -27,7 +27,7 @@ impl Devices {
             origin: Some(served.origin),
             pending: self.pending(served),
             worker: Some(served.worker),
-            vmm_pid: slot.vmm_process(),
+            vmm_pid: *slot.vmm_process.lock(),
             queues,
         }
     }

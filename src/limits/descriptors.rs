@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 /// These stay free, for control clients and for a VMM's new memory table beside its old one.
 const SPARE: u64 = 16;
 /// What the daemon has open with no device and no worker, at most.
-const AT_REST: u64 = 16;
+const AT_REST: u64 = 18;
 /// The pause of a thread that cannot even accept a connection in order to close it.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 

@@ -1,7 +1,7 @@
-//! `pvrdmad metrics`. No series is of a queue, so their number does not grow with queues.
+//! `pvrdmad metrics`. No series describes a single queue, so their number does not grow with queues.
 
 use anyhow::Result;
-use prometheus::{CounterVec, GaugeVec, IntCounterVec, Opts, Registry, TextEncoder};
+use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use pvrdma_backend::objects::Counters;
 use pvrdmad::control::{ServedDevice, Status};
 use pvrdmad::device::DeviceState;
@@ -50,148 +50,113 @@ const STATES: [DeviceState; 4] = [
     DeviceState::Stopped,
 ];
 
+#[rustfmt::skip]
+const OF_DEVICES: &[Metric<ServedDevice, Option<f64>>] = &[
+    ("registered_bytes", "What counts against max-registered.", |d| Some(d.status.registered_bytes as f64)),
+    ("address_clashes", "Addresses that another device claims too.", |d| Some(d.status.clashes.len() as f64)),
+    ("link_down", "1 while the guest says that its NIC is down.", |d| Some(d.status.link_down.into())),
+    ("device_worker", "The number of a device's worker.", |d| d.worker.map(|number| number as f64)),
+];
+
+#[rustfmt::skip]
+const OF_DAEMON: &[Metric<Status, f64>] = &[
+    ("devices", "Devices that the daemon serves.", |s| s.devices.len() as f64),
+    ("waiting_devices", "Devices that it should serve and does not.", |s| s.waiting.len() as f64),
+    ("lost_log_lines_total", "Lines that standard error did not take.", |s| s.lost_log_lines as f64),
+];
+
 struct Metrics(Registry);
 
 impl Metrics {
-    fn gauge(&self, name: &str, help: &str, labels: &[&str]) -> Result<GaugeVec> {
-        let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
-        self.0.register(Box::new(gauge.clone()))?;
-        Ok(gauge)
+    /// Returns the function that sets the metric's series. As Prometheus's convention has it, a name
+    /// that ends in `_total` is a counter's.
+    fn add<const N: usize>(
+        &self,
+        name: &str,
+        help: &str,
+        labels: [&str; N],
+    ) -> Result<impl Fn([&str; N], f64) + use<N>> {
+        let counter = CounterVec::new(Opts::new(name, help), &labels)?;
+        let gauge = GaugeVec::new(Opts::new(name, help), &labels)?;
+        let is_counter = name.ends_with("_total");
+        self.0.register(match is_counter {
+            true => Box::new(counter.clone()),
+            false => Box::new(gauge.clone()),
+        })?;
+        Ok(move |labels: [&str; N], value| match is_counter {
+            true => counter.with_label_values(&labels).inc_by(value),
+            false => gauge.with_label_values(&labels).set(value),
+        })
     }
 
-    fn counter(&self, name: &str, help: &str, labels: &[&str]) -> Result<CounterVec> {
-        let counter = CounterVec::new(Opts::new(name, help), labels)?;
-        self.0.register(Box::new(counter.clone()))?;
-        Ok(counter)
+    /// Adds a metric with a series for each device that has a `value`.
+    fn add_per_device(
+        &self,
+        name: &str,
+        help: &str,
+        devices: &[ServedDevice],
+        value: impl Fn(&ServedDevice) -> Option<f64>,
+    ) -> Result<()> {
+        let set = self.add(name, help, ["device"])?;
+        for device in devices {
+            value(device).inspect(|&value| set([&device.status.name], value));
+        }
+        Ok(())
     }
 }
 
 pub fn render(status: &Status) -> Result<String> {
     let metrics = Metrics(Registry::new_custom(Some("pvrdmad".into()), None)?);
     add_daemon(&metrics, status)?;
-    add_devices(&metrics, status)?;
+    add_devices(&metrics, &status.devices)?;
     Ok(TextEncoder::new().encode_to_string(&metrics.0.gather())?)
 }
 
 fn add_daemon(metrics: &Metrics, status: &Status) -> Result<()> {
-    const NO_LABELS: &[&str] = &[];
-    for (name, help, value) in [
-        (
-            "devices",
-            "Devices that the daemon serves.",
-            status.devices.len(),
-        ),
-        (
-            "waiting_devices",
-            "Devices that it should serve and does not.",
-            status.waiting.len(),
-        ),
-    ] {
-        let gauge = metrics.gauge(name, help, NO_LABELS)?;
-        gauge.with_label_values(NO_LABELS).set(value as f64);
+    for &(name, help, value) in OF_DAEMON {
+        metrics.add(name, help, [])?([], value(status));
     }
-    let lost = metrics.counter(
-        "lost_log_lines_total",
-        "Lines that standard error did not take.",
-        NO_LABELS,
-    )?;
-    (lost.with_label_values(NO_LABELS)).inc_by(status.lost_log_lines as f64);
     if let (Some(version), Some(backend)) = (&status.version, &status.backend) {
-        let info = metrics.gauge("build_info", "The running daemon.", &["version", "backend"])?;
-        info.with_label_values(&[version, backend]).set(1.0);
+        let info = metrics.add("build_info", "The running daemon.", ["version", "backend"])?;
+        info([version, backend], 1.0);
     }
-    let time = metrics.counter(
-        "worker_cpu_seconds_total",
-        "CPU time of a worker, spinning included.",
-        &["worker"],
-    )?;
-    let devices = metrics.gauge("worker_devices", "Devices of a worker.", &["worker"])?;
+    let help = "CPU time of a worker, spinning included.";
+    let time = metrics.add("worker_cpu_seconds_total", help, ["worker"])?;
+    let devices = metrics.add("worker_devices", "Devices of a worker.", ["worker"])?;
     for (number, worker) in status.workers.iter().enumerate() {
-        let label = [number.to_string()];
-        time.with_label_values(&label).inc_by(worker.cpu_seconds);
-        devices.with_label_values(&label).set(worker.devices as f64);
+        time([&number.to_string()], worker.cpu_seconds);
+        devices([&number.to_string()], worker.devices as f64);
     }
-    let linked = metrics.gauge(
-        "peer_up",
-        "1 while a peer is linked in both directions.",
-        &["peer"],
-    )?;
+    let help = "1 while a peer is linked in both directions.";
+    let linked = metrics.add("peer_up", help, ["peer"])?;
     for peer in &status.peers {
-        (linked.with_label_values(&[&peer.name])).set(peer.problem.is_none().into());
+        linked([&peer.name], peer.problem.is_none().into());
     }
     Ok(())
 }
 
-fn add_devices(metrics: &Metrics, status: &Status) -> Result<()> {
-    let gauge = |name, help, labels| metrics.gauge(name, help, labels);
+fn add_devices(metrics: &Metrics, devices: &[ServedDevice]) -> Result<()> {
     for &(name, help, value) in COUNTERS {
-        let counter = IntCounterVec::new(Opts::new(name, help), &["device"])?;
-        for ServedDevice { status, .. } in &status.devices {
-            (counter.with_label_values(&[&status.name])).inc_by(value(&status.counters));
-        }
-        metrics.0.register(Box::new(counter))?;
+        let value = |it: &ServedDevice| Some(value(&it.status.counters) as f64);
+        metrics.add_per_device(name, help, devices, value)?;
     }
     for &(name, help, value) in OF_QUEUES {
-        let gauge = gauge(name, help, &["device"])?;
-        for ServedDevice { status, queues, .. } in &status.devices {
-            if let Some(queues) = queues {
-                gauge.with_label_values(&[&status.name]).set(value(queues));
-            }
-        }
+        metrics.add_per_device(name, help, devices, |it| it.queues.as_ref().map(value))?;
     }
-    let info = gauge(
-        "device_info",
-        "How a device is configured.",
-        &["device", "network", "transport"],
-    )?;
-    let states = gauge(
-        "device_state",
-        "1 for the state that a device is in.",
-        &["device", "state"],
-    )?;
-    let objects = gauge(
-        "objects",
-        "Objects that the guest has.",
-        &["device", "kind"],
-    )?;
-    let registered = gauge(
-        "registered_bytes",
-        "What counts against max-registered.",
-        &["device"],
-    )?;
-    let clashes = gauge(
-        "address_clashes",
-        "Addresses that another device claims too.",
-        &["device"],
-    )?;
-    let link_down = gauge(
-        "link_down",
-        "1 while the guest says that its NIC is down.",
-        &["device"],
-    )?;
-    let workers = gauge(
-        "device_worker",
-        "The number of a device's worker.",
-        &["device"],
-    )?;
-    for ServedDevice {
-        status,
-        transport,
-        worker,
-        ..
-    } in &status.devices
-    {
-        let (name, counts) = (&*status.name, status.objects);
-        (info.with_label_values(&[name, &status.network, &transport.to_string()])).set(1.0);
-        (registered.with_label_values(&[name])).set(status.registered_bytes as f64);
-        (clashes.with_label_values(&[name])).set(status.clashes.len() as f64);
-        (link_down.with_label_values(&[name])).set(status.link_down.into());
-        if let Some(worker) = worker {
-            workers.with_label_values(&[name]).set(*worker as f64);
-        }
+    for &(name, help, value) in OF_DEVICES {
+        metrics.add_per_device(name, help, devices, value)?;
+    }
+    let help = "How a device is configured.";
+    let info = metrics.add("device_info", help, ["device", "network", "transport"])?;
+    let help = "1 for the state that a device is in.";
+    let states = metrics.add("device_state", help, ["device", "state"])?;
+    let objects = metrics.add("objects", "Objects that the guest has.", ["device", "kind"])?;
+    for device in devices {
+        let (status, counts) = (&device.status, device.status.objects);
+        let name = &*status.name;
+        info([name, &status.network, &device.transport.to_string()], 1.0);
         for state in STATES {
-            (states.with_label_values(&[name, &text::state(state)]))
-                .set((state == status.state).into());
+            states([name, &text::state(state)], (state == status.state).into());
         }
         for (kind, count) in [
             ("context", counts.contexts),
@@ -201,7 +166,7 @@ fn add_devices(metrics: &Metrics, status: &Status) -> Result<()> {
             ("srq", counts.srqs),
             ("qp", counts.qps),
         ] {
-            objects.with_label_values(&[name, kind]).set(count as f64);
+            objects([name, kind], count as f64);
         }
     }
     Ok(())

@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
-use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -17,11 +16,11 @@ type HangUp = Box<dyn FnOnce() + Send>;
 pub struct Stopper(Arc<Mutex<State>>);
 
 struct State {
-    /// A stop takes it, so that a copy which outlives the thread holds no descriptor.
+    /// Taken by the stop, so that a `Stopper` which outlives its thread holds no descriptor.
     alarm: Option<Arc<EventFd>>,
     /// How to end the current connection.
     hang_up: Option<HangUp>,
-    /// From before a connection is accepted until nothing of it is left.
+    /// Set from before a connection is accepted until nothing of it is left.
     is_busy: bool,
     stops_when_idle: bool,
 }
@@ -62,7 +61,7 @@ impl Stopper {
         self.0.lock().stops_when_idle
     }
 
-    /// Runs `serve` for one connection, unless it is too late.
+    /// Runs `serve` for one connection, unless the stop has come.
     pub fn unless_stopped(&self, serve: impl FnOnce()) {
         match &mut *self.0.lock() {
             State { alarm: None, .. } => return,
@@ -88,31 +87,24 @@ impl Stopper {
         self.0.lock().alarm.is_none()
     }
 
+    /// The eventfd that a stop writes, or none if the stop has come already.
+    pub fn alarm(&self) -> Option<Arc<EventFd>> {
+        self.0.lock().alarm.clone()
+    }
+
     /// Waits until `listener` has a connection to accept. False if stopped instead.
     pub fn await_connection(&self, listener: &UnixListener) -> io::Result<bool> {
-        while !self.is_stopped() {
-            let fds = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
-            if self.await_any(&fds, Duration::MAX)?[0] {
-                return Ok(!self.is_stopped());
+        while let Some(alarm) = self.alarm() {
+            let fds = [listener.as_fd(), alarm.as_fd()];
+            match poll(
+                &mut fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)),
+                PollTimeout::NONE,
+            ) {
+                Err(nix::Error::EINTR) => {}
+                polled => return Ok(polled.map(|_| !self.is_stopped())?),
             }
         }
         Ok(false)
-    }
-
-    /// Waits for one of `fds`, a stop or the end of `timeout`. Returns which are ready.
-    pub fn await_any(&self, fds: &[PollFd<'_>], timeout: Duration) -> io::Result<Vec<bool>> {
-        let Some(alarm) = self.0.lock().alarm.clone() else {
-            return Ok(vec![false; fds.len()]);
-        };
-        let mut all = fds.to_vec();
-        all.push(PollFd::new(alarm.as_fd(), PollFlags::POLLIN));
-        let timeout = PollTimeout::try_from(timeout).unwrap_or(PollTimeout::NONE);
-        match poll(&mut all, timeout) {
-            Ok(_) | Err(nix::Error::EINTR) => {}
-            Err(error) => return Err(error.into()),
-        }
-        let is_ready = |fd: &PollFd<'_>| fd.any() != Some(false);
-        Ok(all[..fds.len()].iter().map(is_ready).collect())
     }
 
     /// Runs `serve`, which must return soon after `hang_up` is called by a stop.

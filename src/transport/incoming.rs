@@ -1,4 +1,4 @@
-//! Taking a VMM's connection, and refusing others for as long as it lasts.
+//! Accepting a VMM's connection, and refusing others for as long as it lasts.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
@@ -75,7 +75,7 @@ impl<'a> IncomingVmm<'a> {
     fn note_accepted(&mut self, connection: UnixStream) -> UnixStream {
         self.is_accepted = true;
         let process = process_of(&connection);
-        self.slot.set_vmm_process(process);
+        *self.slot.vmm_process.lock() = process;
         log::info!(target: self.slot.device.name(), "a VMM has connected{}", mention(process));
         connection
     }
@@ -93,12 +93,13 @@ impl<'a> IncomingVmm<'a> {
                 .and_then(|_| poll(&mut [hang_up()], HANG_UP_GRACE_MS));
             match is_over {
                 Ok(0) => refuse_next(listener, |second| {
+                    let first = *self.slot.vmm_process.lock();
                     log::warn!(
                         target: self.slot.device.name(),
                         "refused a second VMM{}: the socket is in use by another{}; give each VM \
                          its own device",
                         mention(process_of(second)),
-                        mention(self.slot.vmm_process()),
+                        mention(first),
                     );
                     (self.refuse)(second);
                 }),
@@ -111,7 +112,7 @@ impl<'a> IncomingVmm<'a> {
 
 impl Drop for IncomingVmm<'_> {
     fn drop(&mut self) {
-        self.slot.set_vmm_process(None);
+        *self.slot.vmm_process.lock() = None;
         if let (Endpoint::Listening(listener), false) = (self.endpoint, self.is_accepted) {
             refuse_next(listener, self.refuse);
         }
@@ -140,7 +141,7 @@ fn find_connection(listener: &UnixListener, likely: RawFd) -> Result<UnixStream>
         let copy =
             match nix::Error::result(unsafe { libc::fcntl(number, libc::F_DUPFD_CLOEXEC, 0) }) {
                 Err(nix::Error::EBADF) => continue,
-                // SAFETY: it was just made, and has no other owner.
+                // SAFETY: the copy was just made, and has no other owner.
                 copy => unsafe { UnixStream::from_raw_fd(copy.map_err(io::Error::from)?) },
             };
         // The number may have passed to another file meanwhile.

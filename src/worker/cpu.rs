@@ -19,7 +19,7 @@ pub(super) fn pin_this_thread(cpu: usize) -> io::Result<()> {
     })
 }
 
-/// The kernel counts it anyway, so this costs the worker nothing.
+/// The kernel counts each thread's time anyway, so this costs the worker nothing.
 #[allow(unsafe_code)]
 pub(super) fn time_used_by(thread: &JoinHandle<()>) -> Option<Duration> {
     let mut clock = 0;

@@ -1,113 +1,34 @@
-//! The threads that give devices their turns. A worker spins only while a device wants turns.
+//! The threads that give devices their turns. A worker spins only while a device wants turns, and
+//! otherwise sleeps in its event manager.
 
 mod cpu;
+mod slot;
 mod throttle;
 pub(crate) mod time_slice;
 
 use std::io;
-use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use nix::sys::eventfd::{EfdFlags, EventFd};
-use parking_lot::Mutex;
+use event_manager::EventManager;
 
-use self::throttle::CommandThrottle;
+pub use self::slot::DeviceSlot;
+use self::slot::{KICKED, Subscriber, WorkerShared};
 use crate::device::{Activity, Device};
 
 /// Bytes copied per turn: enough to hide the cost of a turn, and less when others are waiting.
 const BUDGET_ALONE: u64 = 2 << 20;
 const BUDGET_SHARED: u64 = 32 << 10;
-/// How often a spinning worker looks for kicks from queues that it is not watching.
+/// How often a spinning worker looks for kicks from queues that it is not polling.
 const KICK_CHECK_INTERVAL: Duration = Duration::from_micros(40);
-/// The same, for a while after a kick: more are likely, and some guest is being kept waiting.
+/// The interval during `AFTER_KICK`, when more kicks are likely and a guest is waiting for each.
 const KICK_CHECK_INTERVAL_AFTER_KICK: Duration = Duration::from_micros(4);
 const AFTER_KICK: Duration = Duration::from_micros(200);
-/// Reading the clock takes longer than a look at an empty queue.
+/// Reading the clock takes longer than polling an empty queue.
 const EMPTY_ROUNDS_PER_CLOCK_READ: u32 = 16;
-/// The epoll token of the worker's own eventfd. All others hold a slot's number.
-const ALARM: u64 = u64::MAX;
-/// From this bit up, a token has 0 for a kick, or 1 plus the index of a backend's descriptor.
-const SOURCE_SHIFT: u32 = 32;
-
-/// What other threads share with a worker.
-struct WorkerShared {
-    epoll: Epoll,
-    alarm: EventFd,
-    slots: Mutex<Vec<Weak<DeviceSlot>>>,
-    /// Numbers of slots that were woken.
-    woken: Mutex<Vec<usize>>,
-    any_woken: AtomicBool,
-    asleep: AtomicBool,
-    stopping: AtomicBool,
-    throttle: CommandThrottle,
-}
-
-impl WorkerShared {
-    fn wake(&self, slot: usize) {
-        self.woken.lock().push(slot);
-        self.rouse();
-    }
-
-    fn rouse(&self) {
-        self.any_woken.store(true, SeqCst);
-        if self.asleep.swap(false, SeqCst) {
-            // It fails only if the counter is full, and then the worker is awake anyway.
-            let _ = self.alarm.write(1);
-        }
-    }
-
-    fn slot(&self, number: usize) -> Option<Arc<DeviceSlot>> {
-        self.slots.lock().get(number)?.upgrade()
-    }
-}
-
-/// A device's place at a worker.
-pub struct DeviceSlot {
-    pub device: Device,
-    number: usize,
-    /// It is in `WorkerShared::woken`, which therefore stays short.
-    woken: Arc<AtomicBool>,
-    shared: Arc<WorkerShared>,
-    vmm_process: Mutex<Option<u32>>,
-}
-
-impl DeviceSlot {
-    /// The ID of the process that is connected to the device, if that is known.
-    pub fn vmm_process(&self) -> Option<u32> {
-        *self.vmm_process.lock()
-    }
-
-    pub fn set_vmm_process(&self, process: Option<u32>) {
-        *self.vmm_process.lock() = process;
-    }
-
-    /// Kicks the device each time that `eventfd` is written. The worker never reads it.
-    pub fn listen(&self, eventfd: impl AsFd) -> io::Result<()> {
-        let event = EpollEvent::new(
-            EpollFlags::EPOLLIN | EpollFlags::EPOLLET,
-            self.number as u64,
-        );
-        Ok(self.shared.epoll.add(eventfd, event)?)
-    }
-
-    /// Gives the device a turn each time that its backend has events.
-    pub fn listen_to_backend(&self) -> io::Result<()> {
-        self.device.for_each_descriptor(|index, descriptor| {
-            let token = (index as u64 + 1) << SOURCE_SHIFT | self.number as u64;
-            let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, token);
-            Ok(self.shared.epoll.add(descriptor, event)?)
-        })
-    }
-
-    pub fn stop_listening(&self, eventfd: impl AsFd) -> io::Result<()> {
-        Ok(self.shared.epoll.delete(eventfd)?)
-    }
-}
+const EVENTS_PER_WAIT: usize = 16;
 
 /// Stops its thread when dropped.
 pub struct Worker {
@@ -118,20 +39,12 @@ pub struct Worker {
 impl Worker {
     /// The thread stays on `cpu`, if one is given.
     pub fn spawn(name: String, cpu: Option<usize>) -> io::Result<Self> {
-        let shared = Arc::new(WorkerShared {
-            epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
-            alarm: EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?,
-            slots: Mutex::default(),
-            woken: Mutex::default(),
-            any_woken: AtomicBool::new(false),
-            asleep: AtomicBool::new(false),
-            stopping: AtomicBool::new(false),
-            throttle: CommandThrottle::new(),
-        });
-        let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, ALARM);
-        shared.epoll.add(&shared.alarm, event)?;
-        let rounds = WorkerLoop {
+        let mut events =
+            EventManager::new_with_capacity(EVENTS_PER_WAIT).map_err(io::Error::other)?;
+        let shared = Arc::new(WorkerShared::new(&mut events)?);
+        let worker_loop = WorkerLoop {
             shared: shared.clone(),
+            events,
             active: Vec::new(),
             timers: Vec::new(),
             last_kick: Instant::now(),
@@ -139,55 +52,31 @@ impl Worker {
         let (report, pinned) = std::sync::mpsc::channel();
         let thread = std::thread::Builder::new().name(name).spawn(move || {
             let _ = report.send(cpu.map_or(Ok(()), cpu::pin_this_thread));
-            rounds.run();
+            worker_loop.run();
         })?;
         let thread = Some(thread);
         let worker = Self { shared, thread };
         pinned.recv().map_err(io::Error::other)?.map(|()| worker)
     }
 
-    /// Spinning counts.
+    /// The time that the thread has run, spinning included.
     pub fn cpu_time(&self) -> Duration {
         (self.thread.as_ref().and_then(cpu::time_used_by)).unwrap_or_default()
     }
 
-    /// Seats the device that `make` builds around the function that wakes this worker for it.
+    /// `make` builds the device, given the function that wakes this worker for it.
     pub fn add_device(
         &self,
         make: impl FnOnce(Box<dyn Fn() + Send + Sync>) -> Device,
     ) -> Arc<DeviceSlot> {
-        let mut slots = self.shared.slots.lock();
-        // A late wake-up or timer of the last occupant only gives the new one a spare turn.
-        let vacant = slots.iter().position(|slot| slot.strong_count() == 0);
-        let number = vacant.unwrap_or(slots.len());
-        let woken = Arc::new(AtomicBool::new(false));
-        let (shared, flag) = (self.shared.clone(), woken.clone());
-        let mut device = make(Box::new(move || {
-            if !flag.swap(true, SeqCst) {
-                shared.wake(number);
-            }
-        }));
-        let shared = self.shared.clone();
-        device.set_give_way(move || shared.throttle.pass());
-        let slot = Arc::new(DeviceSlot {
-            device,
-            number,
-            woken,
-            shared: self.shared.clone(),
-            vmm_process: Mutex::default(),
-        });
-        match vacant {
-            Some(number) => slots[number] = Arc::downgrade(&slot),
-            None => slots.push(Arc::downgrade(&slot)),
-        }
-        slot
+        DeviceSlot::new(&self.shared, make)
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
         self.shared.stopping.store(true, SeqCst);
-        self.shared.rouse();
+        self.shared.wake();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
@@ -197,9 +86,10 @@ impl Drop for Worker {
 /// The worker thread's own state.
 struct WorkerLoop {
     shared: Arc<WorkerShared>,
+    events: EventManager<Subscriber>,
     active: Vec<Arc<DeviceSlot>>,
-    /// When sleeping slots want their next turn. At most one entry per slot.
-    timers: Vec<(Instant, usize)>,
+    /// When sleeping devices want their next turn, with at most one entry for each.
+    timers: Vec<(Instant, Weak<DeviceSlot>)>,
     last_kick: Instant,
 }
 
@@ -211,7 +101,7 @@ impl WorkerLoop {
         let mut empty_rounds = 0;
         loop {
             if self.shared.any_woken.load(SeqCst) {
-                self.admit_woken();
+                self.activate_woken();
                 if self.shared.stopping.load(SeqCst) {
                     return;
                 }
@@ -226,13 +116,13 @@ impl WorkerLoop {
             }
             empty_rounds += 1;
             if self.round(now) || empty_rounds == EMPTY_ROUNDS_PER_CLOCK_READ {
-                self.shared.throttle.open();
+                self.shared.throttle.end_round();
                 (now, empty_rounds) = (Instant::now(), 0);
             }
         }
     }
 
-    /// Gives each active device a turn. Returns false if all were only watching.
+    /// Gives each active device a turn. Returns false if all only polled empty queues.
     #[inline]
     fn round(&mut self, now: Instant) -> bool {
         let budget = match self.active.len() {
@@ -244,7 +134,7 @@ impl WorkerLoop {
             let activity = slot.device.run(now, budget);
             eventful |= activity != Activity::Watching;
             if let Activity::Asleep(Some(due)) = activity {
-                self.timers.push((due, slot.number));
+                self.timers.push((due, Arc::downgrade(slot)));
             }
             !matches!(activity, Activity::Asleep(_))
         });
@@ -252,71 +142,54 @@ impl WorkerLoop {
     }
 
     fn activate(&mut self, slot: Arc<DeviceSlot>) {
-        if !self.active.iter().any(|other| other.number == slot.number) {
-            self.timers.retain(|&(_, number)| number != slot.number);
+        if !self.active.iter().any(|other| Arc::ptr_eq(other, &slot)) {
+            (self.timers).retain(|(_, other)| other.as_ptr() != Arc::as_ptr(&slot));
             self.active.push(slot);
         }
     }
 
-    fn admit_woken(&mut self) {
+    fn activate_woken(&mut self) {
         self.shared.any_woken.store(false, SeqCst);
         loop {
-            let Some(number) = self.shared.woken.lock().pop() else {
+            let Some(slot) = self.shared.woken.lock().pop() else {
                 return;
             };
-            if let Some(slot) = self.shared.slot(number) {
-                slot.woken.store(false, SeqCst);
+            if let Some(slot) = slot.upgrade() {
+                slot.is_woken.store(false, SeqCst);
                 self.activate(slot);
             }
         }
     }
 
-    /// Activates slots that were kicked or are due, sleeping first if none is active.
+    /// Activates devices that were kicked or are due, sleeping first if none is active.
     fn wait_for_kicks(&mut self, now: Instant) -> Instant {
-        let mut timeout = EpollTimeout::ZERO;
+        let mut timeout = 0;
         if self.active.is_empty() {
             self.shared.throttle.note_worker_asleep();
             self.shared.asleep.store(true, SeqCst);
             if !self.shared.any_woken.load(SeqCst) {
-                timeout = self.time_to_next_timer(now);
+                timeout = self.milliseconds_to_next_timer(now).unwrap_or(-1);
             }
         }
-        let mut events = [EpollEvent::empty(); 16];
-        let count = match self.shared.epoll.wait(&mut events, timeout) {
-            Err(Errno::EINTR) => 0,
-            result => result.expect("the worker's own epoll works"),
-        };
+        let count = (self.events.run_with_timeout(timeout)).expect("the worker's own epoll works");
         self.shared.asleep.store(false, SeqCst);
         self.shared.throttle.note_worker_awake();
-        for event in events[..count].iter().filter(|event| event.data() != ALARM) {
-            if let Some(slot) = self.shared.slot(event.data() as u32 as usize) {
-                match (event.data() >> SOURCE_SHIFT).checked_sub(1) {
-                    None => slot.device.kick(),
-                    Some(index) => slot.device.note_readable(index as usize),
-                }
-                self.activate(slot);
-            }
-        }
         let now = Instant::now();
         if count > 0 {
             self.last_kick = now;
+            KICKED.with_borrow_mut(|kicked| kicked.drain(..).for_each(|slot| self.activate(slot)));
         }
         while let Some(index) = self.timers.iter().position(|&(due, _)| due <= now) {
-            if let Some(slot) = self.shared.slot(self.timers.swap_remove(index).1) {
+            if let Some(slot) = self.timers.swap_remove(index).1.upgrade() {
                 self.activate(slot);
             }
         }
         now
     }
 
-    fn time_to_next_timer(&self, now: Instant) -> EpollTimeout {
-        let Some(&(due, _)) = self.timers.iter().min() else {
-            return EpollTimeout::NONE;
-        };
-        let millis = due
-            .saturating_duration_since(now)
-            .as_micros()
-            .div_ceil(1000);
-        EpollTimeout::try_from(millis).unwrap_or(EpollTimeout::MAX)
+    fn milliseconds_to_next_timer(&self, now: Instant) -> Option<i32> {
+        let due = self.timers.iter().map(|&(due, _)| due).min()?;
+        let microseconds = due.saturating_duration_since(now).as_micros();
+        Some(microseconds.div_ceil(1000).try_into().unwrap_or(i32::MAX))
     }
 }

@@ -10,45 +10,37 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex};
 use pvrdma_backend::NotedCore;
 
-/// A worker that is itself kept from running is not awaited for longer.
-const PATIENCE: Duration = Duration::from_millis(1);
+/// The longest wait for the worker's round, since the worker may itself be kept from running.
+const ROUND_TIMEOUT: Duration = Duration::from_millis(1);
 
+#[derive(Default)]
 pub(super) struct CommandThrottle {
     worker_core: NotedCore,
     /// A thread has done a step on the worker's core since the worker's last round.
     taken: AtomicBool,
     lock: Mutex<()>,
-    opened: Condvar,
+    round_ended: Condvar,
 }
 
 impl CommandThrottle {
-    pub fn new() -> Self {
-        Self {
-            worker_core: NotedCore::default(),
-            taken: AtomicBool::new(false),
-            lock: Mutex::new(()),
-            opened: Condvar::new(),
-        }
-    }
-
-    /// For other threads, before each step of a few microseconds.
-    pub fn pass(&self) {
+    /// Other threads call this before each step of a few microseconds.
+    pub fn wait_for_turn(&self) {
         if self.worker_core.is_this() {
             let mut guard = self.lock.lock();
             if self.taken.swap(true, SeqCst) {
-                self.opened.wait_for(&mut guard, PATIENCE);
+                self.round_ended.wait_for(&mut guard, ROUND_TIMEOUT);
                 self.taken.store(true, SeqCst);
             }
         }
     }
 
-    /// For the worker, after each round.
+    /// The worker calls this after each round, to let one more step through.
     #[inline]
-    pub fn open(&self) {
+    pub fn end_round(&self) {
         if self.taken.load(Relaxed) {
             let _guard = self.lock.lock();
             self.taken.store(false, SeqCst);
-            self.opened.notify_all();
+            self.round_ended.notify_all();
         }
     }
 
@@ -58,7 +50,7 @@ impl CommandThrottle {
 
     pub fn note_worker_asleep(&self) {
         self.worker_core.forget();
-        self.open();
+        self.end_round();
     }
 }
 
@@ -76,21 +68,21 @@ mod tests {
         let mut core = CpuSet::new();
         core.set(sched_getcpu().unwrap()).unwrap();
         sched_setaffinity(Pid::from_raw(0), &core).unwrap();
-        let throttle = CommandThrottle::new();
+        let throttle = CommandThrottle::default();
         let is_closed = || throttle.taken.load(SeqCst);
 
         throttle.note_worker_awake();
-        throttle.pass();
+        throttle.wait_for_turn();
         assert!(is_closed());
         let start = Instant::now();
-        throttle.pass();
-        assert!(start.elapsed() >= PATIENCE && is_closed());
-        throttle.open();
+        throttle.wait_for_turn();
+        assert!(start.elapsed() >= ROUND_TIMEOUT && is_closed());
+        throttle.end_round();
         assert!(!is_closed());
 
-        throttle.pass();
+        throttle.wait_for_turn();
         throttle.note_worker_asleep();
-        throttle.pass();
+        throttle.wait_for_turn();
         assert!(!is_closed());
     }
 }

@@ -6,7 +6,7 @@ pub(crate) fn shorten() {
     set_nanoseconds(300_000);
 }
 
-/// For a worker, which thus also gets ahead of those. Linux grants no shorter slice.
+/// For a worker, which thus also preempts the threads that answer guests. Linux grants no shorter slice.
 pub(super) fn shorten_most() {
     set_nanoseconds(100_000);
 }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, TcpStream};
+use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -22,7 +23,7 @@ const TAG_BYTES: usize = 16;
 /// As many of the largest messages fit in a frame.
 pub(super) const MESSAGES_PER_FRAME: usize = 128;
 /// A connection that takes this long over one frame is given up.
-pub(super) const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const FRAME_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Error {
@@ -97,14 +98,23 @@ impl Key {
 struct Frames {
     stream: TcpStream,
     buffer: Vec<u8>,
+    /// How much of the next frame, with its length, has been read into `buffer`.
+    filled: usize,
+    /// When that frame must be whole.
+    deadline: Instant,
 }
 
 impl Frames {
     fn new(stream: TcpStream) -> Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_write_timeout(Some(PATIENCE))?;
-        let buffer = vec![0; 2 + MAX_FRAME];
-        Ok(Self { stream, buffer })
+        stream.set_write_timeout(Some(FRAME_TIMEOUT))?;
+        stream.set_read_timeout(Some(FRAME_TIMEOUT))?;
+        Ok(Self {
+            stream,
+            buffer: vec![0; 2 + MAX_FRAME],
+            filled: 0,
+            deadline: Instant::now() + FRAME_TIMEOUT,
+        })
     }
 
     /// Sends the frame that `fill` writes.
@@ -114,27 +124,25 @@ impl Frames {
         Ok(self.stream.write_all(&self.buffer[..2 + len])?)
     }
 
+    /// Fails with [`Error::Silent`] if the frame is not whole yet, and can then be called again.
     fn read(&mut self) -> Result<&[u8]> {
-        let deadline = Instant::now() + PATIENCE;
-        self.fill(2, deadline)?;
-        let len = u16::from_be_bytes([self.buffer[0], self.buffer[1]]).into();
-        self.fill(len, deadline)?;
-        Ok(&self.buffer[..len])
+        self.fill(2)?;
+        let end = 2 + usize::from(u16::from_be_bytes([self.buffer[0], self.buffer[1]]));
+        self.fill(end)?;
+        (self.filled, self.deadline) = (0, Instant::now() + FRAME_TIMEOUT);
+        Ok(&self.buffer[2..end])
     }
 
-    fn fill(&mut self, len: usize, deadline: Instant) -> Result<()> {
-        let mut filled = 0;
-        while filled < len {
-            let left = deadline.saturating_duration_since(Instant::now());
-            if left.is_zero() {
-                return Err(Error::Silent);
-            }
-            self.stream.set_read_timeout(Some(left))?;
-            match self.stream.read(&mut self.buffer[filled..len]) {
+    fn fill(&mut self, end: usize) -> Result<()> {
+        while self.filled < end {
+            match self.stream.read(&mut self.buffer[self.filled..end]) {
                 Ok(0) => return Err(Error::Closed),
-                Ok(count) => filled += count,
+                Ok(count) => self.filled += count,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error.into()),
+            }
+            if self.filled < end && Instant::now() > self.deadline {
+                return Err(Error::Silent);
             }
         }
         Ok(())
@@ -190,32 +198,49 @@ impl Sender {
     }
 }
 
-/// The end that accepted.
+/// The end that accepted, which never waits for its stream.
+///
+/// A handshake can be a replay: only the first frame after it proves that the sender has the key.
 pub(super) struct Receiver {
     frames: Frames,
-    noise: TransportState,
+    handshake: Option<HandshakeState>,
+    /// Takes the place of `handshake` when that is done.
+    noise: Option<TransportState>,
     plain: Vec<u8>,
 }
 
 impl Receiver {
-    /// A handshake can be a replay: only the first frame proves that the sender has the key.
-    pub fn open(stream: TcpStream, key: &Key) -> Result<Self> {
-        let mut noise = key.handshake(stream.peer_addr()?.ip(), stream.local_addr()?.ip(), false);
-        let mut frames = Frames::new(stream)?;
-        frames.read_handshake(&mut noise)?;
-        frames.write_handshake(&mut noise)?;
+    pub fn new(stream: TcpStream, key: &Key) -> Result<Self> {
+        stream.set_nonblocking(true)?;
+        let (from, to) = (stream.peer_addr()?.ip(), stream.local_addr()?.ip());
         Ok(Self {
-            frames,
-            noise: noise.into_transport_mode().or(Err(Error::Handshake))?,
+            frames: Frames::new(stream)?,
+            handshake: Some(key.handshake(from, to, false)),
+            noise: None,
             plain: vec![0; MAX_FRAME - TAG_BYTES],
         })
     }
 
+    pub fn fd(&self) -> RawFd {
+        self.frames.stream.as_raw_fd()
+    }
+
+    /// When the connection is to be given up, unless another frame has come.
+    pub fn deadline(&self) -> Instant {
+        self.frames.deadline
+    }
+
+    /// Returns the next frame's messages, or [`Error::Silent`] if that has not all arrived.
     pub fn receive(&mut self) -> Result<Vec<Message>> {
-        let len = self
-            .noise
-            .read_message(self.frames.read()?, &mut self.plain);
-        let len = len.or(Err(Error::Forged))?;
-        Ok(postcard::from_bytes(&self.plain[..len])?)
+        if let Some(handshake) = &mut self.handshake {
+            self.frames.read_handshake(handshake)?;
+            self.frames.write_handshake(handshake)?;
+            self.noise = (self.handshake.take()).and_then(|it| it.into_transport_mode().ok());
+        }
+        let noise = self.noise.as_mut().ok_or(Error::Handshake)?;
+        let len = noise.read_message(self.frames.read()?, &mut self.plain);
+        Ok(postcard::from_bytes(
+            &self.plain[..len.or(Err(Error::Forged))?],
+        )?)
     }
 }

@@ -52,10 +52,10 @@ impl Outbox {
     }
 
     /// Waits for messages, of which there may be none in the end. `None` asks for the whole table.
-    pub fn take(&self, patience: Duration) -> Option<Vec<Message>> {
+    pub fn take(&self, timeout: Duration) -> Option<Vec<Message>> {
         let mut queue = self.queue.lock();
         if queue.phase == Phase::InStep && queue.messages.is_empty() {
-            self.changed.wait_for(&mut queue, patience);
+            self.changed.wait_for(&mut queue, timeout);
         }
         queue.datagrams = 0;
         (queue.phase == Phase::InStep).then(|| mem::take(&mut queue.messages))

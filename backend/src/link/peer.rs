@@ -1,4 +1,4 @@
-//! Telling one peer about our guests, and hearing about its own. Each has its own connection.
+//! Sending one peer the table of our guests, and receiving its own, each on a connection apart.
 
 use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr, TcpStream};
@@ -9,19 +9,19 @@ use parking_lot::Mutex;
 use socket2::{Domain, Socket, Type};
 
 use super::address::PeerAddress;
-use super::channel::{Error, Key, MESSAGES_PER_FRAME, PATIENCE, Receiver, Sender};
+use super::channel::{Error, FRAME_TIMEOUT, Key, MESSAGES_PER_FRAME, Receiver, Sender};
 use super::directory::Directory;
 use super::message::Message;
 use super::outbox::Outbox;
-use super::signal::{Connections, Signal};
+use super::signal::SenderControl;
 use super::table::Table;
 
-const HEARTBEAT: Duration = Duration::from_secs(2);
-const REDIAL: Duration = Duration::from_secs(1);
-const CONNECT_TIME: Duration = Duration::from_secs(2);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
+const REDIAL_INTERVAL: Duration = Duration::from_secs(1);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the guests of a silent peer stay known, so that a break in the link alone does not
-/// end their connections. It is short because their QP numbers can pass to others meanwhile.
-const MEMORY: Duration = PATIENCE.saturating_mul(3);
+/// end their connections. The time is short because their QP numbers can pass to others meanwhile.
+const FORGET_TIMEOUT: Duration = FRAME_TIMEOUT.saturating_mul(3);
 
 /// How the link to a peer stands.
 #[derive(Clone, Debug)]
@@ -35,26 +35,31 @@ pub struct PeerState {
 
 pub(super) struct Peer {
     address: PeerAddress,
-    /// Of our connection to it. There is none if its name has turned out to be this daemon's own.
+    /// How our connection to the peer stands, or none if its name has turned out to be our own.
     state: Mutex<Option<PeerState>>,
     directory: Arc<Directory>,
-    /// Its place in the directory.
+    /// The peer's index in the directory.
     number: usize,
     key: Key,
     outbox: Arc<Outbox>,
-    outbound: Connections,
-    /// Handshakes under way, and the connection that is heard.
-    pub inbound: Connections,
-    /// Cuts short the wait before the next attempt to connect.
-    redial: Signal,
-    heard: Mutex<Heard>,
+    sender: SenderControl,
+    received: Mutex<Received>,
 }
 
 #[derive(Default)]
-struct Heard {
-    /// Counts the inbound connections that proved themselves. Only the latest is heard.
+struct Received {
+    /// Counts the inbound connections that have proved the key. Only the latest is believed.
     session: u64,
     last: Option<Instant>,
+}
+
+/// A connection from a peer's address.
+pub(super) struct Inbound {
+    pub receiver: Receiver,
+    /// There is none until the connection has proved the key.
+    session: Option<u64>,
+    /// A whole table is drafted apart, so that guests never see half of one.
+    draft: Option<Table>,
 }
 
 impl Peer {
@@ -72,31 +77,27 @@ impl Peer {
             number,
             key,
             outbox,
-            outbound: Connections::default(),
-            inbound: Connections::default(),
-            redial: Signal::default(),
-            heard: Mutex::default(),
+            sender: SenderControl::default(),
+            received: Mutex::default(),
         }
     }
 
-    /// Ends `send_loop` and every `receive_loop`.
+    /// Ends [`Self::send_loop`].
     pub fn stop(&self) {
-        self.inbound.close();
-        self.outbound.close();
+        self.sender.stop();
         self.outbox.disconnect();
-        self.redial.raise();
     }
 
     /// Connects from `source`, again and again until stopped.
     pub fn send_loop(&self, source: IpAddr) {
-        while !self.outbound.is_closed() {
+        while !self.sender.is_stopped() {
             let found = self.address.find();
             let last_known = self.state.lock().as_ref().and_then(|state| state.address);
             // The link must outlast a fault of the name server.
             let complaint = match found.or_else(|error| last_known.map(Some).ok_or(error)) {
                 Ok(Some(address)) => {
                     self.update(|state| state.address = Some(address));
-                    let Err(error) = self.tell(source, address);
+                    let Err(error) = self.connect_and_send(source, address);
                     error.to_string()
                 }
                 Ok(None) => {
@@ -108,12 +109,12 @@ impl Peer {
             };
             self.outbox.disconnect();
             self.update(|state| {
-                if !self.outbound.is_closed() && state.problem.as_ref() != Some(&complaint) {
+                if !self.sender.is_stopped() && state.problem.as_ref() != Some(&complaint) {
                     log::warn!("no link to {}, still trying: {complaint}", self.address);
                     state.problem = Some(complaint);
                 }
             });
-            self.redial.wait(REDIAL);
+            self.sender.wait_to_redial(REDIAL_INTERVAL);
         }
     }
 
@@ -128,22 +129,26 @@ impl Peer {
 
     pub fn state(&self) -> Option<PeerState> {
         let mut state = self.state.lock().clone()?;
-        let last_heard = self.heard.lock().last;
-        if state.problem.is_none() && last_heard.is_none_or(|last| last.elapsed() > PATIENCE) {
+        let last_received = self.received.lock().last;
+        if state.problem.is_none()
+            && last_received.is_none_or(|last| last.elapsed() > FRAME_TIMEOUT)
+        {
             state.problem = Some("it takes our connection, and has made none to us".into());
         }
         Some(state)
     }
 
-    fn tell(&self, source: IpAddr, address: SocketAddr) -> Result<Infallible, Error> {
+    fn connect_and_send(&self, source: IpAddr, address: SocketAddr) -> Result<Infallible, Error> {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         if !source.is_unspecified() {
             socket.bind(&SocketAddr::new(source, 0).into())?;
         }
-        socket.set_tcp_user_timeout(Some(PATIENCE))?;
-        socket.connect_timeout(&address.into(), CONNECT_TIME)?;
+        socket.set_tcp_user_timeout(Some(FRAME_TIMEOUT))?;
+        socket.connect_timeout(&address.into(), CONNECT_TIMEOUT)?;
         let stream = TcpStream::from(socket);
-        let _ticket = self.outbound.admit(&stream).ok_or(Error::Closed)?;
+        if !self.sender.note_connected(&stream)? {
+            return Err(Error::Closed);
+        }
         let mut sender = Sender::open(stream, &self.key)?;
         self.update(|state| state.problem = None);
         let mut messages = self.directory.whole_table(self.number);
@@ -155,41 +160,47 @@ impl Peer {
             for frame in messages.chunks(MESSAGES_PER_FRAME) {
                 sender.send(frame)?;
             }
-            let news = self.outbox.take(HEARTBEAT);
+            let news = self.outbox.take(HEARTBEAT_INTERVAL);
             messages = news.unwrap_or_else(|| self.directory.whole_table(self.number));
         }
     }
 
-    /// Serves a connection from the peer's address, until it fails or a newer one replaces it.
-    pub fn receive_loop(&self, stream: TcpStream) -> Result<(), Error> {
-        let mut receiver = Receiver::open(stream, &self.key)?;
-        let mut messages = receiver.receive()?;
-        let session = self.begin_session();
-        let mut draft = None;
-        loop {
-            let mut heard = self.heard.lock();
-            if heard.session != session {
-                return Ok(());
-            }
-            heard.last = Some(Instant::now());
-            for message in messages {
-                self.handle(message, &mut draft).map_err(Error::Excess)?;
-            }
-            drop(heard);
-            messages = receiver.receive()?;
+    pub fn accept(&self, stream: TcpStream) -> Result<Inbound, Error> {
+        Ok(Inbound {
+            receiver: Receiver::new(stream, &self.key)?,
+            session: None,
+            draft: None,
+        })
+    }
+
+    /// Handles one frame, if it has arrived. Returns false once a newer connection has taken over.
+    pub fn receive(&self, inbound: &mut Inbound) -> Result<bool, Error> {
+        let messages = match inbound.receiver.receive() {
+            Err(Error::Silent) if Instant::now() < inbound.receiver.deadline() => return Ok(true),
+            messages => messages?,
+        };
+        let session = *inbound.session.get_or_insert_with(|| self.begin_session());
+        let mut received = self.received.lock();
+        if received.session != session {
+            return Ok(false);
         }
+        received.last = Some(Instant::now());
+        for message in messages {
+            self.handle(message, &mut inbound.draft)
+                .map_err(Error::Excess)?;
+        }
+        Ok(true)
     }
 
     fn begin_session(&self) -> u64 {
-        // It may have restarted. If so, trying our old connection shows that it is dead.
+        // The peer may have restarted. If so, trying our old connection shows that it is dead.
         self.outbox.put(Message::Probe);
-        self.redial.raise();
-        let mut heard = self.heard.lock();
-        heard.session += 1;
-        heard.session
+        self.sender.redial();
+        let mut received = self.received.lock();
+        received.session += 1;
+        received.session
     }
 
-    /// A whole table is drafted apart, so that guests never see half of one.
     fn handle(&self, message: Message, draft: &mut Option<Table>) -> Result<(), &'static str> {
         match (message, &mut *draft) {
             (Message::BeginTable, _) => *draft = Some(Table::default()),
@@ -208,10 +219,14 @@ impl Peer {
     }
 
     pub fn forget_if_silent(&self, now: Instant) {
-        let mut heard = self.heard.lock();
-        if heard.last.take_if(|last| now > *last + MEMORY).is_some() {
+        let mut received = self.received.lock();
+        if received
+            .last
+            .take_if(|last| now > *last + FORGET_TIMEOUT)
+            .is_some()
+        {
             log::warn!("{} stays silent; its guests are forgotten", self.address);
-            heard.session += 1;
+            received.session += 1;
             self.directory.replace(self.number, Table::default());
         }
     }

@@ -1,21 +1,27 @@
-//! The link as a whole: a listener, and the threads of each peer.
+//! The link as a whole: one event loop that accepts and reads all peers' connections, and a thread
+//! for each peer that sends to it. That thread may wait for a name server, which has no descriptor.
 
+use std::collections::HashMap;
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, TcpListener, TcpStream};
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
+use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use socket2::SockRef;
 
 use super::address::PeerAddress;
-use super::channel::Key;
+use super::channel::{Error, Key};
 use super::directory::Directory;
-use super::peer::{Peer, PeerState};
+use super::peer::{Inbound, Peer, PeerState};
 
 /// How often silent peers are looked for.
 const TICK: Duration = Duration::from_secs(5);
+/// Each connection costs a descriptor and buffers before it has shown that it knows the key.
+const MAX_CONNECTIONS_PER_ADDRESS: usize = 8;
 
 /// Keeps a directory in step with those of other daemons.
 pub struct Link {
@@ -57,7 +63,7 @@ impl Link {
 
     pub fn stop(&self) {
         self.stopped.store(true, Ordering::Release);
-        // This fails a waiting `accept`.
+        // This wakes the event loop.
         let _ = SockRef::from(&self.listener).shutdown(std::net::Shutdown::Both);
     }
 
@@ -67,47 +73,104 @@ impl Link {
             let thread = thread::Builder::new().name("link-out".into());
             thread.spawn_scoped(scope, move || peer.send_loop(source))?;
         }
-        SockRef::from(&self.listener).set_read_timeout(Some(TICK))?;
-        loop {
-            let accepted = self.listener.accept();
-            if self.stopped.load(Ordering::Acquire) {
-                return Ok(());
-            }
-            match accepted {
-                Ok((stream, from)) => self.admit(scope, stream, from),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Err(error) => {
-                    log::warn!("cannot accept a peer: {error}");
-                    thread::sleep(Duration::from_millis(100));
-                }
-            }
+        self.listener.set_nonblocking(true)?;
+        self.receive_loop().map_err(io::Error::other)
+    }
+
+    fn receive_loop(&self) -> event_manager::Result<()> {
+        let mut manager = EventManager::new()?;
+        let (link, connections) = (self, HashMap::new());
+        let id = manager.add_subscriber(Receivers { link, connections });
+        manager.event_ops(id)?.add(self.listener_events())?;
+        while !self.stopped.load(Ordering::Acquire) {
             let now = Instant::now();
             self.peers
                 .iter()
                 .for_each(|peer| peer.forget_if_silent(now));
+            let connections = &mut manager.subscriber_mut(id)?.connections;
+            let silent = connections.extract_if(|_, it| it.inbound.receiver.deadline() <= now);
+            let silent = Vec::from_iter(silent);
+            let deadlines = connections
+                .values()
+                .map(|it| it.inbound.receiver.deadline());
+            let wait = deadlines.fold(now + TICK, Instant::min) - now;
+            for (_, connection) in silent {
+                connection.close(Some(Error::Silent), &mut manager.event_ops(id)?);
+            }
+            manager.run_with_timeout(wait.as_millis() as i32 + 1)?;
         }
+        Ok(())
     }
 
-    fn admit<'a>(&'a self, scope: &'a Scope<'a, '_>, stream: TcpStream, from: SocketAddr) {
-        let from = from.ip().to_canonical();
-        let Some(peer) = self.peers.iter().find(|peer| peer.has_address(from)) else {
+    /// Edge-triggered, so that a connection which cannot be accepted does not keep the loop busy.
+    fn listener_events(&self) -> Events {
+        Events::new(&self.listener, EventSet::IN | EventSet::EDGE_TRIGGERED)
+    }
+}
+
+struct Connection<'a> {
+    peer: &'a Peer,
+    from: IpAddr,
+    inbound: Inbound,
+}
+
+impl Connection<'_> {
+    fn close(self, cause: Option<Error>, ops: &mut EventOps<'_>) {
+        cause.inspect(|error| log::warn!("the link from {} ended: {error}", self.from));
+        let _ = ops.remove(Events::empty_raw(self.inbound.receiver.fd()));
+    }
+}
+
+struct Receivers<'a> {
+    link: &'a Link,
+    connections: HashMap<RawFd, Connection<'a>>,
+}
+
+impl MutEventSubscriber for Receivers<'_> {
+    fn init(&mut self, _: &mut EventOps<'_>) {}
+
+    fn process(&mut self, events: Events, ops: &mut EventOps<'_>) {
+        if let Some(mut connection) = self.connections.remove(&events.fd()) {
+            match connection.peer.receive(&mut connection.inbound) {
+                Ok(true) => drop(self.connections.insert(events.fd(), connection)),
+                ended => connection.close(ended.err(), ops),
+            }
+        } else if !self.link.stopped.load(Ordering::Acquire) {
+            match self.link.listener.accept() {
+                Ok((stream, from)) => self.admit(stream, from.ip().to_canonical(), ops),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(error) => return log::warn!("cannot accept a peer: {error}"),
+            }
+            // This has the listener reported again if another connection is waiting.
+            let _ = ops.modify(self.link.listener_events());
+        }
+    }
+}
+
+impl Receivers<'_> {
+    fn admit(&mut self, stream: TcpStream, from: IpAddr, ops: &mut EventOps<'_>) {
+        let Some(peer) = self.link.peers.iter().find(|peer| peer.has_address(from)) else {
             return log::warn!("refused a link from {from}, which no --peer names");
         };
-        let Some(ticket) = peer.inbound.admit(&stream) else {
+        let others = self.connections.values().filter(|it| it.from == from);
+        if others.count() >= MAX_CONNECTIONS_PER_ADDRESS {
             return log::warn!("refused a link from {from}, which has too many");
+        }
+        let inbound = match peer.accept(stream) {
+            Ok(inbound) => inbound,
+            Err(error) => return log::warn!("the link from {from} ended: {error}"),
         };
-        let hear = move || {
-            let _ticket = ticket;
-            match peer.receive_loop(stream) {
-                Err(error) if !peer.inbound.is_closed() => {
-                    log::warn!("the link from {from} ended: {error}");
-                }
-                _ => {}
-            }
-        };
-        let thread = thread::Builder::new().name("link-in".into());
-        if let Err(error) = thread.spawn_scoped(scope, hear) {
-            log::warn!("cannot serve a link from {from}: {error}");
+        let events = Events::new_raw(inbound.receiver.fd(), EventSet::IN);
+        match ops.add(events) {
+            Ok(()) => drop(self.connections.insert(
+                events.fd(),
+                Connection {
+                    peer,
+                    from,
+                    inbound,
+                },
+            )),
+            Err(error) => log::warn!("cannot serve a link from {from}: {error}"),
         }
     }
 }

@@ -1,78 +1,57 @@
-//! Ways to interrupt the link's threads.
+//! How other threads interrupt the one that sends to a peer.
 
-use std::collections::HashMap;
+use std::io;
 use std::net::{Shutdown, TcpStream};
-use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-/// Ends one wait: the current one, or else the next.
 #[derive(Default)]
-pub(super) struct Signal {
-    raised: Mutex<bool>,
+pub(super) struct SenderControl {
+    state: Mutex<State>,
     changed: Condvar,
 }
 
-impl Signal {
-    pub fn raise(&self) {
-        *self.raised.lock() = true;
+#[derive(Default)]
+struct State {
+    /// A copy of the sender's stream, for a stop to shut down.
+    stream: Option<TcpStream>,
+    should_redial: bool,
+    is_stopped: bool,
+}
+
+impl SenderControl {
+    /// Lets a stop end the sender's waits for `stream`. Returns false if the stop has come already.
+    pub fn note_connected(&self, stream: &TcpStream) -> io::Result<bool> {
+        let mut state = self.state.lock();
+        state.stream = Some(stream.try_clone()?);
+        Ok(!state.is_stopped)
+    }
+
+    /// Closes the last stream, and waits for `timeout`, a stop or [`Self::redial`].
+    pub fn wait_to_redial(&self, timeout: Duration) {
+        let mut state = self.state.lock();
+        state.stream = None;
+        (self.changed).wait_while_for(&mut state, |state| !state.should_redial, timeout);
+        state.should_redial = false;
+    }
+
+    /// Ends one wait to redial: the current one, or else the next.
+    pub fn redial(&self) {
+        self.state.lock().should_redial = true;
         self.changed.notify_one();
     }
 
-    pub fn wait(&self, patience: Duration) {
-        let mut raised = self.raised.lock();
-        self.changed
-            .wait_while_for(&mut raised, |raised| !*raised, patience);
-        *raised = false;
-    }
-}
-
-/// A few streams, which another thread can shut down.
-#[derive(Default)]
-pub(super) struct Connections(Arc<Mutex<Streams>>);
-
-#[derive(Default)]
-struct Streams {
-    open: HashMap<u64, TcpStream>,
-    admitted: u64,
-    closed: bool,
-}
-
-/// Holds a stream's place.
-pub(super) struct Ticket(Arc<Mutex<Streams>>, u64);
-
-impl Connections {
-    /// Each costs a thread, before it has shown that it knows the key.
-    const MOST: usize = 8;
-
-    pub fn admit(&self, stream: &TcpStream) -> Option<Ticket> {
-        let mut streams = self.0.lock();
-        if streams.closed || streams.open.len() == Self::MOST {
-            return None;
-        }
-        streams.admitted += 1;
-        let number = streams.admitted;
-        streams.open.insert(number, stream.try_clone().ok()?);
-        Some(Ticket(self.0.clone(), number))
-    }
-
-    /// Shuts down every stream, and admits no more.
-    pub fn close(&self) {
-        let mut streams = self.0.lock();
-        streams.closed = true;
-        for stream in streams.open.values() {
+    pub fn stop(&self) {
+        let mut state = self.state.lock();
+        (state.is_stopped, state.should_redial) = (true, true);
+        if let Some(stream) = &state.stream {
             let _ = stream.shutdown(Shutdown::Both);
         }
+        self.changed.notify_one();
     }
 
-    pub fn is_closed(&self) -> bool {
-        self.0.lock().closed
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        self.0.lock().open.remove(&self.1);
+    pub fn is_stopped(&self) -> bool {
+        self.state.lock().is_stopped
     }
 }

@@ -258,7 +258,10 @@ fn silent_peer_is_remembered_for_a_while() {
         TcpListener::bind(own).unwrap(),
     );
     thread::scope(|scope| {
-        scope.spawn(|| peer.receive_loop(listener.accept().unwrap().0));
+        scope.spawn(|| {
+            let mut inbound = peer.accept(listener.accept().unwrap().0).unwrap();
+            eventually(|| matches!(peer.receive(&mut inbound), Err(Error::Closed)));
+        });
         let mut sender = Sender::open(connect(far, own), &Key::new(KEY)).unwrap();
         let [bind, hold] = announce(gid(2)).map(|change| Message::Change(0, change));
         sender
@@ -282,6 +285,23 @@ fn only_a_named_peer_with_the_key_gets_in() {
     noise.write_all(&[0, 3, 1, 2, 3]).unwrap();
     assert_eq!(noise.read(&mut [0]).unwrap(), 0);
     assert!(open(peer, KEY).is_ok());
+}
+
+#[test]
+fn stalled_handshakes_hold_up_no_other_and_are_limited() {
+    let (own, peer) = (address(), address());
+    let _host = Host::start(own, peer);
+    let stall = |_| {
+        let mut stream = connect(peer, own);
+        stream.write_all(&[0, 48, 1]).unwrap();
+        stream
+    };
+    let mut stalled = Vec::from_iter((0..7).map(stall));
+    let open = || Sender::open(connect(peer, own), &Key::new(KEY));
+    let _eighth = open().unwrap();
+    assert_eq!(connect(peer, own).read(&mut [0]).unwrap(), 0);
+    stalled.pop();
+    eventually(|| open().is_ok());
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! One VMM's connection: the virtio device's description, its commands, and pause versus reset.
 
 use std::io;
-use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
@@ -53,7 +53,7 @@ pub(super) struct Session {
     /// Held through each command, so that a stop or a new memory map waits for it.
     phase: Mutex<Phase>,
     /// The wake-up queue's kick, while the worker listens to it.
-    wake_kick: Mutex<Option<OwnedFd>>,
+    wake_kick: Mutex<Option<EventConsumer>>,
     /// Until the crate takes it for its one event loop.
     exit_event: Mutex<Option<(EventConsumer, EventNotifier)>>,
 }
@@ -152,15 +152,18 @@ impl Session {
         if let (Some(kick), Some(event_loop)) = (state.get_kick(), event_loop) {
             // The token is only checked to be no queue's; removal goes by the descriptor.
             let _ = event_loop.unregister_listener(kick.as_raw_fd(), EventSet::IN, u64::MAX);
-            self.hand_kick_to_worker(Some(duplicate(kick)?));
+            let kick = kick.try_clone()?;
+            // The worker may be waiting for this virtqueue, and is about to be waited for.
+            drop(state);
+            self.hand_kick_to_worker(Some(kick));
         }
         Ok(())
     }
 
-    fn hand_kick_to_worker(&self, kick: Option<OwnedFd>) {
+    fn hand_kick_to_worker(&self, kick: Option<EventConsumer>) {
         let mut current = self.wake_kick.lock();
         if let Some(old) = current.take() {
-            let _ = self.slot.stop_listening(old);
+            self.slot.stop_listening(&old);
         }
         *current = kick.filter(|kick| {
             let listening = self.slot.listen(kick).inspect_err(|error| {
@@ -202,12 +205,6 @@ impl Session {
         parking_lot::MutexGuard::unlock_fair(phase);
         true
     }
-}
-
-#[allow(unsafe_code)]
-fn duplicate(kick: &EventConsumer) -> io::Result<OwnedFd> {
-    // SAFETY: the descriptor was just duplicated, and its only owner gives it up.
-    Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(kick.try_clone()?.into_raw_fd()) })
 }
 
 fn positions(vrings: &[Vring]) -> Positions {
