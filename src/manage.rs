@@ -3,42 +3,53 @@
 use std::ffi::OsString;
 use std::path::Path;
 
-use anyhow::Result;
-use pvrdmad::config::Mistake;
-use pvrdmad::{control, socket};
+use anyhow::{Context, Result};
+use pvrdmad::config::{Mistake, Setting, split_settings};
+use pvrdmad::control::{Request, request, request_status};
+use pvrdmad::socket;
 
 use crate::arguments::ChangeArgs;
 use crate::cli::read_config;
 
-pub fn add(daemon: &ChangeArgs, settings: &[String]) -> Result<String> {
+/// `words` are lists of `key=value`, of which the first may start with a bare name.
+pub fn add(daemon: &ChangeArgs, words: &[String]) -> Result<String> {
+    let mut text = words.join(",");
+    if !text.split(',').next().unwrap_or_default().contains('=') {
+        text.insert_str(0, "name=");
+    }
+    let mut settings = split_settings(&text)?;
+    // The daemon has another working folder.
+    let is_socket = |(key, path): &&mut Setting| key == "socket" && !path.is_empty();
+    for (_, socket) in settings.iter_mut().filter(is_socket) {
+        let absolute = std::path::absolute(&socket).context("bad socket")?;
+        *socket = absolute.to_string_lossy().into_owned();
+    }
     let control = &daemon.socket.control;
-    let socket = control::request_add(control, settings, daemon.timeout)?;
+    let socket: String = request(control, &Request::Add { settings }, daemon.timeout)?;
     // The device is added, whether or not this succeeds.
-    for device in control::request_status(control)
-        .into_iter()
-        .flat_map(|it| it.devices)
-    {
-        if let Some(pending) = device
-            .pending
-            .filter(|it| it.socket.as_ref() == Some(&socket))
+    for device in request_status(control).unwrap_or_default().devices {
+        if let Some(pending) = device.pending
+            && pending.socket.as_deref() == Some(Path::new(&socket))
         {
             eprintln!("pvrdmad: {}: {pending}", device.status.name);
         }
     }
-    Ok(socket.display().to_string())
+    Ok(socket)
 }
 
 pub fn remove(daemon: &ChangeArgs, name: String, force: bool) -> Result<()> {
-    let note = control::request_remove(&daemon.socket.control, name, force, daemon.timeout)?;
+    let removal = Request::Remove { name, force };
+    let note: Option<String> = request(&daemon.socket.control, &removal, daemon.timeout)?;
     note.inspect(|note| eprintln!("pvrdmad: {note}"));
     Ok(())
 }
 
 pub fn reload(daemon: &ChangeArgs) -> Result<String> {
-    Ok(control::request_reload(&daemon.socket.control, daemon.timeout)?.join("\n"))
+    let lines: Vec<String> = request(&daemon.socket.control, &Request::Reload, daemon.timeout)?;
+    Ok(lines.join("\n"))
 }
 
-/// Opens nothing that the daemon would, but for the peers' key.
+/// Of all that the daemon would open, this opens only the peers' key.
 pub fn check(file: &Path) -> Result<String> {
     let mut flag = OsString::from("--config=");
     flag.push(file);
@@ -55,11 +66,8 @@ pub fn check(file: &Path) -> Result<String> {
             socket::check_length(path).map_err(locate)?;
             words.push(format!("socket={}", path.display()));
         }
-        words.extend(
-            device
-                .settings()
-                .map(|(key, value)| format!("{key}={value}")),
-        );
+        let written = |(key, value): &Setting| format!("{key}={value}");
+        words.extend(device.settings().map(written));
         lines.push(words.join(" ").escape_debug().to_string());
     }
     Ok(lines.join("\n"))

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use sd_notify::NotifyState;
 
 /// A thread that starts outside the sandbox, which lets no socket be opened, and ends before the
-/// daemon reads anything from a VMM. Dropped, it says nothing.
+/// daemon reads anything from a VMM. If it is dropped unused, systemd is told nothing.
 pub struct ReadyNotifier {
     cue: Sender<()>,
     thread: JoinHandle<()>,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// These stay free, for the allocator and for the stacks of new threads.
+/// So many mappings stay free, for the allocator and for the stacks of new threads.
 const SPARE: usize = 512;
 /// A crowd of VMMs that arrive together shares one count.
 const RECENT: Duration = Duration::from_secs(1);

@@ -30,25 +30,19 @@ impl DeviceConfig {
 
     pub fn check_beside(&self, other: &Self) -> Result<(), Mistake> {
         let name = &other.name;
-        let (key, message) = if self.name == *name {
-            (
-                "name",
-                format!("a device is named {name} already; give each its own name="),
-            )
+        let wrong = |key, message: String| Err(Mistake::new(key, message));
+        if self.name == *name {
+            let fix = format!("a device is named {name} already; give each its own name=");
+            wrong("name", fix)
         } else if self.socket == other.socket {
-            (
-                "socket",
-                format!("{name} has that socket already; give each device its own"),
-            )
+            let fix = format!("{name} has that socket already; give each device its own");
+            wrong("socket", fix)
         } else if self.host_gid.is_some() && self.host_gid == other.host_gid {
-            (
-                "host-gid",
-                format!("that host-gid is in use already, by {name}; grant another"),
-            )
+            let fix = format!("that host-gid is in use already, by {name}; grant another");
+            wrong("host-gid", fix)
         } else {
-            return Ok(());
-        };
-        Err(Mistake::new(key, message))
+            Ok(())
+        }
     }
 
     pub fn shares_mac_with(&self, other: &Self) -> bool {

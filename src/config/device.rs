@@ -23,7 +23,7 @@ use crate::device::{Identity, Policy};
 const DEFAULT_NETWORK: &str = "default";
 /// The keys that take several values.
 pub(super) const LIST_KEYS: [&str; 2] = ["addresses", "reach"];
-/// The keys that cannot change under a VMM. The others apply at once.
+/// The keys that cannot change while a VMM is attached. The others apply at once.
 const FIXED_KEYS: [&str; 5] = ["network", "mac", "transport", "host-gid", "worker"];
 
 type Setter = fn(&mut DeviceConfig, &str) -> anyhow::Result<()>;
@@ -77,10 +77,10 @@ pub struct DeviceConfig {
     /// An address of the host that the guest may use as its own, on the verbs backend.
     pub host_gid: Option<IpAddr>,
     pub policy: Policy,
-    /// By name or number, in place of the daemon's.
+    /// A group's name or number, which takes the place of the daemon's `--socket-group`.
     pub socket_group: Option<String>,
     pub worker: Option<usize>,
-    /// What was given, but for the socket. All else follows from these two.
+    /// The settings as they were given, except the socket. All other fields follow from the two.
     settings: Vec<Setting>,
 }
 
@@ -136,11 +136,8 @@ impl DeviceConfig {
     /// A device that has a name needs no socket if there is a socket `folder`.
     pub fn from_settings(settings: &[Setting], folder: Option<&Path>) -> Result<Self, Mistake> {
         let wrong = |message: &str| Mistake::new("socket", message);
-        let path = match (
-            value_of(settings, "socket"),
-            value_of(settings, "name"),
-            folder,
-        ) {
+        let [socket, name] = ["socket", "name"].map(|key| value_of(settings, key));
+        let path = match (socket, name, folder) {
             (Some(path), ..) => path.into(),
             (None, Some(name), Some(folder)) => folder.join(format!("{name}.sock")),
             (None, None, Some(_)) => return Err(wrong("give the device a name or a socket")),
@@ -170,17 +167,8 @@ impl DeviceConfig {
     /// Sets the keys of `changes`, and leaves the others. An empty value brings back the default.
     pub fn amended(&self, changes: &[Setting], folder: Option<&Path>) -> Result<Self, Mistake> {
         check_unique(changes)?;
-        let identity = [
-            ("name".into(), self.name.to_string()),
-            (
-                "socket".into(),
-                self.path()
-                    .unwrap_or(Path::new(""))
-                    .to_string_lossy()
-                    .into(),
-            ),
-        ];
-        let mut settings = Vec::from_iter(identity.into_iter().chain(self.settings().cloned()));
+        let socket = self.path().unwrap_or(Path::new(""));
+        let mut settings = Vec::from_iter(self.all_settings(socket));
         settings.retain(|(key, _)| changes.iter().all(|(changed, _)| changed != key));
         let is_reset = |(key, value): &&Setting| {
             value.is_empty() && (key == "socket" || Self::optional_keys().contains(&key.as_str()))
@@ -189,9 +177,16 @@ impl DeviceConfig {
         Self::from_settings(&settings, folder)
     }
 
-    /// What was given, but for the name and the socket.
+    /// The settings as they were given, except the name and the socket.
     pub fn settings(&self) -> impl Iterator<Item = &Setting> {
         self.settings.iter().filter(|(key, _)| key != "name")
+    }
+
+    /// The settings that make this device again, with `socket` as its socket.
+    pub(super) fn all_settings(&self, socket: &Path) -> impl Iterator<Item = Setting> {
+        let name = ("name".into(), self.name.to_string());
+        let socket = ("socket".into(), socket.to_string_lossy().into_owned());
+        [name, socket].into_iter().chain(self.settings().cloned())
     }
 
     pub fn path(&self) -> Option<&Path> {
@@ -201,7 +196,7 @@ impl DeviceConfig {
         }
     }
 
-    /// Whether they differ only in how they were written.
+    /// Whether the two differ only in how they were written.
     pub fn means_the_same(&self, other: &Self) -> bool {
         let meaning = |device: &Self| Self {
             settings: Vec::new(),
@@ -210,7 +205,7 @@ impl DeviceConfig {
         meaning(self) == meaning(other)
     }
 
-    /// The keys of `new` that differ, and that cannot change under a VMM.
+    /// The keys of `new` that differ, and that cannot change while a VMM is attached.
     pub fn fixed_keys_changed_in(&self, new: &Self) -> Vec<&'static str> {
         let changes = [
             ("socket", self.socket != new.socket),
@@ -224,7 +219,7 @@ impl DeviceConfig {
         changed.map(|(key, _)| key).collect()
     }
 
-    /// Takes from `new` all that can change under a VMM.
+    /// Takes from `new` all that can change while a VMM is attached.
     pub fn take_live_settings(&mut self, new: &Self) {
         let is_fixed = |(key, _): &Setting| key == "name" || FIXED_KEYS.contains(&key.as_str());
         self.settings.retain(is_fixed);

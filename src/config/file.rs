@@ -1,4 +1,4 @@
-//! The configuration file. Its keys are the flags' names and its values go through the flags'
+//! The configuration file. The keys are the flags' names and the values go through the flags'
 //! parsers, so each setting has one definition.
 
 use std::error::Error;

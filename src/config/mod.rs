@@ -24,7 +24,7 @@ pub use self::places::Places;
 pub use self::values::{parse_cpus, parse_group};
 use crate::device::Tuning;
 
-/// A wrong setting. It says which, so that a file can give the line.
+/// A wrong setting, with its key, so that the message can name the line in a file.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Mistake {
@@ -117,7 +117,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Finds what the daemon cannot run with. It looks groups up, so it is not for the sandbox.
+    /// Finds what the daemon cannot run with. This looks up groups, which the sandbox forbids.
     pub fn check(&self) -> anyhow::Result<()> {
         let checked = self.check_options().and_then(|()| {
             self.check_devices(|device, earlier| {
@@ -176,13 +176,10 @@ impl Config {
         &self,
         check: impl Fn(&DeviceConfig, &[DeviceConfig]) -> Result<(), Mistake>,
     ) -> impl Iterator<Item = Mistake> {
-        self.devices
-            .iter()
-            .enumerate()
-            .filter_map(move |(index, device)| {
-                let mistake = check(device, &self.devices[..index]).err();
-                mistake.map(|mistake| mistake.of_device(index))
-            })
+        (0..self.devices.len()).filter_map(move |index| {
+            let checked = check(&self.devices[index], &self.devices[..index]);
+            checked.err().map(|mistake| mistake.of_device(index))
+        })
     }
 
     /// Adds the file and the line, if there is one.

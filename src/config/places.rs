@@ -12,7 +12,7 @@ pub(super) const HEADING: &str = "";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Places {
-    /// The file's, fit to be printed.
+    /// The file's path, escaped for printing.
     path: String,
     /// Each key's line, with the index of its device if it has one.
     lines: Vec<(Option<usize>, String, usize)>,
@@ -30,7 +30,7 @@ impl Places {
         self.lines.push((device, key.into(), line));
     }
 
-    /// None if the setting is not the file's, whose devices are the first.
+    /// None if the setting is not in the file. The file's devices have the lowest indices.
     pub fn line_of(&self, mistake: &Mistake) -> Option<usize> {
         let line = |wanted: &str| {
             let mut lines = self.lines.iter();

@@ -57,10 +57,8 @@ fn restore(mut keys: BTreeMap<String, String>, folder: &Path) -> Result<DeviceCo
         );
         *socket = folder.join(&socket).to_string_lossy().into_owned();
     }
-    Ok(DeviceConfig::from_settings(
-        &Vec::from_iter(keys),
-        Some(folder),
-    )?)
+    let settings = Vec::from_iter(keys);
+    Ok(DeviceConfig::from_settings(&settings, Some(folder))?)
 }
 
 /// After a crash at any moment, the file has either the old devices or the new ones.
@@ -89,9 +87,5 @@ pub fn save(path: &Path, devices: &[DeviceConfig]) -> Result<()> {
 
 fn keys_of(device: &DeviceConfig) -> BTreeMap<String, String> {
     let socket = device.path().and_then(Path::file_name).unwrap_or_default();
-    let identity = [
-        ("name".into(), device.name.to_string()),
-        ("socket".into(), socket.to_string_lossy().into_owned()),
-    ];
-    device.settings().cloned().chain(identity).collect()
+    device.all_settings(socket.as_ref()).collect()
 }

@@ -60,7 +60,7 @@ pub(super) fn parse_size(text: &str) -> anyhow::Result<Option<u64>> {
     Ok(Some(size.as_u64()))
 }
 
-/// Takes a group's name or number. It reads files, which the sandbox forbids.
+/// Takes a group's name or number. The look-up reads files, which the sandbox forbids.
 pub fn parse_group(text: &str) -> anyhow::Result<Gid> {
     let named = Group::from_name(text)?.map(|group| group.gid);
     let group = named.or(text.parse().ok().map(Gid::from_raw));

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -11,7 +11,6 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{Request, Status};
-use crate::config::{Setting, split_settings};
 
 /// Long enough for an inspection of many full devices, which takes its time on purpose.
 const STATUS_TIMEOUT: Duration = Duration::from_secs(60);
@@ -25,43 +24,13 @@ pub fn request_inspection(path: &Path, device: Option<String>) -> Result<Status>
     request(path, &Request::Inspect { device }, STATUS_TIMEOUT)
 }
 
-/// `words` are lists of `key=value`, of which the first may start with a bare name.
-pub fn request_add(path: &Path, words: &[String], timeout: Duration) -> Result<PathBuf> {
-    let mut text = words.join(",");
-    if text
-        .split(',')
-        .next()
-        .is_some_and(|first| !first.contains('='))
-    {
-        text.insert_str(0, "name=");
-    }
-    let mut settings = split_settings(&text)?;
-    // The daemon has another working folder.
-    let is_socket = |(key, path): &&mut Setting| key == "socket" && !path.is_empty();
-    for (_, socket) in settings.iter_mut().filter(is_socket) {
-        let absolute = std::path::absolute(&socket).context("bad socket")?;
-        *socket = absolute.to_string_lossy().into_owned();
-    }
-    request(path, &Request::Add { settings }, timeout)
-}
-
-/// Returns a remark, if the daemon has one.
-pub fn request_remove(
+/// `timeout` is how long the daemon may take to start on the request. Giving up after it has started
+/// would not stop it.
+pub fn request<T: DeserializeOwned>(
     path: &Path,
-    name: String,
-    force: bool,
+    request: &Request,
     timeout: Duration,
-) -> Result<Option<String>> {
-    request(path, &Request::Remove { name, force }, timeout)
-}
-
-/// Returns a line for each change.
-pub fn request_reload(path: &Path, timeout: Duration) -> Result<Vec<String>> {
-    request(path, &Request::Reload, timeout)
-}
-
-/// `timeout` is for the daemon to start on it. Giving up later would not stop the daemon.
-fn request<T: DeserializeOwned>(path: &Path, request: &Request, timeout: Duration) -> Result<T> {
+) -> Result<T> {
     let daemon = UnixStream::connect(path).map_err(|error| {
         let fix = match error.kind() {
             ErrorKind::PermissionDenied => "run this as root, or as the daemon's user",

@@ -10,18 +10,15 @@ mod status;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::client::{
-    request_add, request_inspection, request_reload, request_remove, request_status,
-};
+pub use self::client::{request, request_inspection, request_status};
 pub use self::server::{Service, serve};
-pub use self::status::{
-    Origin, PeerStatus, Pending, ServedDevice, Status, WaitingDevice, WorkerStatus,
-};
+pub use self::status::{Origin, Pending, ServedDevice, Status, WaitingDevice, WorkerStatus};
 use crate::config::Setting;
 
+/// Each is answered with what the method of [`Service`] that has its name returns.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "kebab-case")]
-enum Request {
+pub enum Request {
     Status,
     /// The status with every queue, of one device or all.
     Inspect {

@@ -148,10 +148,7 @@ fn answer(line: &[u8], service: &mut impl Service) -> io::Result<Vec<u8>> {
 }
 
 fn encode<T: Serialize>(answer: Result<T>) -> io::Result<Vec<u8>> {
-    let (answer, mut bytes) = (answer.map_err(|error| format!("{error:#}")), Vec::new());
-    let mut writer = BufWriter::new(PacedWriter::new(&mut bytes));
-    serde_json::to_writer(&mut writer, &answer)?;
-    writer.flush()?;
-    drop(writer);
-    Ok(bytes)
+    let mut writer = BufWriter::new(PacedWriter::new());
+    serde_json::to_writer(&mut writer, &answer.map_err(|error| format!("{error:#}")))?;
+    Ok(writer.into_inner()?.bytes)
 }

@@ -1,12 +1,12 @@
-//! What the daemon says of itself. It is public, as JSON.
+//! What the daemon says of itself. The JSON of these types is a stable interface.
 //!
 //! After an upgrade the old daemon runs on, so what its release did not send has a default.
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use pvrdma_backend::link::PeerState;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Transport;
@@ -23,7 +23,7 @@ pub struct Status {
     #[serde(default)]
     pub workers: Vec<WorkerStatus>,
     #[serde(default)]
-    pub peers: Vec<PeerStatus>,
+    pub peers: Vec<PeerState>,
     #[serde(default)]
     pub lost_log_lines: u64,
 }
@@ -33,10 +33,10 @@ pub struct ServedDevice {
     #[serde(flatten)]
     pub status: DeviceStatus,
     pub transport: Transport,
-    /// Absolute. There is none for `--fd`.
+    /// An absolute path, or none for `--fd`.
     pub socket: Option<PathBuf>,
     pub mac: Option<String>,
-    /// The keys that were given and are in force, but for the name and the socket.
+    /// The keys that were given and are in force, except the name and the socket.
     #[serde(default)]
     pub settings: BTreeMap<String, String>,
     pub origin: Option<Origin>,
@@ -60,7 +60,7 @@ pub enum Origin {
 pub struct Pending {
     /// The keys that change then. There are none if the device goes.
     pub keys: Vec<String>,
-    /// Its socket from then on.
+    /// The device's socket from then on.
     pub socket: Option<PathBuf>,
 }
 
@@ -82,17 +82,8 @@ pub struct WaitingDevice {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WorkerStatus {
-    /// The one that it is pinned to.
+    /// The CPU that the worker is pinned to.
     pub cpu: Option<usize>,
     pub devices: usize,
     pub cpu_seconds: f64,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct PeerStatus {
-    pub name: String,
-    /// There is none until its name has been looked up.
-    pub address: Option<SocketAddr>,
-    /// Why it is not linked, unless it is.
-    pub problem: Option<String>,
 }

@@ -53,7 +53,7 @@ impl Backend {
         Ok(())
     }
 
-    /// Its socket and its thread's alarm, and on the verbs backend its context of the host's device.
+    /// Counts a socket and a thread's alarm, and on the verbs backend a context of the host's device.
     pub fn descriptors_per_device(&self) -> u64 {
         match self {
             Self::Local(_) => 2,

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::devices::{Devices, Obstacle};
+use super::served::Served;
 use crate::config::{Config, DeviceConfig, Setting, SocketSource, value_of};
 use crate::control::Origin;
 use crate::device::DeviceState;
@@ -26,7 +27,7 @@ pub fn drop_configured(config: &Config, added: &mut Vec<DeviceConfig>) -> Vec<St
     added.extract_if(.., is_configured).map(line).collect()
 }
 
-/// Says `path` by way of `folder`, which it must be directly in.
+/// Returns `path` as `folder` plus a file name, or fails if it is not directly in that folder.
 fn place_in(folder: &Path, path: &Path) -> Result<PathBuf> {
     let identify = |folder: &Path| folder.metadata().map(|it| (it.dev(), it.ino())).ok();
     let identity = identify(folder).with_context(|| format!("{folder:?} is gone"))?;
@@ -41,12 +42,9 @@ impl Devices {
     pub fn add(&mut self, settings: &[Setting]) -> Result<PathBuf> {
         let folder = (self.config.socket_folder.as_deref())
             .context("the daemon cannot make sockets; start it with --socket-folder")?;
-        let identity =
-            ["name", "socket"].map(|key| Some((key.into(), value_of(settings, key)?.into())));
-        let bare = DeviceConfig::from_settings(
-            &Vec::from_iter(identity.into_iter().flatten()),
-            Some(folder),
-        )?;
+        let setting = |key: &str| Some((key.into(), value_of(settings, key)?.into()));
+        let identity = Vec::from_iter(["name", "socket"].into_iter().filter_map(setting));
+        let bare = DeviceConfig::from_settings(&identity, Some(folder))?;
         let existing = self.find_wanted(&bare.name);
         let mut device = match existing {
             Some((old, _)) => old.amended(settings, Some(folder))?,
@@ -86,10 +84,8 @@ impl Devices {
     }
 
     pub fn remove(&mut self, name: &str, force: bool) -> Result<Option<String>> {
-        let (served, origin) = (
-            self.find_served(name),
-            self.find_wanted(name).map(|(_, it)| it),
-        );
+        let served = self.find_served(name);
+        let origin = self.find_wanted(name).map(|(_, origin)| origin);
         ensure!(
             served.is_some() || origin.is_some(),
             "there is no device {name:?}; `pvrdmad status` lists them"
@@ -132,23 +128,17 @@ impl Devices {
         let (config, fixed_keys_changed) = self.broker()?.read_config(&self.config)?;
         let mut added = self.added.clone();
         let mut lines = drop_configured(&config, &mut added);
-        // One that waits for the operator already is no reason to refuse the file.
-        let served_added = || {
-            added
-                .iter()
-                .filter(|it| self.find_served(&it.name).is_some())
-        };
+        // An added device that is not served anyway is no reason to refuse the file.
+        let is_served = |it: &&DeviceConfig| self.find_served(&it.name).is_some();
+        let served_added = || added.iter().filter(is_served);
         for (index, device) in config.devices.iter().enumerate() {
             let checked = device.check(&config, served_added());
             let checked = checked.and_then(|()| device.check_mac(served_added()));
             checked.map_err(|mistake| config.locate(mistake.of_device(index)))?;
         }
 
-        let mut old: HashMap<_, _> = self
-            .served
-            .iter()
-            .map(|it| (it.config.name.clone(), it.config.clone()))
-            .collect();
+        let by_name = |it: &Served| (it.config.name.clone(), it.config.clone());
+        let mut old: HashMap<_, _> = self.served.iter().map(by_name).collect();
         let (old_group, old_level) = (self.config.socket_group, self.config.log_level);
         (self.change(config.clone(), added)).map_err(|mistake| config.locate(mistake))?;
         logging::set_level(config.log_level);
@@ -160,10 +150,7 @@ impl Devices {
                 Some(old) if old.means_the_same(&served.config) => {}
                 Some(_) => lines.push(format!("{name}: changed")),
             }
-            lines.extend(
-                self.pending(served)
-                    .map(|pending| format!("{name}: {pending}")),
-            );
+            lines.extend(self.pending(served).map(|it| format!("{name}: {it}")));
         }
         for (name, obstacle) in &self.waiting {
             old.remove(name);
@@ -171,21 +158,15 @@ impl Devices {
         }
         lines.extend(old.keys().map(|name| format!("{name}: removed")));
         lines.sort();
-        let options = [
-            ("socket-group", old_group != config.socket_group),
-            ("log-level", old_level != config.log_level),
-        ];
-        lines.extend(
-            options
-                .iter()
-                .filter(|it| it.1)
-                .map(|(key, _)| format!("{key}: changed")),
-        );
+        if old_group != config.socket_group {
+            lines.push("socket-group: changed".into());
+        }
+        if old_level != config.log_level {
+            lines.push("log-level: changed".into());
+        }
         if !fixed_keys_changed.is_empty() {
-            let line = format!(
-                "unchanged until a restart: {}",
-                fixed_keys_changed.join(", ")
-            );
+            let keys = fixed_keys_changed.join(", ");
+            let line = format!("unchanged until a restart: {keys}");
             log::warn!("{line}");
             lines.push(line);
         }

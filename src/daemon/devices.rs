@@ -2,7 +2,7 @@
 //!
 //! A change has two steps. [`Devices::change`] first does all that a mistake can fail, and leaves
 //! things as they were if one does. [`Devices::reconcile`] then updates, stops and starts devices.
-//! What a VMM is in the way of waits for the next call, which comes when that VMM leaves.
+//! A change that an attached VMM prevents waits for the next call, which comes when it leaves.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt;
@@ -24,7 +24,7 @@ use crate::worker::Worker;
 /// Why a device is not served.
 #[derive(PartialEq, Eq)]
 pub enum Obstacle {
-    /// This device has something that it needs, and gives that up when its VMM leaves.
+    /// The named device has something that this one needs, and gives it up when its VMM leaves.
     Predecessor(Arc<str>),
     Failure(String),
 }
@@ -45,7 +45,7 @@ impl fmt::Display for Obstacle {
 
 pub struct Devices {
     pub config: Config,
-    /// By `pvrdmad add`, as in the state file.
+    /// The devices of `pvrdmad add`, as the state file has them.
     pub added: Vec<DeviceConfig>,
     pub served: Vec<Served>,
     pub waiting: BTreeMap<Arc<str>, Obstacle>,
@@ -66,12 +66,8 @@ impl Devices {
         broker: Option<Arc<Broker>>,
     ) -> Result<Self> {
         let count = config.workers.get();
-        let spawn = |number| {
-            Worker::spawn(
-                format!("worker{number}"),
-                config.worker_cpus.get(number).copied(),
-            )
-        };
+        let cpu = |number| config.worker_cpus.get(number).copied();
+        let spawn = |number| Worker::spawn(format!("worker{number}"), cpu(number));
         let workers = (0..count).map(spawn).collect::<Result<_, _>>();
         Ok(Self {
             workers: workers.context("cannot start a worker")?,
@@ -108,9 +104,7 @@ impl Devices {
         if !served.job.stopper().stops_when_idle() {
             return None;
         }
-        let wanted = self
-            .find_wanted(&served.config.name)
-            .map(|(device, _)| device);
+        let wanted = self.find_wanted(&served.config.name).unzip().0;
         let keys = wanted.map(|wanted| served.config.fixed_keys_changed_in(wanted));
         let socket = wanted.and_then(DeviceConfig::path);
         Some(Pending {
@@ -119,10 +113,10 @@ impl Devices {
         })
     }
 
-    /// Goes over to `config` and `added`, or else changes nothing.
+    /// Switches to `config` and `added`, or else changes nothing.
     pub fn change(&mut self, config: Config, added: Vec<DeviceConfig>) -> Result<(), Mistake> {
         let sockets = self.prepare(&config, &added);
-        // This gives the sockets their groups back.
+        // After a failure, reconciling gives the sockets their old groups back.
         let sockets = sockets.inspect_err(|_| self.reconcile(Vec::new()))?;
         (self.config, self.added) = (config, added);
         self.reconcile(sockets);
@@ -141,16 +135,11 @@ impl Devices {
         let old: HashMap<_, _> = self.wanted().map(|(it, _)| (&it.name, it)).collect();
         let devices = config.devices.iter().chain(added).enumerate();
         let mut sockets = Vec::new();
-        for (index, device) in devices
-            .clone()
-            .filter(|(_, it)| old.get(&it.name) != Some(it))
-        {
+        let is_changed = |&(_, it): &(_, &DeviceConfig)| old.get(&it.name) != Some(&it);
+        for (index, device) in devices.clone().filter(is_changed) {
             (self.backend.check(device)).map_err(|error| wrong("host-gid", index, error))?;
-            if self
-                .served
-                .iter()
-                .all(|it| it.config.socket != device.socket)
-            {
+            let has_socket = |it: &Served| it.config.socket == device.socket;
+            if !self.served.iter().any(has_socket) {
                 let socket = self.listen(config, device);
                 sockets.push(socket.map_err(|error| wrong("socket", index, error))?);
             }
@@ -188,19 +177,13 @@ impl Devices {
 
     /// Makes the sockets of the added devices. A failure is met again when the device is started.
     pub fn listen_for_added(&self) -> Vec<DeviceSocket> {
-        let sockets = self
-            .added
-            .iter()
-            .map(|device| self.listen(&self.config, device));
-        sockets.flatten().collect()
+        let listen = |device| self.listen(&self.config, device);
+        self.added.iter().flat_map(listen).collect()
     }
 
-    /// Serves what is wanted, as far as VMMs allow. Of `sockets`, those that it does not use go.
+    /// Serves what is wanted, as far as VMMs allow. Any of `sockets` left unused is removed.
     pub fn reconcile(&mut self, mut sockets: Vec<DeviceSocket>) {
-        let wanted: Vec<_> = self
-            .wanted()
-            .map(|(it, origin)| (it.clone(), origin))
-            .collect();
+        let wanted = Vec::from_iter(self.wanted().map(|(it, origin)| (it.clone(), origin)));
         let places: HashMap<_, _> = wanted.iter().map(|(it, _)| &it.name).zip(0..).collect();
         for served in &mut self.served {
             let found = places.get(&served.config.name).map(|&place| &wanted[place]);
@@ -216,10 +199,8 @@ impl Devices {
                 found.is_some_and(|(it, _)| served.config.fixed_keys_changed_in(it).is_empty());
             served.job.stopper().set_stop_when_idle(!stays);
         }
-        for served in self
-            .served
-            .extract_if(.., |it| it.job.stopper().is_stopped())
-        {
+        let has_stopped = |it: &mut Served| it.job.stopper().is_stopped();
+        for served in self.served.extract_if(.., has_stopped) {
             if !places.contains_key(&served.config.name) {
                 log::info!(target: &served.config.name, "removed");
             }
@@ -227,11 +208,7 @@ impl Devices {
         }
 
         let earlier = std::mem::take(&mut self.waiting);
-        let running: HashSet<_> = self
-            .served
-            .iter()
-            .map(|it| it.config.name.clone())
-            .collect();
+        let running = HashSet::<_>::from_iter(self.served.iter().map(|it| it.config.name.clone()));
         for (device, origin) in &wanted {
             if !running.contains(&device.name)
                 && let Err(obstacle) = self.try_to_start(device, *origin, &mut sockets)
@@ -244,11 +221,8 @@ impl Devices {
                 self.waiting.insert(device.name.clone(), obstacle);
             }
         }
-        (self.served).sort_by_key(|it| {
-            places
-                .get(&it.config.name)
-                .map_or(usize::MAX, |&place| place)
-        });
+        let place = |it: &Served| *places.get(&it.config.name).unwrap_or(&usize::MAX);
+        self.served.sort_by_key(place);
     }
 
     fn try_to_start(
@@ -305,7 +279,7 @@ impl Devices {
         (0..self.workers.len()).min_by_key(load).unwrap_or(0)
     }
 
-    /// Stops them all. The error is that of the first one that had failed.
+    /// Stops all devices, and returns the error of the first that had failed.
     pub fn finish(&mut self) -> Result<()> {
         self.served.iter().for_each(|it| it.job.stopper().stop());
         (self.served.drain(..)).try_for_each(|mut served| served.job.finish())

@@ -11,7 +11,7 @@ use crate::socket::Stopper;
 /// Tells the main thread that a job has ended after a stop, which may have waited for a VMM.
 pub const JOB_STOPPED: Signal = Signal::SIGUSR1;
 
-/// One that ends by itself stops the daemon, as a signal does. One that is dropped is finished.
+/// A job that ends by itself stops the daemon, as a signal does. Dropping a job finishes it.
 pub struct Job {
     stopper: Stopper,
     thread: Option<JoinHandle<Result<()>>>,
@@ -43,7 +43,7 @@ impl Job {
         &self.stopper
     }
 
-    /// Stops it, and waits for its end.
+    /// Stops the thread, and waits for its end.
     pub fn finish(&mut self) -> Result<()> {
         self.stopper.stop();
         self.thread.take().map_or(Ok(()), |thread| {

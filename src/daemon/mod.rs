@@ -74,14 +74,12 @@ pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     let added = load_added(&config)?;
 
     let notifier = ReadyNotifier::new().context("cannot start a thread")?;
-    // Before any thread that serves starts, since each has its own confinement.
+    // A thread is confined only if it starts after this.
     if config.sandbox {
         let files = sockets.iter().flat_map(|it| &it.file).chain(&control_file);
+        let folders = files.map(SocketFile::folder);
         let needs = Needs {
-            socket_folders: (files
-                .map(SocketFile::folder)
-                .chain(config.socket_folder.clone()))
-            .collect(),
+            socket_folders: folders.chain(config.socket_folder.clone()).collect(),
             verbs: config.backend != BackendConfig::Local,
             later_devices: broker.is_some(),
         };
@@ -145,12 +143,9 @@ fn open_sockets(
         let claim = Claim::new(backend.descriptors_per_device())?;
         let (endpoint, file) = match device.path() {
             Some(path) => {
-                let own = device
-                    .socket_group
-                    .as_deref()
-                    .map(parse_group)
-                    .transpose()?;
-                let (listener, file) = socket::listen(path, own.or(config.socket_group))?;
+                let own = device.socket_group.as_deref().map(parse_group);
+                let (listener, file) =
+                    socket::listen(path, own.transpose()?.or(config.socket_group))?;
                 (Endpoint::Listening(listener), Some(file))
             }
             None => (inherited.take().context("--fd serves one device")?, None),

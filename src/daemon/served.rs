@@ -16,7 +16,7 @@ use crate::worker::DeviceSlot;
 
 /// A device's socket, which stays while the device is made anew, so that a VMM always finds it.
 pub struct DeviceSocket {
-    /// First, so that the file goes before the listener does.
+    /// Declared first, so that the file goes before the listener does.
     pub file: Option<SocketFile>,
     pub source: SocketSource,
     pub endpoint: Arc<Endpoint>,
@@ -63,7 +63,7 @@ impl Served {
         })
     }
 
-    /// Takes over all of `wanted` that can change under a VMM.
+    /// Takes over the settings of `wanted` that can change while a VMM is attached.
     pub fn update(&mut self, wanted: &DeviceConfig) {
         let is_new = self.config.policy != wanted.policy;
         self.config.take_live_settings(wanted);
@@ -73,17 +73,11 @@ impl Served {
     }
 
     /// Drops the VMM if there is one, and frees all but the socket.
-    pub fn stop(self) -> DeviceSocket {
-        let Self {
-            config,
-            socket,
-            mut job,
-            mut slot,
-            ..
-        } = self;
-        if let Err(error) = job.finish() {
-            log::warn!(target: &config.name, "had failed: {error:#}");
+    pub fn stop(mut self) -> DeviceSocket {
+        if let Err(error) = self.job.finish() {
+            log::warn!(target: &self.config.name, "had failed: {error:#}");
         }
+        let mut slot = self.slot;
         slot.stop_listening_to_backend();
         // The worker drops its reference after one more turn. The last one must be dropped here,
         // because closing the host's device is slow.
@@ -91,6 +85,6 @@ impl Served {
             slot = shared;
             std::thread::sleep(Duration::from_millis(1));
         }
-        socket
+        self.socket
     }
 }

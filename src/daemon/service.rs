@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use pvrdma_backend::link::Link;
 
 use super::devices::Devices;
 use super::served::Served;
 use crate::config::Setting;
-use crate::control::{PeerStatus, ServedDevice, Service, Status, WaitingDevice, WorkerStatus};
+use crate::control::{ServedDevice, Service, Status, WaitingDevice, WorkerStatus};
 use crate::inspection::{DutyCycle, Queues};
 use crate::logging;
+use crate::worker::Worker;
 
 impl Devices {
     fn describe(&self, served: &Served, queues: Option<Queues>) -> ServedDevice {
@@ -37,32 +37,18 @@ impl Devices {
             name: name.to_string(),
             reason: obstacle.to_string(),
         });
-        let workers = self
-            .workers
-            .iter()
-            .enumerate()
-            .map(|(number, worker)| WorkerStatus {
-                cpu: self.config.worker_cpus.get(number).copied(),
-                devices: self.served.iter().filter(|it| it.worker == number).count(),
-                cpu_seconds: worker.cpu_time().as_secs_f64(),
-            });
-        let peers = self
-            .link
-            .as_deref()
-            .into_iter()
-            .flat_map(Link::peers)
-            .map(|peer| PeerStatus {
-                name: peer.name,
-                address: peer.address,
-                problem: peer.problem,
-            });
+        let describe = |(number, worker): (usize, &Worker)| WorkerStatus {
+            cpu: self.config.worker_cpus.get(number).copied(),
+            devices: self.served.iter().filter(|it| it.worker == number).count(),
+            cpu_seconds: worker.cpu_time().as_secs_f64(),
+        };
         Status {
             version: Some(env!("CARGO_PKG_VERSION").into()),
             backend: Some(self.config.backend.to_string()),
             devices,
             waiting: waiting.collect(),
-            workers: workers.collect(),
-            peers: peers.collect(),
+            workers: self.workers.iter().enumerate().map(describe).collect(),
+            peers: self.link.iter().flat_map(|it| it.peers()).collect(),
             lost_log_lines: logging::lost_lines(),
         }
     }

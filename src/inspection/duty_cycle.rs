@@ -1,4 +1,4 @@
-//! How much of the time the daemon gives to looking at queues, and to saying what it saw.
+//! Limits the share of time that inspecting queues, and encoding the findings, take from workers.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
@@ -46,32 +46,32 @@ impl Pace for DutyCycle {
     }
 }
 
-/// Takes what is done between two writes for a slice. A worker may be waiting for the core.
-pub struct PacedWriter<W> {
-    inner: W,
+/// Collects bytes, and rests after each write as after a slice, since a worker may want the core.
+pub struct PacedWriter {
+    pub bytes: Vec<u8>,
     pace: DutyCycle,
     began: Instant,
 }
 
-impl<W> PacedWriter<W> {
-    pub fn new(inner: W) -> Self {
+impl PacedWriter {
+    pub fn new() -> Self {
         Self {
-            inner,
+            bytes: Vec::new(),
             pace: DutyCycle::default(),
             began: Instant::now(),
         }
     }
 }
 
-impl<W: Write> Write for PacedWriter<W> {
+impl Write for PacedWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let written = self.inner.write(bytes)?;
+        self.bytes.extend(bytes);
         self.pace.slice_ended(self.began, false);
         self.began = Instant::now();
-        Ok(written)
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.inner.flush()
+        Ok(())
     }
 }

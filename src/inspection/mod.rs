@@ -1,4 +1,4 @@
-//! What a look at a device's queues takes, and what it finds. The findings are public, as JSON.
+//! Inspecting a device's queues. The JSON of the findings is a stable interface.
 
 mod ages;
 mod duty_cycle;
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub use self::ages::Ages;
 pub(crate) use self::duty_cycle::{DutyCycle, PacedWriter};
 
-/// The clock of a look, and its brake.
+/// Times an inspection, and pauses it between slices so that the worker gets the lock.
 pub trait Pace {
     fn now(&self) -> Instant;
 
@@ -46,7 +46,7 @@ pub struct QpStatus {
     pub receives: usize,
     pub oldest_send_seconds: Option<f64>,
     pub oldest_receive_seconds: Option<f64>,
-    /// Set if it is stalled.
+    /// Set if the queue is stalled.
     pub likely_cause: Option<String>,
 }
 
@@ -67,6 +67,6 @@ pub struct CqStatus {
     pub oldest_unpolled_seconds: Option<f64>,
     pub empty_polls: u64,
     pub warnings: u64,
-    /// Set if it is stalled.
+    /// Set if the queue is stalled.
     pub likely_cause: Option<String>,
 }

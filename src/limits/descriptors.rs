@@ -10,7 +10,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::Mutex;
 
-/// These stay free, for control clients and for a VMM's new memory table beside its old one.
+/// So many descriptors stay free, for control clients and for a VMM's new memory table beside its old one.
 const SPARE: u64 = 16;
 /// What the daemon has open with no device and no worker, at most.
 const AT_REST: u64 = 18;
@@ -18,7 +18,7 @@ const AT_REST: u64 = 18;
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 static CLAIMED: AtomicU64 = AtomicU64::new(AT_REST);
-/// It is closed to make room for a connection that is to be refused.
+/// A descriptor that is closed to make room for a connection that is to be refused.
 static KEPT_BACK: Mutex<Option<EventFd>> = Mutex::new(None);
 
 /// Descriptors that are set aside until this is dropped. Counting the open ones would not do: many
@@ -40,7 +40,7 @@ impl Drop for Claim {
     }
 }
 
-/// It is read each time, since `prlimit` can change it.
+/// Reads the limit afresh, since `prlimit` can change it.
 fn limit() -> u64 {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft)
 }

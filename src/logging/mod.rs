@@ -124,7 +124,7 @@ pub fn set_level(level: Option<LevelFilter>) {
     let output = build();
     log::set_max_level(output.filter());
     *logger.output.write() = output;
-    // It fails when it is set already.
+    // This fails on a reload, when the logger is set already.
     let _ = log::set_logger(logger);
 }
 
@@ -141,7 +141,7 @@ pub fn lost_lines() -> u64 {
     QUEUE.lost_lines()
 }
 
-/// Gives the log a moment to get out before the process ends, with `last_words` at any level.
+/// Gives the log a moment to get out before the process ends, with `last_words` whatever its level.
 pub fn finish(last_words: Option<String>) {
     if let Some(words) = last_words {
         QUEUE.push(format!("pvrdmad: {words}\n").into());

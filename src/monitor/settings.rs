@@ -41,10 +41,10 @@ pub fn render(status: &Status) -> Vec<String> {
         [peer.name.clone(), address, state]
     });
     let peers = table([Text("PEER"), Word("ADDRESS"), Text("STATE")], peers);
-    [Some(daemon), (!status.peers.is_empty()).then_some(peers)]
-        .into_iter()
-        .flatten()
-        .collect()
+    match status.peers.is_empty() {
+        true => vec![daemon],
+        false => vec![daemon, peers],
+    }
 }
 
 fn row(device: &ServedDevice) -> [String; 4] {

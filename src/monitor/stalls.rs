@@ -20,13 +20,8 @@ pub struct Stall<'a> {
 
 impl Stall<'_> {
     pub fn subject(&self) -> String {
-        let named: Vec<_> = self
-            .members
-            .iter()
-            .take(NAMED)
-            .map(u32::to_string)
-            .collect();
-        let (noun, named) = (self.noun, named.join(", "));
+        let named = self.members.iter().take(NAMED).map(u32::to_string);
+        let (noun, named) = (self.noun, Vec::from_iter(named).join(", "));
         match self.members.len() {
             0 => noun.into(),
             1..=NAMED => format!("{noun} {named}"),

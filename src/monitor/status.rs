@@ -50,16 +50,9 @@ fn stall_list(status: &Status, most: usize) -> Option<String> {
             stall.cause.into(),
         ]
     });
-    list(
-        [
-            Text("DEVICE"),
-            Word("STALLED"),
-            Number("FOR"),
-            Text("LIKELY CAUSE"),
-        ],
-        rows,
-        most,
-    )
+    #[rustfmt::skip]
+    let columns = [Text("DEVICE"), Word("STALLED"), Number("FOR"), Text("LIKELY CAUSE")];
+    list(columns, rows, most)
 }
 
 fn device_list(status: &Status) -> String {
@@ -87,18 +80,13 @@ fn device_list(status: &Status) -> String {
 fn gather<T>(status: &Status, kind: fn(&Queues) -> &[T]) -> Vec<(&ServedDevice, &T)> {
     let mut all = Vec::new();
     for device in &status.devices {
-        all.extend(
-            device
-                .queues
-                .iter()
-                .flat_map(kind)
-                .map(|queue| (device, queue)),
-        );
+        let queues = device.queues.iter().flat_map(kind);
+        all.extend(queues.map(|queue| (device, queue)));
     }
     all
 }
 
-/// By its device's name, if that is a neighbour and no other claims the address.
+/// Names a peer by its device if exactly one device of the network has its GID, and else by the GID.
 fn peer_name(status: &Status, own: &ServedDevice, PeerQp { gid, qp }: PeerQp) -> String {
     let all = status.devices.iter().map(|device| &device.status);
     let mut owners = all.filter(|it| it.network == own.status.network && it.gids.contains(&gid));

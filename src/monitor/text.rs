@@ -10,7 +10,7 @@ const USUAL_WIDTH: u16 = 80;
 /// A column, by its heading.
 #[derive(Clone, Copy)]
 pub enum Column {
-    /// It is wrapped if the table would be too wide, down to the width of its heading.
+    /// Text is wrapped if the table would be too wide, down to the width of its heading.
     Text(&'static str),
     Word(&'static str),
     Number(&'static str),

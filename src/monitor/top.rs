@@ -1,4 +1,4 @@
-//! `pvrdmad top`. It asks only for counters, so its cost does not grow with queues.
+//! `pvrdmad top`, which asks only for counters, so that its cost does not grow with queues.
 
 use std::io::{self, IsTerminal, Write};
 use std::num::NonZeroU64;
@@ -47,11 +47,8 @@ impl Reading {
     /// Takes the next reading, and returns the rates in between, the busiest device first.
     fn advance(&mut self, options: &Options) -> Result<String> {
         let earlier = std::mem::replace(self, Self::take(options)?);
-        Ok(rates(
-            &earlier.status,
-            &self.status,
-            self.time - earlier.time,
-        ))
+        let time = self.time - earlier.time;
+        Ok(rates(&earlier.status, &self.status, time))
     }
 }
 

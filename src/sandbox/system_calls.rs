@@ -3,11 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use libc::c_long;
-use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCondition, SeccompFilter, SeccompRule,
-};
+use libc::{c_int, c_long};
+use seccompiler::SeccompCmpArgLen::Dword;
+use seccompiler::SeccompCmpOp::MaskedEq;
+use seccompiler::{BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule};
 
 use super::Needs;
 
@@ -89,34 +88,22 @@ const FOR_VERBS: &[c_long] = &[
 ];
 
 /// An ioctl's family is in its second byte.
-const IOCTL_FAMILY: u32 = 0xff00;
-const RDMA_IOCTLS: u32 = 0x1b00;
+const IOCTL_FAMILY: c_int = 0xff00;
+const RDMA_IOCTLS: c_int = 0x1b00;
+
+fn is(argument: u8, value: c_int) -> SeccompCondition {
+    masked(argument, !0, value)
+}
 
 /// Holds if the bits of `mask` in one argument of a call equal `value`.
-struct Condition {
-    argument: u8,
-    mask: u32,
-    value: u32,
-}
-
-fn is(argument: u8, value: impl TryInto<u32>) -> Condition {
-    masked(argument, u32::MAX, value)
-}
-
-fn masked(argument: u8, mask: impl TryInto<u32>, value: impl TryInto<u32>) -> Condition {
-    let (Ok(mask), Ok(value)) = (mask.try_into(), value.try_into()) else {
-        unreachable!("flags, commands and process IDs fit in 32 bits");
-    };
-    Condition {
-        argument,
-        mask,
-        value,
-    }
+fn masked(argument: u8, mask: c_int, value: c_int) -> SeccompCondition {
+    let [mask, value] = [mask, value].map(|bits| bits.cast_unsigned().into());
+    SeccompCondition::new(argument, Dword, MaskedEq(mask), value).expect("the argument exists")
 }
 
 /// Calls that are allowed with some arguments only. One that is listed again has alternatives.
-fn conditional(needs: &Needs, has_landlock: bool) -> Vec<(c_long, Vec<Condition>)> {
-    let (process, this_thread) = (std::process::id(), 0);
+fn conditional(needs: &Needs, has_landlock: bool) -> Vec<(c_long, Vec<SeccompCondition>)> {
+    let (process, this_thread) = (std::process::id().cast_signed(), 0);
     let no_code = || vec![masked(2, libc::PROT_EXEC, 0)];
     let thread = masked(0, libc::CLONE_THREAD, libc::CLONE_THREAD);
     let mut calls = vec![
@@ -127,11 +114,11 @@ fn conditional(needs: &Needs, has_landlock: bool) -> Vec<(c_long, Vec<Condition>
         (libc::SYS_sched_setaffinity, vec![is(0, this_thread)]),
         (libc::SYS_sched_getattr, vec![is(0, this_thread)]),
         (libc::SYS_sched_setattr, vec![is(0, this_thread)]),
-        // To stay within its limits, and to name the one that it has met.
+        // The daemon reads its limits to stay within them, and to name the one that it has met.
         (libc::SYS_prlimit64, vec![is(0, this_thread)]),
         (libc::SYS_kill, vec![is(0, process)]),
         (libc::SYS_tgkill, vec![is(0, process)]),
-        (libc::SYS_ioctl, vec![is(1, libc::FIONBIO)]),
+        (libc::SYS_ioctl, vec![is(1, libc::FIONBIO as c_int)]),
     ];
     let commands = [
         libc::F_DUPFD_CLOEXEC,
@@ -146,7 +133,7 @@ fn conditional(needs: &Needs, has_landlock: bool) -> Vec<(c_long, Vec<Condition>
         let netlink = |protocol| vec![is(0, libc::AF_NETLINK), is(2, protocol)];
         calls.extend([
             (libc::SYS_ioctl, vec![masked(1, IOCTL_FAMILY, RDMA_IOCTLS)]),
-            (libc::SYS_ioctl, vec![is(1, libc::SIOCGIFINDEX)]),
+            (libc::SYS_ioctl, vec![is(1, libc::SIOCGIFINDEX as c_int)]),
             (libc::SYS_openat, vec![masked(2, changes, libc::O_RDONLY)]),
             (libc::SYS_socket, vec![is(0, libc::AF_INET)]),
             (libc::SYS_socket, vec![is(0, libc::AF_INET6)]),
@@ -171,17 +158,9 @@ pub(super) fn restrict(needs: &Needs, has_landlock: bool) -> anyhow::Result<()> 
     let mut rules: BTreeMap<_, _> = needed
         .flat_map(|(calls, _)| calls.iter().map(|&call| (call, Vec::new())))
         .collect();
-    for (call, wanted) in conditional(needs, has_landlock) {
-        let conditions = wanted.iter().map(|condition| {
-            let test = match condition.mask {
-                u32::MAX => Eq,
-                mask => MaskedEq(mask.into()),
-            };
-            let (width, value) = (SeccompCmpArgLen::Dword, condition.value.into());
-            SeccompCondition::new(condition.argument, width, test, value)
-        });
-        let rule = SeccompRule::new(conditions.collect::<Result<_, _>>()?)?;
-        rules.entry(call).or_default().push(rule);
+    for (call, conditions) in conditional(needs, has_landlock) {
+        let alternatives = rules.entry(call).or_default();
+        alternatives.push(SeccompRule::new(conditions)?);
     }
     let refusal = SeccompAction::Errno(libc::ENOSYS as u32);
     let architecture = std::env::consts::ARCH.try_into()?;

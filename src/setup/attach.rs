@@ -9,6 +9,7 @@ use macaddr::MacAddr6;
 use pvrdma_ring::abi::extension::{QUEUE_COUNT, VIRTIO_ID};
 use pvrdmad::config::Transport;
 use pvrdmad::control::request_status;
+use pvrdmad::socket::MAX_PATH_BYTES;
 use quick_xml::escape::escape as escape_xml;
 use serde_json::{Value, json};
 
@@ -24,8 +25,6 @@ const QUEUE_SIZE: u16 = 256;
 const STOCK_SLOT: u8 = 16;
 /// The first QEMU with `reconnect-ms`. Later ones have dropped `reconnect`.
 const RECONNECT_MS_SINCE: QemuVersion = QemuVersion(9, 2);
-/// The room in a `sockaddr_un`, less the final NUL.
-const MAX_SOCKET_PATH: usize = 107;
 
 #[derive(Subcommand)]
 pub enum Vmm {
@@ -121,7 +120,7 @@ struct Device {
 }
 
 impl Device {
-    /// Tells it from a VM's other devices, and is the same each time.
+    /// Tells the device from a VM's other devices, and is the same each time.
     fn checksum(&self) -> u32 {
         crc32fast::hash(self.socket.as_bytes())
     }
@@ -195,8 +194,8 @@ impl DeviceArgs {
             format!("cannot give a VMM the path {path:?}; use one of printable UTF-8 characters")
         })?;
         ensure!(
-            socket.len() <= MAX_SOCKET_PATH,
-            "the path {path:?} is too long for a socket; use at most {MAX_SOCKET_PATH} bytes"
+            socket.len() <= MAX_PATH_BYTES,
+            "the path {path:?} is too long for a socket; use at most {MAX_PATH_BYTES} bytes"
         );
         Ok(Device {
             socket: socket.into(),
@@ -206,7 +205,7 @@ impl DeviceArgs {
     }
 }
 
-/// Whether XML can hold it, and a terminal takes it for text.
+/// Whether XML can hold `c`, and a terminal takes it for text.
 fn is_printable(c: char) -> bool {
     !c.is_control() && !matches!(c, '\u{fffe}' | '\u{ffff}')
 }
@@ -270,11 +269,8 @@ impl QemuArgs {
             Some(version) if version < RECONNECT_MS_SINCE => "reconnect=1",
             _ => "reconnect-ms=1000",
         };
-        let (id, path, bus) = (
-            device.id(),
-            escape_for_qemu(&device.socket),
-            self.bus_option(),
-        );
+        let (id, bus) = (device.id(), self.bus_option());
+        let path = escape_for_qemu(&device.socket);
         let address = self.slot.slot.map(|slot| format!(",addr={slot:#x}"));
         let address = address.unwrap_or_default();
         [

@@ -12,12 +12,12 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::Gid;
 
 /// The room in a `sockaddr_un`, less the final NUL.
-const MAX_PATH_BYTES: usize = 107;
+pub const MAX_PATH_BYTES: usize = 107;
 const RANDOM_LETTERS: usize = 6;
 
 type Remover = Box<dyn FnOnce(&Path) + Send>;
 
-/// A socket's file, by its absolute path. It is removed when this is dropped.
+/// A socket's file, by its absolute path. Dropping this removes the file.
 pub struct SocketFile {
     path: PathBuf,
     remover: Option<Remover>,
@@ -44,7 +44,7 @@ impl Drop for SocketFile {
     }
 }
 
-/// The shorter way to say an absolute `path`, if it needs one to fit a socket's address.
+/// Makes an absolute `path` relative to the working folder, if it is too long for a socket.
 fn shortened(path: &Path) -> &Path {
     let is_long = path.as_os_str().len() > MAX_PATH_BYTES;
     let here = std::env::current_dir().ok().filter(|_| is_long);

@@ -13,7 +13,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use anyhow::Context;
 use nix::sys::socket::{getsockopt, sockopt};
 
-pub use self::file::{SocketFile, check_length, listen, set_group};
+pub use self::file::{MAX_PATH_BYTES, SocketFile, check_length, listen, set_group};
 pub(crate) use self::rights::receive_with_fds;
 pub use self::stopper::Stopper;
 

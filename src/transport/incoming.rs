@@ -20,11 +20,11 @@ const HUNG_UP: PollFlags = PollFlags::from_bits_retain(libc::POLLRDHUP);
 
 /// A VMM that waits at an endpoint. If this is dropped before the VMM is accepted, it is refused.
 pub(super) struct IncomingVmm<'a> {
-    endpoint: &'a Endpoint,
+    pub endpoint: &'a Endpoint,
     slot: &'a DeviceSlot,
     /// Tells a VMM that it is refused, as its protocol has it.
     refuse: fn(&UnixStream),
-    is_accepted: bool,
+    pub is_accepted: bool,
 }
 
 impl<'a> IncomingVmm<'a> {
@@ -35,14 +35,6 @@ impl<'a> IncomingVmm<'a> {
             refuse,
             is_accepted: false,
         }
-    }
-
-    pub fn endpoint(&self) -> &'a Endpoint {
-        self.endpoint
-    }
-
-    pub fn is_accepted(&self) -> bool {
-        self.is_accepted
     }
 
     pub fn accept(&mut self) -> io::Result<UnixStream> {

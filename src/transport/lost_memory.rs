@@ -29,7 +29,7 @@ struct GuardedMapping {
 
 static GUARDED: Mutex<Vec<GuardedMapping>> = Mutex::new(Vec::new());
 
-/// Looks after the memory of one VMM.
+/// Notices when one VMM's memory is lost, and hangs up on that VMM.
 pub(super) struct LossGuard {
     stopper: Stopper,
     is_lost: Arc<AtomicBool>,
@@ -45,7 +45,7 @@ impl LossGuard {
         })
     }
 
-    /// Must be given each memory map before anything touches it. It also keeps the guest's RAM
+    /// Must be given each memory map before anything touches it. This also keeps the guest's RAM
     /// out of the daemon's core dumps.
     pub fn cover(self: &Arc<Self>, ram: GuestRam) -> GuestRam {
         let mut all = GUARDED.lock();

@@ -23,7 +23,7 @@ pub fn serve(
     stopper: &Stopper,
 ) -> anyhow::Result<()> {
     let refuse = match config.transport {
-        // It has no way to say no, but to hang up.
+        // vhost-user has no message for a refusal, so the VMM is only hung up on.
         Transport::VhostUser => |_: &_| {},
         Transport::VfioUser => vfio_user::refuse,
     };
@@ -41,7 +41,7 @@ pub fn serve(
         slot.device.disconnect();
         match loss_guard.check().and(result).map_err(limits::explain) {
             Ok(()) => log::info!(target: &config.name, "the VMM has left"),
-            Err(error) if incoming.is_accepted() => {
+            Err(error) if incoming.is_accepted => {
                 log::warn!(target: &config.name, "dropped the VMM: {error:#}");
             }
             Err(error) => log::warn!(target: &config.name, "refused a VMM: {error:#}"),

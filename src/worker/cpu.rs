@@ -12,11 +12,9 @@ use nix::unistd::Pid;
 pub(super) fn pin_this_thread(cpu: usize) -> io::Result<()> {
     let mut cpus = CpuSet::new();
     let pinned = (cpus.set(cpu)).and_then(|()| sched_setaffinity(Pid::from_raw(0), &cpus));
-    pinned.map_err(|_| {
-        io::Error::other(format!(
-            "CPU {cpu} of --worker-cpus is absent, offline or outside the daemon's cpuset"
-        ))
-    })
+    let complaint =
+        format!("CPU {cpu} of --worker-cpus is absent, offline or outside the daemon's cpuset");
+    pinned.map_err(|_| io::Error::other(complaint))
 }
 
 /// The kernel counts each thread's time anyway, so this costs the worker nothing.

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 
@@ -28,20 +28,17 @@ thread_local! {
     pub(super) static KICKED: RefCell<Vec<Arc<DeviceSlot>>> = RefCell::default();
 }
 
-/// Waits for one descriptor on behalf of a device. The alarm's subscriber has no device.
+/// Waits for one descriptor on behalf of a device: its backend's with the given index, or else its
+/// guest's kick. The alarm's subscriber has no device.
 #[derive(Default)]
-pub(super) struct Subscriber {
-    slot: Weak<DeviceSlot>,
-    /// Which of the backend's descriptors this is, or none for the guest's kick.
-    backend_index: Option<usize>,
-}
+pub(super) struct Subscriber(Weak<DeviceSlot>, Option<usize>);
 
 impl MutEventSubscriber for Subscriber {
     fn init(&mut self, _: &mut EventOps<'_>) {}
 
     fn process(&mut self, _: Events, _: &mut EventOps<'_>) {
-        if let Some(slot) = self.slot.upgrade() {
-            match self.backend_index {
+        if let Some(slot) = self.0.upgrade() {
+            match self.1 {
                 None => slot.device.kick(),
                 Some(index) => slot.device.note_readable(index),
             }
@@ -149,8 +146,8 @@ impl DeviceSlot {
 
     /// Kicks the device each time that `eventfd` is written.
     pub fn listen(self: &Arc<Self>, eventfd: &impl AsRawFd) -> io::Result<()> {
-        let fd = eventfd.as_raw_fd();
-        self.on_worker(move |slot, manager| slot.subscribe(manager, fd, None))
+        let (fd, subscriber) = (eventfd.as_raw_fd(), Subscriber(Arc::downgrade(self), None));
+        self.on_worker(move |slot, manager| slot.shared.subscribe(manager, fd, subscriber))
     }
 
     pub fn stop_listening(self: &Arc<Self>, eventfd: &impl AsRawFd) {
@@ -164,9 +161,10 @@ impl DeviceSlot {
     /// Gives the device a turn each time that its backend has events.
     pub fn listen_to_backend(self: &Arc<Self>) -> io::Result<()> {
         self.on_worker(|slot, manager| {
-            let subscribe =
-                |index, fd: BorrowedFd<'_>| slot.subscribe(manager, fd.as_raw_fd(), Some(index));
-            slot.device.for_each_descriptor(subscribe)
+            slot.device.for_each_descriptor(|index, fd| {
+                let subscriber = Subscriber(Arc::downgrade(slot), Some(index));
+                slot.shared.subscribe(manager, fd.as_raw_fd(), subscriber)
+            })
         })
     }
 
@@ -178,23 +176,6 @@ impl DeviceSlot {
                 Ok(())
             })
         });
-    }
-
-    fn subscribe(
-        self: &Arc<Self>,
-        manager: &mut Manager<'_>,
-        fd: RawFd,
-        backend_index: Option<usize>,
-    ) -> io::Result<()> {
-        let slot = Arc::downgrade(self);
-        (self.shared).subscribe(
-            manager,
-            fd,
-            Subscriber {
-                slot,
-                backend_index,
-            },
-        )
     }
 
     /// Runs `change` on the worker's thread, which alone can use its event manager.

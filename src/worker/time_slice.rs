@@ -26,9 +26,7 @@ fn set_nanoseconds(slice: u64) {
     attributes.sched_runtime = slice;
     // SAFETY: the kernel only reads the structure, whose size field it has just filled in.
     if unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) } != 0 {
-        log::debug!(
-            "cannot shorten the time slice: {}",
-            std::io::Error::last_os_error()
-        );
+        let error = std::io::Error::last_os_error();
+        log::debug!("cannot shorten the time slice: {error}");
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 use super::address::PeerAddress;
@@ -23,13 +24,13 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// end their connections. The time is short because their QP numbers can pass to others meanwhile.
 const FORGET_TIMEOUT: Duration = FRAME_TIMEOUT.saturating_mul(3);
 
-/// How the link to a peer stands.
-#[derive(Clone, Debug)]
+/// How the link to a peer stands. `pvrdmad status --json` prints this.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PeerState {
     pub name: String,
-    /// There is none until its name has been looked up.
+    /// There is none until the name has been looked up.
     pub address: Option<SocketAddr>,
-    /// Why it is not linked in both directions, unless it is.
+    /// Why the peer is not linked in both directions, unless it is.
     pub problem: Option<String>,
 }
 

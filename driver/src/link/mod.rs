@@ -65,8 +65,8 @@ pub trait Link: Any + Send {
         Err(Error::Unsupported("arm a stock ring"))
     }
 
-    /// The next async event or CQ notification, if one comes within `patience`.
-    fn next_event(&mut self, ram: &GuestRam, patience: Duration) -> Result<Option<Event>>;
+    /// The next async event or CQ notification, if one comes within `timeout`.
+    fn next_event(&mut self, ram: &GuestRam, timeout: Duration) -> Result<Option<Event>>;
 
     /// Lets the device get on while the guest waits for its memory to change.
     fn idle(&mut self, _ram: &GuestRam, waited: Duration) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The PCI half of a driver that behaves as Linux's own does, over vfio-user.
 //!
-//! It is stricter: an interrupt too many or too few, which Linux might survive, is an error.
+//! This driver is stricter: an interrupt too many or too few, which Linux might survive, is an error.
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, AsRawFd};
@@ -174,11 +174,11 @@ impl VfioUser {
     }
 
     /// Reads a ring only after its interrupt, so that a lost one shows.
-    fn serve_interrupts(&mut self, ram: &GuestRam, patience: Duration) -> Result<()> {
+    fn serve_interrupts(&mut self, ram: &GuestRam, timeout: Duration) -> Result<()> {
         let [_, events, notifications] = self.vectors.each_ref().map(AsFd::as_fd);
         let mut fds = [events, notifications, self.client.socket().as_fd()]
             .map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        match ppoll(&mut fds, Some(patience.into()), None) {
+        match ppoll(&mut fds, Some(timeout.into()), None) {
             Ok(_) | Err(nix::Error::EINTR) => {}
             Err(error) => return Err(error.into()),
         }
@@ -281,10 +281,10 @@ impl Link for VfioUser {
         self.write_doorbell(doorbell_page, doorbell::CQ, bit | cq_handle)
     }
 
-    fn next_event(&mut self, ram: &GuestRam, patience: Duration) -> Result<Option<Event>> {
+    fn next_event(&mut self, ram: &GuestRam, timeout: Duration) -> Result<Option<Event>> {
         let start = Instant::now();
         while self.events.is_empty() {
-            let left = patience.saturating_sub(start.elapsed());
+            let left = timeout.saturating_sub(start.elapsed());
             self.serve_interrupts(ram, left)?;
             if left.is_zero() {
                 break;

@@ -154,9 +154,9 @@ impl VhostUser {
         queue.notify(ram)
     }
 
-    /// The second half of [`Self::exchange`], if the response comes within `patience`.
-    pub fn next_response(&mut self, ram: &GuestRam, patience: Duration) -> Result<Option<Vec<u8>>> {
-        let Some((id, len)) = self.collect(ram, COMMAND_QUEUE, patience)? else {
+    /// The second half of [`Self::exchange`], if the response comes within `timeout`.
+    pub fn next_response(&mut self, ram: &GuestRam, timeout: Duration) -> Result<Option<Vec<u8>>> {
+        let Some((id, len)) = self.collect(ram, COMMAND_QUEUE, timeout)? else {
             return Ok(None);
         };
         let mut response = vec![0; len];
@@ -165,12 +165,12 @@ impl VhostUser {
         Ok(Some(response))
     }
 
-    /// Sleeps until the device returns a buffer on `queue`, or `patience` runs out.
+    /// Sleeps until the device returns a buffer on `queue`, or `timeout` runs out.
     fn collect(
         &mut self,
         ram: &GuestRam,
         queue: usize,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Option<(u16, usize)>> {
         let start = Instant::now();
         let mut hung_up = false;
@@ -181,7 +181,7 @@ impl VhostUser {
             if hung_up {
                 return Err(Error::Disconnected);
             }
-            let left = patience.saturating_sub(start.elapsed());
+            let left = timeout.saturating_sub(start.elapsed());
             if left.is_zero() {
                 return Ok(None);
             }
@@ -312,9 +312,9 @@ impl Link for VhostUser {
         queue.notify(ram)
     }
 
-    fn next_event(&mut self, ram: &GuestRam, patience: Duration) -> Result<Option<Event>> {
+    fn next_event(&mut self, ram: &GuestRam, timeout: Duration) -> Result<Option<Event>> {
         while self.events.is_empty() {
-            let Some((id, len)) = self.collect(ram, EVENT_QUEUE, patience)? else {
+            let Some((id, len)) = self.collect(ram, EVENT_QUEUE, timeout)? else {
                 break;
             };
             let queue = &mut self.queues[EVENT_QUEUE];

@@ -33,7 +33,7 @@ pub struct Arguments {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Level {
     Ok,
-    /// It stands in the way of some uses, but not of the one that was asked about.
+    /// Something prevents some uses, but not the one that was asked about.
     Note,
     Problem,
 }
@@ -84,11 +84,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
         Ok(status) => findings.extend(check_daemon(control, &status, user.as_ref())),
         Err(error) => {
             // A host can be ready before its daemon has started.
-            let is_absent = matches!(control.try_exists(), Ok(false));
-            let level = if is_absent {
-                Level::Note
-            } else {
-                Level::Problem
+            let level = match control.try_exists() {
+                Ok(false) => Level::Note,
+                _ => Level::Problem,
             };
             findings.push(Finding::of_error(level, "daemon", &error));
         }
@@ -102,10 +100,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 fn check_daemon(control: &Path, status: &Status, user: Option<&User>) -> Vec<Finding> {
     let count = status.devices.len();
-    let daemon = Finding::ok(
-        "daemon",
-        format!("serves {count} device(s), at {control:?}"),
-    );
+    let fact = format!("serves {count} device(s), at {control:?}");
+    let daemon = Finding::ok("daemon", fact);
     let sockets = status.devices.iter().flat_map(|device| &device.socket);
     let sockets = sockets.map(|socket| access::check_socket(socket, user));
     [daemon].into_iter().chain(sockets).collect()

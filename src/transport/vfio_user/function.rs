@@ -10,7 +10,7 @@ use pvrdma_ring::abi::{self, PAGE_SIZE};
 use pvrdma_ring::{Entry, GuestRam, Layout, PageList, Ring};
 use zerocopy::IntoBytes;
 
-use super::hints::{Hint, Hints};
+use super::hints::{Hints, UNSHARED_RAM};
 use super::interrupts::{MsixInterrupts, Vectors};
 use crate::device::{Device, Dialect, StockDoorbell};
 
@@ -105,7 +105,7 @@ impl<'a> Function<'a> {
         }
     }
 
-    /// A driver that failed, or a kernel that was replaced, never said goodbye.
+    /// Resets the device first, since a failed driver or a replaced kernel has not done so.
     fn restart(&mut self, shared_region: u64) {
         self.reset();
         let name = self.device.name();
@@ -123,7 +123,7 @@ impl<'a> Function<'a> {
         let shared = ram.read::<SharedRegion>(address);
         // Behind RAM that the VMM maps privately, the file stays blank.
         if shared.is_err() || shared == Ok(SharedRegion::default()) {
-            self.hints.give(self.device.name(), Hint::UnsharedRam);
+            self.hints.give(self.device.name(), UNSHARED_RAM);
         }
         let shared = shared.context("its shared region")?;
         let events = device_ring(&ram, shared.event_ring).context("its event ring")?;

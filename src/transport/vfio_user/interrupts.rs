@@ -123,7 +123,7 @@ impl State {
     }
 }
 
-/// Its lock is taken after the device's, never before.
+/// The lock of `state` is taken after the device's, never before.
 #[derive(Default)]
 pub(super) struct MsixInterrupts {
     state: Mutex<State>,

@@ -56,7 +56,7 @@ pub(super) fn serve(
     device.connect(interrupts.clone());
     time_slice::shorten();
     thread::scope(|scope| {
-        // Its end also ends the backlog's thread.
+        // Dropping the session also ends the backlog's thread.
         let mut session = Session::new(device, &interrupts, loss_guard);
         let thread = |name: &str| thread::Builder::new().name(name.into());
         let started = thread("backlog")

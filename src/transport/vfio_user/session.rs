@@ -17,7 +17,7 @@ use super::channel::{Channel, MAX_DATA, MAX_FDS, Message};
 use super::config_space::{self, ConfigSpace};
 use super::dma::{MAX_RANGES, Ranges};
 use super::function::Function;
-use super::hints::Hint;
+use super::hints::POSTED_WRITES;
 use super::interrupts::{MsixInterrupts, VECTORS};
 use crate::device::Device;
 use crate::transport::lost_memory::LossGuard;
@@ -73,7 +73,7 @@ impl<'a> Session<'a> {
                     && access.region == pci::BAR_REGISTERS
                 {
                     let hints = &mut self.function.hints;
-                    hints.give(self.device.name(), Hint::PostedWrites);
+                    hints.give(self.device.name(), POSTED_WRITES);
                 }
                 self.write(access, &body[size_of::<RegionAccess>()..])?;
                 reply.extend(access.as_bytes());

@@ -37,9 +37,9 @@ pub(super) fn config_space(config: &Config) -> Vec<u8> {
 #[derive(PartialEq, Eq)]
 pub(super) enum Screened {
     Nothing,
-    /// It has failed, and is back with the guest.
+    /// A block request, which has been failed and returned to the guest.
     BlockRequest,
-    /// It is still there.
+    /// A command, which is still on the queue.
     Command,
 }
 

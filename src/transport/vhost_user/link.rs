@@ -21,7 +21,7 @@ const MAX_BUFFERS_PER_DELIVERY: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Virtqueues {
-    /// The crate shows them only to its first event.
+    /// Set at the first event, before which `vhost-user-backend` does not show them.
     pub vrings: OnceLock<Vec<Vring>>,
     backlog: Mutex<Backlog>,
 }

@@ -31,7 +31,8 @@ pub(super) fn serve(
     loss_guard: &Arc<LossGuard>,
 ) -> anyhow::Result<()> {
     let describe = |error: DaemonError| anyhow!("{error}");
-    // The crate would start a thread without it, and then wait for that thread's end for ever.
+    // Made here, where it can fail: without an exit event the crate would still start its thread,
+    // and later wait for that thread for ever.
     let exit_event = new_event_consumer_and_notifier(EventFlag::NONBLOCK)?;
     let session = Session::new(config, slot.clone(), loss_guard.clone(), exit_event);
     let memory = GuestMemoryAtomic::new(GuestMemoryMmap::new());
@@ -39,7 +40,7 @@ pub(super) fn serve(
     let mut daemon =
         VhostUserDaemon::new(config.name.to_string(), session.clone(), memory).map_err(describe)?;
     session.set_event_loop(&daemon.get_epoll_handlers()[0]);
-    let (listener, _relay) = match incoming.endpoint() {
+    let (listener, _relay) = match incoming.endpoint {
         Endpoint::Listening(listener) => (listener, None),
         Endpoint::Connected(vmm, loopback) => (
             &loopback.listener,
@@ -63,7 +64,7 @@ pub(super) fn serve(
             .for_each(|connection| connection.shutdown())
     };
     let result = stopper.interruptible(hang_up, || {
-        // The crate serves already, and a loss until now had nothing to hang up.
+        // The crate is serving already, and memory that was lost until now ended no connection.
         if loss_guard.check().is_err() {
             stopper.hang_up();
         }

@@ -54,7 +54,7 @@ pub(super) struct Session {
     phase: Mutex<Phase>,
     /// The wake-up queue's kick, while the worker listens to it.
     wake_kick: Mutex<Option<EventConsumer>>,
-    /// Until the crate takes it for its one event loop.
+    /// Kept here until `vhost-user-backend` takes it for its one event loop.
     exit_event: Mutex<Option<(EventConsumer, EventNotifier)>>,
 }
 
@@ -98,7 +98,7 @@ impl Session {
         *phase = Phase::Over;
     }
 
-    /// The device has followed by the time that the VMM is answered, and so needs no kick.
+    /// Freezes or thaws the device as a virtqueue stops or starts, before the VMM is answered.
     fn follow_vring(&self, has_started: bool) {
         let mut phase = self.phase.lock();
         let Some(vrings) = self.queues.vrings.get() else {

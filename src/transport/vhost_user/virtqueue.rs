@@ -96,7 +96,7 @@ pub(super) fn interrupt(vring: &VringState<Memory>, memory: &GuestMemoryMmap) {
     let flags_address = GuestAddress(vring.get_queue().avail_ring());
     let flags = memory.load::<u16>(flags_address, Ordering::Relaxed);
     if flags.is_ok_and(|flags| u32::from(flags) & VRING_AVAIL_F_NO_INTERRUPT == 0) {
-        // It fails only if the VMM gave a descriptor that takes no interrupt.
+        // This fails only if the VMM gave a descriptor that takes no interrupt.
         let _ = vring.signal_used_queue();
     }
 }

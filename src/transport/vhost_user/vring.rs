@@ -1,4 +1,4 @@
-//! The crate's vring, with the hooks that it lacks.
+//! The vring of `vhost-user-backend`, with the hooks that it lacks.
 
 use std::fs::File;
 use std::io;

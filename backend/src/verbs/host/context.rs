@@ -127,7 +127,7 @@ impl Context {
         Ok(Arc::new(context))
     }
 
-    /// The device node behind it.
+    /// The device node that this context was opened from.
     pub fn node(&self) -> PathBuf {
         // SAFETY: the context holds its device, whose name ends in a zero.
         let name = unsafe { CStr::from_ptr((*(*self.0.get()).device).dev_name.as_ptr()) };

@@ -46,7 +46,7 @@ destroyed_by! {
     Qp => ibv_destroy_qp,
 }
 
-/// Where armed CQs report.
+/// A completion channel, on which armed CQs report.
 pub struct Channel {
     raw: Raw<sys::ibv_comp_channel>,
     context: Arc<Context>,
