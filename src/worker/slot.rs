@@ -188,3 +188,26 @@ impl DeviceSlot {
         changed.map_err(io::Error::other::<event_manager::Error>)?
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use nix::sys::eventfd::EventFd;
+
+    use super::*;
+
+    #[test]
+    fn the_number_of_a_descriptor_that_was_closed_unannounced_serves_again() -> anyhow::Result<()> {
+        let mut manager = EventManager::new()?;
+        let shared = WorkerShared::new(&mut manager)?;
+        let mut fd = EventFd::new()?.into();
+        for _ in 0..2 {
+            let eventfd = EventFd::new()?;
+            nix::unistd::dup2(&eventfd, &mut fd)?;
+            shared.subscribe(&mut manager, fd.as_raw_fd(), Subscriber::default())?;
+            eventfd.write(1)?;
+            assert_eq!(manager.run_with_timeout(0)?, 1);
+            assert_eq!(manager.run_with_timeout(0)?, 0);
+        }
+        Ok(())
+    }
+}
