@@ -1,6 +1,6 @@
 //! A device's socket: when it appears, and whom it takes.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 
@@ -29,6 +29,21 @@ fn a_second_vmm_is_refused_and_the_first_carries_on() -> Result<()> {
         ))?;
         first.query_port()?;
     }
+    Ok(())
+}
+
+#[test]
+fn a_refused_vmm_that_sends_slowly_is_not_waited_for() -> Result<()> {
+    let daemon = Daemon::with_devices(&["transport=vfio-user"], &[])?;
+    let _first = daemon.guest_over(Transport::VfioUser, 0)?;
+    let mut slow = UnixStream::connect(daemon.socket(0))?;
+    // The header of a request of 8000 bytes, which then come one by one.
+    slow.write_all(&[0, 8000, 0, 0].map(u32::to_le_bytes).concat())?;
+    let is_cut_off = (0..200).any(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        slow.write_all(&[0]).is_err()
+    });
+    assert!(is_cut_off);
     Ok(())
 }
 

@@ -10,11 +10,12 @@ mod interrupts;
 mod session;
 
 use std::net::Shutdown;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
 use self::channel::Channel;
@@ -26,14 +27,19 @@ use crate::socket::Stopper;
 use crate::worker::{DeviceSlot, time_slice};
 
 /// How long a VMM that is refused has for its first request, and then for hanging up.
-const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
+const REFUSAL_TIMEOUT_MS: u16 = 1000;
 
 /// Fails the VMM's first request. If it were only hung up on, QEMU 11.1 would abort, and in a
 /// hot-plug take its running guest along.
 pub(super) fn refuse(socket: &UnixStream) {
     let mut channel = Channel::new(socket);
-    let mut fail_next = || matches!(channel.answer_next(|_, _| Err(Errno::BUSY)), Ok(true));
-    if socket.set_read_timeout(Some(REFUSAL_TIMEOUT)).is_ok() && fail_next() {
+    // One wait for each request, so that a VMM cannot keep this thread by sending byte by byte.
+    let mut fail_next = || {
+        let request = PollFd::new(socket.as_fd(), PollFlags::POLLIN);
+        let _ = poll(&mut [request], REFUSAL_TIMEOUT_MS);
+        matches!(channel.answer_next(|_, _| Err(Errno::BUSY)), Ok(true))
+    };
+    if socket.set_nonblocking(true).is_ok() && fail_next() {
         fail_next();
     }
 }
