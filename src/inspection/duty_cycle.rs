@@ -65,6 +65,8 @@ impl PacedWriter {
 
 impl Write for PacedWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // Doubling would take up to 16 MB more than the answer about one full device needs.
+        self.bytes.reserve_exact(bytes.len());
         self.bytes.extend(bytes);
         self.pace.slice_ended(self.began, false);
         self.began = Instant::now();
