@@ -7,13 +7,13 @@ use std::thread::JoinHandle;
 use sd_notify::NotifyState;
 
 /// A thread that starts outside the sandbox, which lets no socket be opened, and ends before the
-/// daemon reads anything from a VMM. Dropped, it says nothing.
-pub struct Herald {
+/// daemon reads anything from a VMM. If it is dropped unused, systemd is told nothing.
+pub struct ReadyNotifier {
     cue: Sender<()>,
     thread: JoinHandle<()>,
 }
 
-impl Herald {
+impl ReadyNotifier {
     pub fn new() -> io::Result<Self> {
         let (cue, cued) = channel();
         let thread = std::thread::Builder::new().spawn(move || {

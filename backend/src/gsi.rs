@@ -1,205 +1,93 @@
-//! Delivering management datagrams to a guest's QP1.
+//! QP1, whose datagrams go through the directory on every backend.
 //!
 //! A lost connection request costs its sender seconds, and the daemon can outrun any guest's
 //! connection manager. So these datagrams wait for a receive, and they do so at the receiver, where
 //! they hold up nothing else that their sender has to say.
 
-use std::collections::{HashMap, VecDeque};
-
-use pvrdma_ring::Layout;
-use pvrdma_ring::abi::{
-    AddressVector, Cqe, CqeFlags, CqeOpcode, DatagramOperands, GRH_SIZE, SendHeader, Status,
+use pvrdma_device::{
+    Destination, Envelope, Objects, Op, Payload, Progress, QpId, Reply, Request, Requester,
+    SendExtra, SendWork, Service, Turn,
 };
+use pvrdma_ring::abi::{GSI_QKEY, GSI_QPN, Status};
 
-use crate::Objects;
-use crate::link::Datagram;
-use crate::local::network_header;
-use crate::objects::Direction;
-use crate::work::{Checked, RecvWork, SendWork};
+use crate::directory::{Datagram, Member};
 
-/// So many of a sender's datagrams may wait even when others have filled the backlog.
-const SENDER_SHARE: usize = 64;
-
-/// The datagrams that wait for one guest. Their senders are served in turn.
-#[derive(Default)]
-pub(crate) struct Backlog {
-    by_sender: HashMap<u64, VecDeque<Datagram>>,
-    turns: VecDeque<u64>,
-    len: usize,
-}
-
-impl Backlog {
-    /// False if there is no room.
-    pub fn push(&mut self, sender: u64, datagram: Datagram) -> bool {
-        let own = self.by_sender.get(&sender).map_or(0, VecDeque::len);
-        let most = match own < SENDER_SHARE {
-            true => 2 * Datagram::BACKLOG,
-            false => Datagram::BACKLOG,
-        };
-        if self.len >= most {
-            return false;
+/// Sends a request that is addressed to some guest's QP1.
+pub(crate) fn send(
+    member: &Member,
+    requester: &Requester<'_>,
+    work: &SendWork,
+    request: &Request,
+) -> Reply {
+    let envelope = match request.service {
+        Service::Datagram(envelope) if request.to == GSI_QPN && envelope.qkey == GSI_QKEY => {
+            envelope
         }
-        if own == 0 {
-            self.turns.push_back(sender);
-        }
-        self.by_sender
-            .entry(sender)
-            .or_default()
-            .push_back(datagram);
-        self.len += 1;
-        true
-    }
-
-    pub fn pop(&mut self) -> Option<Datagram> {
-        let sender = self.turns.pop_front()?;
-        let own = self.by_sender.get_mut(&sender)?;
-        let datagram = own.pop_front();
-        if own.is_empty() {
-            self.by_sender.remove(&sender);
-        } else {
-            self.turns.push_back(sender);
-        }
-        self.len -= 1;
-        datagram
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-}
-
-/// Delivers the datagram that `pop` gives, of which there must be one. False if it has to wait.
-pub(crate) fn receive(
-    objects: &mut Objects,
-    (qp, receive): (u32, &mut RecvWork),
-    last_look: bool,
-    pop: impl FnOnce(&mut Objects) -> Option<Datagram>,
-) -> bool {
-    if !objects.qps[qp].can_receive() || !objects.is_link_up {
-        return pop(objects).is_some();
-    }
-    if last_look {
-        objects.await_receives(qp);
-    }
-    let checked = match objects.take_receive(qp, receive) {
-        Ok(Some(checked)) => checked,
-        Ok(None) => return false,
-        Err(error) => {
-            objects.break_qp(qp, error);
-            return false;
-        }
+        _ => return Reply::LOST,
     };
-    let datagram = checked.and(pop(objects).ok_or(Status::GENERAL));
-    match datagram.and_then(|datagram| fill(objects, qp, receive, &datagram)) {
-        Ok(cqe) => {
-            let payload = u64::from(cqe.byte_len) - GRH_SIZE as u64;
-            objects.counters.count_received(payload);
-            objects.complete_receive(qp, cqe, true);
-        }
-        Err(status) => objects.fail_receive(qp, receive.wr_id, status),
+    let mut payload = vec![0; request.total as usize];
+    if !requester.read_payload(requester.own_payload(work), &mut payload) {
+        return Reply::Refused(Status::LOCAL_PROTECTION);
     }
-    true
-}
-
-fn fill(objects: &Objects, qp: u32, receive: &RecvWork, datagram: &Datagram) -> Checked<Cqe> {
-    let address = AddressVector {
-        dgid: datagram.destination,
-        class_and_flow: u32::from(datagram.traffic_class) << 20 | datagram.flow_label & 0xf_ffff,
-        hop_limit: datagram.hop_limit,
-        ..AddressVector::default()
-    };
-    let (kind, payload) = (objects.gid_type, &datagram.payload[..]);
-    let header = network_header(kind, datagram.source, &address, payload.len() as u16);
-    let mut bytes = [&header, payload].concat();
-    if bytes.len() as u64 > receive.sges.bytes() {
-        return Err(Status::LOCAL_LENGTH);
-    }
-    let buffer = (objects.recv_pd(qp), receive.sges.as_slice());
-    (objects.copy(buffer, &mut bytes, Direction::ToGuest)).ok_or(Status::LOCAL_PROTECTION)?;
-    let mut cqe = Cqe {
-        wr_id: receive.wr_id,
-        opcode: CqeOpcode::RECV,
-        byte_len: bytes.len() as u32,
-        src_qp: datagram.source_qp,
-        wc_flags: CqeFlags::GRH,
-        ..Cqe::default()
-    };
-    // The stock driver would take the flag, and leave the VLAN's id undefined.
-    if objects.qps[qp].send.ring().layout() == Layout::Fast
-        && let Some(vlan) = arrival_vlan(objects, datagram)
-    {
-        cqe.wc_flags |= CqeFlags::VLAN;
-        cqe.vlan_id = vlan;
-    }
-    Ok(cqe)
-}
-
-/// The kernel answers a request only if it has the destination GID on the VLAN of its arrival.
-/// That is the sender's VLAN if the guest has the GID there, and otherwise a router's choice.
-fn arrival_vlan(objects: &Objects, datagram: &Datagram) -> Option<u16> {
-    let entries = objects.gids.iter().flatten();
-    let matching = entries.filter(|entry| entry.gid == datagram.destination);
-    matching
-        .min_by_key(|entry| entry.vlan != datagram.vlan)?
-        .vlan
-}
-
-/// The oldest send of `qp`, which is in `work`, as a datagram. None if it is lost on the way.
-pub(crate) fn outgoing(objects: &Objects, qp: u32, work: &SendWork) -> Checked<Option<Datagram>> {
-    let qp = &objects.qps[qp];
-    let DatagramOperands { address, .. } = work.header.operands.get();
-    // Anything longer would be cut short by the receive that a connection manager posts.
-    let fits = work.bytes() <= Datagram::MAX_BYTES as u64;
-    let Some(source) = objects.gids[usize::from(address.gid_index)].filter(|_| fits) else {
-        return Ok(None);
-    };
-    let mut payload = vec![0; work.bytes() as usize];
-    if work.inline_bytes.is_some() {
-        let slot = qp.send.ring().slot(&objects.ram, qp.send.position());
-        slot.and_then(|slot| slot.read_payload(size_of::<SendHeader>(), &mut payload))
-            .map_err(|_| Status::LOCAL_LENGTH)?;
-    } else {
-        let buffer = (qp.pd, work.sges.as_slice());
-        (objects.copy(buffer, &mut payload, Direction::FromGuest))
-            .ok_or(Status::LOCAL_PROTECTION)?;
-    }
-    if objects.ram.is_lost() {
-        return Err(Status::LOCAL_PROTECTION);
-    }
-    Ok(Some(Datagram {
-        source: source.gid,
-        destination: address.dgid,
-        destination_mac: address.dmac,
-        vlan: source.vlan,
-        source_qp: qp.number,
-        traffic_class: (address.class_and_flow >> 20) as u8,
-        flow_label: address.class_and_flow & 0xf_ffff,
-        hop_limit: address.hop_limit,
+    let is_sent = member.send_datagram(Datagram {
+        source: envelope.source,
+        destination: envelope.destination.gid,
+        destination_mac: envelope.destination.mac,
+        vlan: envelope.vlan,
+        source_qp: request.from,
+        class_and_flow: envelope.class_and_flow,
+        hop_limit: envelope.hop_limit,
         payload,
-    }))
+    });
+    if is_sent { Reply::Done } else { Reply::LOST }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_flood_neither_shuts_out_another_sender_nor_goes_before_it() {
-        let mut backlog = Backlog::default();
-        let mut push = |sender: u32, count| {
-            let datagram = Datagram {
-                source_qp: sender,
-                ..Datagram::default()
-            };
-            (0..count)
-                .filter(|_| backlog.push(sender.into(), datagram.clone()))
-                .count()
+/// Delivers what waits for QP1. `sends` is how its sends have left the turn: they go first, so that
+/// a flood of requests cannot keep their answers from leaving.
+#[cold]
+pub(crate) fn receive(
+    member: &mut Member,
+    objects: &mut Objects,
+    qp: QpId,
+    sends: Progress,
+    turn: &mut Turn,
+) -> Progress {
+    while turn.budget > 0 {
+        let Some(datagram) = member.take_datagram() else {
+            return sends;
         };
-        assert_eq!(push(1, 100_000), Datagram::BACKLOG);
-        assert_eq!(push(2, 100), SENDER_SHARE);
-        let senders = [(); 4].map(|()| backlog.pop().unwrap().source_qp);
-        assert_eq!(senders, [1, 2, 1, 2]);
-        while backlog.pop().is_some() {}
-        assert!(backlog.is_empty() && backlog.by_sender.is_empty());
+        let (gid, mac) = (datagram.destination, datagram.destination_mac);
+        let request = Request {
+            to: GSI_QPN,
+            from: datagram.source_qp,
+            service: Service::Datagram(Envelope {
+                qkey: GSI_QKEY,
+                source: datagram.source,
+                vlan: datagram.vlan,
+                destination: Destination { gid, mac },
+                class_and_flow: datagram.class_and_flow,
+                hop_limit: datagram.hop_limit,
+            }),
+            op: Op::Send(SendExtra::None),
+            is_solicited: true,
+            total: datagram.payload.len() as u32,
+            offset: 0,
+            len: datagram.payload.len() as u32,
+        };
+        if turn.before_sleep {
+            objects.await_receives(qp);
+        }
+        let reply = objects.respond(
+            &request,
+            Payload::Bytes(&datagram.payload),
+            |_| true,
+            turn.now,
+        );
+        if let Reply::NotReady(_) = reply {
+            member.put_back(datagram);
+            return sends;
+        }
+        turn.spend(Turn::WQE_COST);
     }
+    Progress::Busy
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// These stay free, for the allocator and for the stacks of new threads.
+/// So many mappings stay free, for the allocator and for the stacks of new threads.
 const SPARE: usize = 512;
 /// A crowd of VMMs that arrive together shares one count.
 const RECENT: Duration = Duration::from_secs(1);
@@ -34,7 +34,7 @@ struct Ledger {
 }
 
 /// Opens what the checks need inside the sandbox. Without `/proc`, only a failure tells of the limit.
-pub fn watch() {
+pub fn start_counting() {
     let open = || Ledger::new(File::open("/proc/sys/vm/max_map_count")?);
     *LEDGER.lock() = open().ok();
 }
@@ -78,7 +78,7 @@ impl Ledger {
         Ok(ledger)
     }
 
-    /// It is read each time, since the operator can change it.
+    /// Reads the limit afresh, since the operator can change it.
     fn limit(&self) -> Option<usize> {
         let mut text = [0; 16];
         let len = self.limit.read_at(&mut text, 0).ok()?;

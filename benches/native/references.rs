@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use pvrdma_driver::TIMEOUT;
-use pvrdma_ring::Span;
+use pvrdma_ring::{Span, SpanMut};
 use pvrdma_testkit::method::{Cores, Samples, spin_until, timed};
 use vmm_sys_util::eventfd::EventFd;
 
@@ -140,10 +140,15 @@ pub fn bare_ring(cores: Cores, slots: usize, count: usize) -> Result<Duration> {
 }
 
 /// The time for all the timed `copies`, on the daemon's core.
-pub fn memcpy(cores: Cores, from: Span<'_>, into: Span<'_>, copies: Samples) -> Result<Duration> {
-    let copy = |times| {
+pub fn memcpy(
+    cores: Cores,
+    from: Span<'_>,
+    mut into: SpanMut<'_>,
+    copies: Samples,
+) -> Result<Duration> {
+    let mut copy = |times| {
         for _ in 0..times {
-            std::hint::black_box(into).copy_from(std::hint::black_box(from));
+            std::hint::black_box(&mut into).copy_from(std::hint::black_box(from));
         }
         Ok(())
     };
@@ -163,7 +168,7 @@ impl Blocks {
 
     /// The time of one copy.
     pub fn memcpy(&mut self, cores: Cores, copies: Samples) -> Result<Duration> {
-        let (from, into) = (self.0.as_mut_slice().into(), self.1.as_mut_slice().into());
+        let (from, into) = (self.0.as_slice().into(), self.1.as_mut_slice().into());
         Ok(memcpy(cores, from, into, copies)? / copies.timed as u32)
     }
 }

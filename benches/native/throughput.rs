@@ -92,7 +92,7 @@ impl Stream {
             .receiver
             .guest
             .ram()
-            .span(self.into.0.physical(0), size as u64)?;
+            .span_mut(self.into.0.physical(0), size as u64)?;
         let time = references::memcpy(cores, from, into, samples)?;
         Ok(mebibytes_per_second(samples.timed * size, time))
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use pvrdma_ring::abi::PAGE_SIZE;
-use pvrdma_ring::{GuestRam, Span, guest};
+use pvrdma_ring::{GuestRam, guest};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap};
 
 use crate::{Error, Result};
@@ -74,25 +74,25 @@ impl Buffer {
 
     #[inline]
     pub fn write(&self, ram: &GuestRam, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.for_each_piece(ram, offset, bytes.len(), |span, part| {
-            span.write(0, &bytes[part])
+        self.for_each_piece(offset, bytes.len(), |address, part| {
+            ram.write(address, &bytes[part])
         })
     }
 
     #[inline]
     pub fn read(&self, ram: &GuestRam, offset: usize, into: &mut [u8]) -> Result<()> {
-        self.for_each_piece(ram, offset, into.len(), |span, part| {
-            span.read_payload(0, &mut into[part])
+        self.for_each_piece(offset, into.len(), |address, part| {
+            ram.span(address, part.len() as u64)?
+                .read_payload(0, &mut into[part])
         })
     }
 
     #[inline]
     fn for_each_piece(
         &self,
-        ram: &GuestRam,
         offset: usize,
         len: usize,
-        mut visit: impl FnMut(Span<'_>, Range<usize>) -> pvrdma_ring::Result<()>,
+        mut visit: impl FnMut(u64, Range<usize>) -> pvrdma_ring::Result<()>,
     ) -> Result<()> {
         if offset > self.len || len > self.len - offset {
             return Err(pvrdma_ring::Error::OutOfBounds.into());
@@ -100,8 +100,7 @@ impl Buffer {
         let mut done = 0;
         while done < len {
             let piece = (PAGE - (offset + done) % PAGE).min(len - done);
-            let span = ram.span(self.physical(offset + done), piece as u64)?;
-            visit(span, done..done + piece)?;
+            visit(self.physical(offset + done), done..done + piece)?;
             done += piece;
         }
         Ok(())

@@ -1,12 +1,14 @@
 //! The two ends of a ring. Each keeps its own counts, and never reads them back from the guest.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::Release;
 
 use crate::{Entry, Error, GuestRam, Layout, Result, Ring, Span};
+use getset::Getters;
 
 /// The reading end. Entries are first taken, then retired, which hands their slots back.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Getters)]
 pub struct Consumer<T> {
+    #[getset(get = "pub")]
     ring: Ring<T>,
     taken: u32,
     retired: u32,
@@ -29,11 +31,6 @@ impl<T: Entry> Consumer<T> {
         }
     }
 
-    #[inline]
-    pub fn ring(&self) -> &Ring<T> {
-        &self.ring
-    }
-
     /// The number of the next entry to be taken.
     #[inline]
     pub fn position(&self) -> u32 {
@@ -50,8 +47,8 @@ impl<T: Entry> Consumer<T> {
     #[inline(always)]
     pub fn peek<'a>(&mut self, ram: &'a GuestRam) -> Result<Option<Span<'a>>> {
         match self.ring.layout() {
-            Layout::Fast if self.in_flight() == self.ring.entries() => Ok(None),
-            Layout::Fast => self.stamped(ram, self.taken),
+            Layout::Stamped if self.in_flight() == self.ring.entries() => Ok(None),
+            Layout::Stamped => self.stamped(ram, self.taken),
             Layout::Stock => {
                 if self.known_tail == self.taken {
                     self.known_tail = self.stock_tail(ram)?;
@@ -67,7 +64,7 @@ impl<T: Entry> Consumer<T> {
     #[inline]
     pub fn is_published(&self, ram: &GuestRam, ahead: u32) -> bool {
         match self.ring.layout() {
-            Layout::Fast => matches!(
+            Layout::Stamped => matches!(
                 self.stamped(ram, self.taken.wrapping_add(ahead)),
                 Ok(Some(_))
             ),
@@ -131,7 +128,7 @@ impl<T: Entry> Consumer<T> {
     /// Forgets everything that was posted, as a move to RESET does.
     pub fn discard(&mut self, ram: &GuestRam) -> Result<()> {
         match self.ring.layout() {
-            Layout::Fast => {
+            Layout::Stamped => {
                 self.taken = self.taken.wrapping_add(self.waiting(ram).unwrap_or(0));
                 self.retire(ram, self.in_flight())
             }
@@ -146,12 +143,14 @@ impl<T: Entry> Consumer<T> {
     #[inline]
     fn stamped<'a>(&self, ram: &'a GuestRam, n: u32) -> Result<Option<Span<'a>>> {
         let slot = self.ring.slot(ram, n)?;
-        Ok((slot.word(T::STAMP)?.load(Acquire) == n.wrapping_add(1)).then_some(slot))
+        Ok((slot.load_acquire(T::STAMP)? == n.wrapping_add(1)).then_some(slot))
     }
 
     fn stock_tail(&self, ram: &GuestRam) -> Result<u32> {
         let mask = self.ring.counter_mask();
-        let tail = ram.word(self.ring.stock_tail_address())?.load(Acquire);
+        let tail = ram
+            .span(self.ring.stock_tail_address(), 4)?
+            .load_acquire(0)?;
         let used = tail.wrapping_sub(self.retired) & mask;
         if tail > mask || used > self.ring.entries() || used < self.in_flight() {
             return Err(Error::Counter(tail));
@@ -161,8 +160,9 @@ impl<T: Entry> Consumer<T> {
 }
 
 /// The writing end.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Getters)]
 pub struct Producer<T> {
+    #[getset(get = "pub")]
     ring: Ring<T>,
     published: u32,
     /// The consumer's head as last read, made free-running.
@@ -183,11 +183,6 @@ impl<T: Entry> Producer<T> {
         }
     }
 
-    #[inline]
-    pub fn ring(&self) -> &Ring<T> {
-        &self.ring
-    }
-
     /// The number of the next entry to be published.
     #[inline]
     pub fn position(&self) -> u32 {
@@ -197,7 +192,7 @@ impl<T: Entry> Producer<T> {
     /// Entries that the consumer has not retired, by its head as it is now.
     pub fn unconsumed(&self, ram: &GuestRam) -> Result<u32> {
         let mask = self.ring.counter_mask();
-        let head = ram.word(self.ring.head_address())?.load(Acquire);
+        let head = ram.span(self.ring.head_address(), 4)?.load_acquire(0)?;
         let used = self.published.wrapping_sub(head) & mask;
         if head > mask || used > self.ring.entries() {
             return Err(Error::Counter(head));
@@ -226,10 +221,13 @@ impl<T: Entry> Producer<T> {
             }
             self.known_head = self.published.wrapping_sub(unconsumed);
         }
-        let slot = self.ring.slot(ram, self.published)?;
+        let mut slot = ram.span_mut(
+            self.ring.slot_address(self.published),
+            self.ring.stride().into(),
+        )?;
         let signal = match self.ring.layout() {
             Layout::Stock => ram.word(self.ring.stock_tail_address())?,
-            Layout::Fast => {
+            Layout::Stamped => {
                 // Until the entry is whole, its stamp must be anything but the awaited one.
                 header.as_mut_bytes()[T::STAMP..][..4]
                     .copy_from_slice(&self.published.to_ne_bytes());

@@ -1,5 +1,8 @@
 //! The pvrdma ABI, and checked views of the rings that a guest keeps in its RAM.
 //!
+//! [`GuestRam`] is a memory map, and hands out [`Span`]s of it. A [`PageList`] is a copy of a page
+//! directory. A [`Ring`] says where entries lie, and a [`Producer`] and a [`Consumer`] are its ends.
+//!
 //! Nothing here trusts guest memory: a value is copied out once, and the copy is checked.
 
 pub mod abi;
@@ -14,7 +17,7 @@ mod shape;
 
 pub use cursor::{Consumer, Producer};
 pub use pages::PageList;
-pub use ram::{GuestRam, Span, Window};
+pub use ram::{GuestRam, PartialMapping, Readable, Span, SpanMut, Writable};
 pub use ring::{Entry, Layout, Ring};
 pub use shape::{CqShape, QpShape, SrqShape};
 

@@ -28,7 +28,7 @@ const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
 /// Guest RAM that is only a part of its mapping, as when it starts or ends within a huge page.
 #[derive(Clone, Debug)]
-pub struct Window {
+pub struct PartialMapping {
     pub address: u64,
     pub mapping: Arc<MmapRegion>,
     pub bytes: std::ops::Range<usize>,
@@ -43,7 +43,7 @@ pub struct GuestRam {
     /// Sorted by address.
     regions: Box<[Region]>,
     memory: GuestMemoryMmap,
-    windows: Vec<Window>,
+    windows: Vec<PartialMapping>,
     is_lost: Arc<AtomicBool>,
 }
 
@@ -73,10 +73,10 @@ impl GuestRam {
     }
 
     /// Adds RAM at addresses that are still free. A window beyond its mapping is left out too.
-    pub fn with_windows(mut self, windows: impl IntoIterator<Item = Window>) -> Self {
+    pub fn with_windows(mut self, windows: impl IntoIterator<Item = PartialMapping>) -> Self {
         let mut regions = self.regions.into_vec();
         for window in windows {
-            let Window { mapping, bytes, .. } = &window;
+            let PartialMapping { mapping, bytes, .. } = &window;
             if mapping.prot() & READ_WRITE == READ_WRITE && bytes.end <= mapping.size() {
                 regions.push(Region {
                     start: window.address,
@@ -132,7 +132,7 @@ impl GuestRam {
 
     /// Up to `len` bytes at `address`: fewer where its region ends.
     #[inline(always)]
-    pub fn span_up_to(&self, address: u64, len: u64) -> Result<Span<'_>> {
+    pub fn span_up_to<K>(&self, address: u64, len: u64) -> Result<Span<'_, K>> {
         // Most guests have a region or two, where a scan beats a search.
         let candidates = match self.regions.len() {
             0..=4 => &self.regions[..],
@@ -160,6 +160,16 @@ impl GuestRam {
     /// Exactly `len` bytes at `address`, all in one region.
     #[inline]
     pub fn span(&self, address: u64, len: u64) -> Result<Span<'_>> {
+        self.whole_span(address, len)
+    }
+
+    #[inline]
+    pub fn span_mut(&self, address: u64, len: u64) -> Result<SpanMut<'_>> {
+        self.whole_span(address, len)
+    }
+
+    #[inline]
+    fn whole_span<K>(&self, address: u64, len: u64) -> Result<Span<'_, K>> {
         let span = self.span_up_to(address, len)?;
         if span.len as u64 == len {
             Ok(span)
@@ -168,9 +178,10 @@ impl GuestRam {
         }
     }
 
+    /// A word that the device may store to.
     #[inline]
     pub fn word(&self, address: u64) -> Result<&AtomicU32> {
-        self.span(address, 4)?.word(0)
+        self.span_mut(address, 4)?.word(0)
     }
 
     /// Copies a value out, once. See [`Span::read`].
@@ -181,43 +192,58 @@ impl GuestRam {
 
     #[inline]
     pub fn write<T: IntoBytes + Immutable + ?Sized>(&self, address: u64, value: &T) -> Result<()> {
-        self.span(address, size_of_val(value) as u64)?
+        self.span_mut(address, size_of_val(value) as u64)?
             .write(0, value)
     }
 }
 
+/// The kind of [`Span`] that can only be read.
+#[derive(Clone, Copy, Debug)]
+pub struct Readable;
+
+/// The kind of [`Span`] that can be written too. Every store to guest RAM goes through one.
+#[derive(Debug)]
+pub struct Writable;
+
 /// Bytes that are adjacent in the daemon's address space.
 #[derive(Clone, Copy, Debug)]
-pub struct Span<'a> {
+pub struct Span<'a, K = Readable> {
     start: *mut u8,
     len: usize,
-    memory: PhantomData<&'a ()>,
+    memory: PhantomData<(&'a (), K)>,
 }
 
-/// Lets the daemon's own buffers be one end of a copy.
-impl<'a> From<&'a mut [u8]> for Span<'a> {
+pub type SpanMut<'a> = Span<'a, Writable>;
+
+/// Lets the daemon's own buffers be the source of a copy.
+impl<'a> From<&'a [u8]> for Span<'a> {
     #[inline]
-    fn from(bytes: &'a mut [u8]) -> Self {
-        Self {
-            start: bytes.as_mut_ptr(),
-            len: bytes.len(),
-            memory: PhantomData,
-        }
+    fn from(bytes: &'a [u8]) -> Self {
+        Self::new(bytes.as_ptr().cast_mut(), bytes.len())
     }
 }
 
-impl<'a> Span<'a> {
-    pub const EMPTY: Self = Self {
-        start: ptr::dangling_mut(),
-        len: 0,
-        memory: PhantomData,
-    };
-
-    /// What follows the first `count` bytes.
+impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
     #[inline]
-    pub fn after(&self, count: usize) -> Span<'a> {
-        self.part(count, self.len.saturating_sub(count))
-            .unwrap_or(Self::EMPTY)
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self::new(bytes.as_mut_ptr(), bytes.len())
+    }
+}
+
+impl<'a, K> Span<'a, K> {
+    pub const EMPTY: Self = Self::new(ptr::dangling_mut(), 0);
+
+    const fn new(start: *mut u8, len: usize) -> Self {
+        let memory = PhantomData;
+        Self { start, len, memory }
+    }
+
+    /// The first `count` bytes, or as many as there are, and the rest.
+    #[inline]
+    pub fn split_at(self, count: usize) -> (Self, Self) {
+        let count = count.min(self.len);
+        let rest = Self::new(self.start.wrapping_add(count), self.len - count);
+        (Self::new(self.start, count), rest)
     }
 
     #[inline]
@@ -231,21 +257,22 @@ impl<'a> Span<'a> {
     }
 
     #[inline]
-    pub fn part(&self, offset: usize, len: usize) -> Result<Span<'a>> {
+    pub fn part(self, offset: usize, len: usize) -> Result<Self> {
+        Ok(Self::new(self.pointer(offset, len)?, len))
+    }
+
+    #[inline]
+    fn pointer(&self, offset: usize, len: usize) -> Result<*mut u8> {
         if offset > self.len || len > self.len - offset {
             return Err(Error::OutOfBounds);
         }
-        Ok(Self {
-            // SAFETY: the offset lies inside this span, or at its end.
-            start: unsafe { self.start.add(offset) },
-            len,
-            memory: PhantomData,
-        })
+        // SAFETY: the offset lies inside this span, or at its end.
+        Ok(unsafe { self.start.add(offset) })
     }
 
     #[inline]
     fn aligned<T>(&self, offset: usize) -> Result<*mut T> {
-        let pointer = self.part(offset, size_of::<T>())?.start.cast::<T>();
+        let pointer = self.pointer(offset, size_of::<T>())?.cast::<T>();
         if pointer.is_aligned() {
             Ok(pointer)
         } else {
@@ -253,34 +280,30 @@ impl<'a> Span<'a> {
         }
     }
 
+    /// Reads a word that the other side publishes with release ordering.
     #[inline]
-    pub fn word(&self, offset: usize) -> Result<&'a AtomicU32> {
-        // SAFETY: the word is in bounds, aligned, and valid for `'a`.
-        Ok(unsafe { AtomicU32::from_ptr(self.aligned(offset)?) })
-    }
-
-    #[inline]
-    pub fn double_word(&self, offset: usize) -> Result<&'a AtomicU64> {
-        // SAFETY: the word is in bounds, aligned, and valid for `'a`.
-        Ok(unsafe { AtomicU64::from_ptr(self.aligned(offset)?) })
+    pub fn load_acquire(&self, offset: usize) -> Result<u32> {
+        let word = self.aligned::<u32>(offset)?;
+        // SAFETY: the word is in bounds and aligned, and a load does not change it.
+        Ok(unsafe { AtomicU32::from_ptr(word) }.load(Ordering::Acquire))
     }
 
     /// Copies a value out, once. Its size is a multiple of 4 bytes, and so must its address be.
     #[inline]
     pub fn read<T: FromBytes + IntoBytes>(&self, offset: usize) -> Result<T> {
         const { assert!(size_of::<T>().is_multiple_of(4)) };
-        let source = self.part(offset, size_of::<T>())?;
-        let words = source.aligned::<u32>(0)?;
+        self.pointer(offset, size_of::<T>())?;
+        let words = self.aligned::<u32>(offset)?;
         let mut value = T::new_zeroed();
         let bytes = value.as_mut_bytes();
         if size_of::<T>().is_multiple_of(8) && words.cast::<u64>().is_aligned() {
             for (index, chunk) in bytes.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-                // SAFETY: `source` is aligned for this, and as long as `bytes`.
+                // SAFETY: the source is aligned for this, and as long as `bytes`.
                 *chunk = unsafe { words.cast::<u64>().add(index).read_volatile() }.to_ne_bytes();
             }
         } else {
             for (index, chunk) in bytes.as_chunks_mut::<4>().0.iter_mut().enumerate() {
-                // SAFETY: `source` is aligned for this, and as long as `bytes`.
+                // SAFETY: the source is aligned for this, and as long as `bytes`.
                 *chunk = unsafe { words.add(index).read_volatile() }.to_ne_bytes();
             }
         }
@@ -289,69 +312,28 @@ impl<'a> Span<'a> {
 
     /// Copies out each of its whole `u64`s, once.
     #[inline]
-    pub fn double_words(self) -> Result<impl Iterator<Item = u64> + 'a> {
+    pub fn double_words(self) -> Result<impl Iterator<Item = u64> + use<'a, K>> {
         let first = self.aligned::<u64>(0)?;
         // SAFETY: each is in bounds, aligned, and valid for `'a`.
         Ok((0..self.len / 8).map(move |index| unsafe { first.add(index).read_volatile() }))
     }
 
+    /// Copies out as many bytes as both have, each once, and returns that number.
+    #[inline]
+    pub fn read_bytes(&self, into: &mut [u8]) -> usize {
+        for (index, byte) in into.iter_mut().take(self.len).enumerate() {
+            // SAFETY: the index lies inside this span.
+            *byte = unsafe { self.start.add(index).read_volatile() };
+        }
+        self.len.min(into.len())
+    }
+
     /// Copies out payload, on which the device makes no decision.
     #[inline]
     pub fn read_payload(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        let source = self.part(offset, into.len())?;
-        Span::from(into).copy_from(source);
+        let source = Span::new(self.pointer(offset, into.len())?, into.len());
+        SpanMut::from(into).copy_from(source);
         Ok(())
-    }
-
-    #[inline]
-    pub fn write<T: IntoBytes + Immutable + ?Sized>(&self, offset: usize, value: &T) -> Result<()> {
-        let bytes = value.as_bytes();
-        let target = self.part(offset, bytes.len())?;
-        // SAFETY: both are valid for the length, and no reference points into a span.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target.start, bytes.len()) };
-        Ok(())
-    }
-
-    /// Copies as many bytes as both spans have, and returns that number. They may overlap.
-    #[inline]
-    pub fn copy_from(&self, source: Span<'_>) -> usize {
-        let len = self.len.min(source.len);
-        // SAFETY: both are valid for the length, and no reference points into a span.
-        unsafe { ptr::copy(source.start, self.start, len) };
-        len
-    }
-
-    /// Like [`Self::copy_from`], and faster in a stream of copies of a page or more.
-    ///
-    /// For those `memmove` uses a string instruction, which is slow to start and to end.
-    #[inline(always)]
-    pub fn copy_piece(&self, source: Span<'_>) -> usize {
-        #[cfg(all(target_arch = "x86_64", not(miri)))]
-        {
-            let len = self.len.min(source.len);
-            let apart = self.start.addr().abs_diff(source.start.addr()) >= len;
-            if len >= 1024 && apart && is_x86_feature_detected!("avx") {
-                // SAFETY: both are valid for the length, they do not overlap, and AVX is there.
-                unsafe { copy_by_vectors(source.start, self.start, len) };
-                return len;
-            }
-        }
-        self.copy_from(source)
-    }
-
-    /// Like [`Self::copy_from`], but whoever sees the last byte also sees all earlier stores.
-    #[inline(always)]
-    pub fn copy_last_byte_last(&self, source: Span<'_>) -> usize {
-        let Some(last) = self.len.min(source.len).checked_sub(1) else {
-            return 0;
-        };
-        // SAFETY: `source` is valid for `last + 1` bytes.
-        let byte = unsafe { source.start.add(last).read_volatile() };
-        Self { len: last, ..*self }.copy_piece(source);
-        fence(Ordering::Release);
-        // SAFETY: this span is valid for `last + 1` bytes, and no reference points into it.
-        unsafe { self.start.add(last).write_volatile(byte) };
-        last + 1
     }
 
     /// Starts taking the cache line at `offset` from other cores, for a store that is to come.
@@ -392,6 +374,75 @@ impl<'a> Span<'a> {
         }
         #[cfg(not(all(target_arch = "x86_64", not(miri))))]
         let _ = offset;
+    }
+}
+
+impl<'a> SpanMut<'a> {
+    #[inline]
+    pub fn word(&mut self, offset: usize) -> Result<&'a AtomicU32> {
+        // SAFETY: the word is in bounds, aligned, and valid for `'a`.
+        Ok(unsafe { AtomicU32::from_ptr(self.aligned(offset)?) })
+    }
+
+    #[inline]
+    pub fn double_word(&mut self, offset: usize) -> Result<&'a AtomicU64> {
+        // SAFETY: the word is in bounds, aligned, and valid for `'a`.
+        Ok(unsafe { AtomicU64::from_ptr(self.aligned(offset)?) })
+    }
+
+    #[inline]
+    pub fn write<T: IntoBytes + Immutable + ?Sized>(
+        &mut self,
+        offset: usize,
+        value: &T,
+    ) -> Result<()> {
+        let bytes = value.as_bytes();
+        let target = self.pointer(offset, bytes.len())?;
+        // SAFETY: both are valid for the length, and no reference points into a span.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len()) };
+        Ok(())
+    }
+
+    /// Copies as many bytes as both spans have, and returns that number. They may overlap.
+    #[inline]
+    pub fn copy_from(&mut self, source: Span<'_>) -> usize {
+        let len = self.len.min(source.len);
+        // SAFETY: both are valid for the length, and no reference points into a span.
+        unsafe { ptr::copy(source.start, self.start, len) };
+        len
+    }
+
+    /// Like [`Self::copy_from`], and faster in a stream of copies of a page or more.
+    ///
+    /// For those `memmove` uses a string instruction, which is slow to start and to end.
+    #[inline(always)]
+    pub fn copy_piece(&mut self, source: Span<'_>) -> usize {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        {
+            let len = self.len.min(source.len);
+            let apart = self.start.addr().abs_diff(source.start.addr()) >= len;
+            if len >= 1024 && apart && is_x86_feature_detected!("avx") {
+                // SAFETY: both are valid for the length, they do not overlap, and AVX is there.
+                unsafe { copy_by_vectors(source.start, self.start, len) };
+                return len;
+            }
+        }
+        self.copy_from(source)
+    }
+
+    /// Like [`Self::copy_from`], but whoever sees the last byte also sees all earlier stores.
+    #[inline(always)]
+    pub fn copy_last_byte_last(&mut self, source: Span<'_>) -> usize {
+        let Some(last) = self.len.min(source.len).checked_sub(1) else {
+            return 0;
+        };
+        // SAFETY: `source` is valid for `last + 1` bytes.
+        let byte = unsafe { source.start.add(last).read_volatile() };
+        Self::new(self.start, last).copy_piece(source);
+        fence(Ordering::Release);
+        // SAFETY: this span is valid for `last + 1` bytes, and no reference points into it.
+        unsafe { self.start.add(last).write_volatile(byte) };
+        last + 1
     }
 }
 

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::mem::offset_of;
 
+use getset::CopyGetters;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::abi::extension::word;
@@ -15,7 +16,7 @@ pub enum Layout {
     /// The stock driver's: a shared tail and head that count modulo twice the size.
     Stock,
     /// Ours: a stamp in each entry, and a free-running head on a cache line of its own.
-    Fast,
+    Stamped,
 }
 
 /// The fixed start of a ring's entries, which also tells which words of page 0 the ring uses.
@@ -51,12 +52,17 @@ impl Entry for Event {}
 impl Entry for u32 {}
 
 /// A ring whose entries are known to fit its pages.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, CopyGetters)]
 pub struct Ring<T> {
+    #[getset(get_copy = "pub")]
     layout: Layout,
+    /// The guest address of page 0.
+    #[getset(get_copy = "pub")]
     state_page: u64,
     pages: Box<[u64]>,
+    #[getset(get_copy = "pub")]
     entries: u32,
+    #[getset(get_copy = "pub")]
     stride: u32,
     entry: PhantomData<T>,
 }
@@ -109,38 +115,21 @@ impl<T: Entry> Ring<T> {
         Self::new(Layout::Stock, *state_page, data_pages, entries, stride)
     }
 
-    #[inline]
-    pub fn layout(&self) -> Layout {
-        self.layout
-    }
-
-    #[inline]
-    pub fn entries(&self) -> u32 {
-        self.entries
-    }
-
-    #[inline]
-    pub fn stride(&self) -> u32 {
-        self.stride
-    }
-
     /// How many data pages it keeps the addresses of.
     pub fn page_count(&self) -> u64 {
         self.pages.len() as u64
     }
 
-    /// The guest address of page 0.
-    #[inline]
-    pub fn state_page(&self) -> u64 {
-        self.state_page
-    }
-
     /// The slot of entry number `n`.
     #[inline]
     pub fn slot<'a>(&self, ram: &'a GuestRam, n: u32) -> Result<Span<'a>> {
+        ram.span(self.slot_address(n), self.stride.into())
+    }
+
+    #[inline]
+    pub fn slot_address(&self, n: u32) -> u64 {
         let offset = u64::from(n & (self.entries - 1)) * u64::from(self.stride);
-        let page = self.pages[(offset / PAGE_SIZE) as usize];
-        ram.span(page + offset % PAGE_SIZE, self.stride.into())
+        self.pages[(offset / PAGE_SIZE) as usize] + offset % PAGE_SIZE
     }
 
     #[inline]
@@ -152,7 +141,7 @@ impl<T: Entry> Ring<T> {
     pub(crate) fn head_address(&self) -> u64 {
         match self.layout {
             Layout::Stock => self.stock_tail_address() + 4,
-            Layout::Fast => self.state_page + T::FAST_HEAD,
+            Layout::Stamped => self.state_page + T::FAST_HEAD,
         }
     }
 
@@ -161,7 +150,7 @@ impl<T: Entry> Ring<T> {
     pub(crate) fn counter_mask(&self) -> u32 {
         match self.layout {
             Layout::Stock => 2 * self.entries - 1,
-            Layout::Fast => u32::MAX,
+            Layout::Stamped => u32::MAX,
         }
     }
 }

@@ -70,7 +70,7 @@ proptest! {
 
     #[test]
     fn a_ring_is_a_bounded_queue_across_every_wrap(
-        layout in prop_oneof![Just(Layout::Stock), Just(Layout::Fast)],
+        layout in prop_oneof![Just(Layout::Stock), Just(Layout::Stamped)],
         entries in (0..6u32).prop_map(|log| 1u32 << log),
         stride in (4..10u32).prop_map(|log| 1u64 << log),
         start in prop_oneof![Just(0), u32::MAX - 100..=u32::MAX, any::<u32>()],
@@ -148,13 +148,13 @@ proptest! {
         let physical = |offset: u64| pages[(offset / PAGE_SIZE) as usize] + offset % PAGE_SIZE;
         let offset = at.index(size as usize) as u64;
         let adjacent = (0..len.min(size - offset)).take_while(|n| physical(offset + n) == physical(offset) + n).count();
-        let span = list.span_up_to(&ram, offset, len)?;
+        let mut span: pvrdma_ring::SpanMut<'_> = list.span_up_to(&ram, offset, len)?;
         prop_assert_eq!(span.len(), adjacent);
         span.write(0, &0xa5u8)?;
         let mut byte = [0];
         ram.span(physical(offset), 1)?.read_payload(0, &mut byte)?;
         prop_assert_eq!(byte, [0xa5]);
-        let beyond = list.span_up_to(&ram, size, 1).err();
+        let beyond = list.span_up_to::<pvrdma_ring::Readable>(&ram, size, 1).err();
         prop_assert_eq!(beyond, Some(pvrdma_ring::Error::OutOfBounds));
     }
 
@@ -175,11 +175,11 @@ proptest! {
         });
         let pages: Vec<_> = (0..page_count).map(|page| page * PAGE_SIZE).collect();
         let data = page_count.saturating_sub(1);
-        if let Ok(ring) = shape.send_ring(Layout::Fast, &pages, send_chunks) {
+        if let Ok(ring) = shape.send_ring(Layout::Stamped, &pages, send_chunks) {
             prop_assert!(u64::from(ring.stride()) >= 80 + (16 * u64::from(sge)).max(inline.into()));
             prop_assert!(u64::from(wr) * u64::from(ring.stride()) <= data.min(send_chunks as u64) * PAGE_SIZE);
         }
-        if let Ok(ring) = shape.recv_ring(Layout::Fast, &pages, send_chunks) {
+        if let Ok(ring) = shape.recv_ring(Layout::Stamped, &pages, send_chunks) {
             prop_assert!(u64::from(wr) * u64::from(ring.stride()) <= (data - send_chunks as u64) * PAGE_SIZE);
         }
     }

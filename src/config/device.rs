@@ -6,12 +6,12 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::os::fd::RawFd;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 use std::sync::Arc;
 
 use anyhow::Context;
 use clap::ValueEnum;
 use macaddr::MacAddr6;
+use pvrdma_device::{Identity, Policy};
 use serde::{Deserialize, Serialize};
 
 use super::values::{
@@ -19,12 +19,11 @@ use super::values::{
     parse_name, parse_size, parse_subnets,
 };
 use super::{Mistake, unknown_key};
-use crate::device::{Identity, Policy};
 
 const DEFAULT_NETWORK: &str = "default";
 /// The keys that take several values.
 pub(super) const LIST_KEYS: [&str; 2] = ["addresses", "reach"];
-/// The keys that cannot change under a VMM. The others apply at once.
+/// The keys that cannot change while a VMM is attached. The others apply at once.
 const FIXED_KEYS: [&str; 6] = [
     "network",
     "mac",
@@ -96,10 +95,10 @@ pub struct DeviceConfig {
     /// An address of the host that the guest may use as its own, on the verbs backend.
     pub host_gid: Option<IpAddr>,
     pub policy: Policy,
-    /// By name or number, in place of the daemon's.
+    /// A group's name or number, which takes the place of the daemon's `--socket-group`.
     pub socket_group: Option<String>,
     pub worker: Option<usize>,
-    /// What was given, but for the socket. All else follows from these two.
+    /// The settings as they were given, except the socket. All other fields follow from the two.
     settings: Vec<Setting>,
 }
 
@@ -156,11 +155,8 @@ impl DeviceConfig {
     /// A device that has a name needs no socket if there is a socket `folder`.
     pub fn from_settings(settings: &[Setting], folder: Option<&Path>) -> Result<Self, Mistake> {
         let wrong = |message: &str| Mistake::new("socket", message);
-        let path = match (
-            value_of(settings, "socket"),
-            value_of(settings, "name"),
-            folder,
-        ) {
+        let [socket, name] = ["socket", "name"].map(|key| value_of(settings, key));
+        let path = match (socket, name, folder) {
             (Some(path), ..) => path.into(),
             (None, Some(name), Some(folder)) => folder.join(format!("{name}.sock")),
             (None, None, Some(_)) => return Err(wrong("give the device a name or a socket")),
@@ -190,17 +186,8 @@ impl DeviceConfig {
     /// Sets the keys of `changes`, and leaves the others. An empty value brings back the default.
     pub fn amended(&self, changes: &[Setting], folder: Option<&Path>) -> Result<Self, Mistake> {
         check_unique(changes)?;
-        let identity = [
-            ("name".into(), self.name.to_string()),
-            (
-                "socket".into(),
-                self.path()
-                    .unwrap_or(Path::new(""))
-                    .to_string_lossy()
-                    .into(),
-            ),
-        ];
-        let mut settings = Vec::from_iter(identity.into_iter().chain(self.settings().cloned()));
+        let socket = self.path().unwrap_or(Path::new(""));
+        let mut settings = Vec::from_iter(self.all_settings(socket));
         settings.retain(|(key, _)| changes.iter().all(|(changed, _)| changed != key));
         let is_reset = |(key, value): &&Setting| {
             value.is_empty() && (key == "socket" || Self::optional_keys().contains(&key.as_str()))
@@ -209,9 +196,16 @@ impl DeviceConfig {
         Self::from_settings(&settings, folder)
     }
 
-    /// What was given, but for the name and the socket.
+    /// The settings as they were given, except the name and the socket.
     pub fn settings(&self) -> impl Iterator<Item = &Setting> {
         self.settings.iter().filter(|(key, _)| key != "name")
+    }
+
+    /// The settings that make this device again, with `socket` as its socket.
+    pub(super) fn all_settings(&self, socket: &Path) -> impl Iterator<Item = Setting> {
+        let name = ("name".into(), self.name.to_string());
+        let socket = ("socket".into(), socket.to_string_lossy().into_owned());
+        [name, socket].into_iter().chain(self.settings().cloned())
     }
 
     pub fn path(&self) -> Option<&Path> {
@@ -221,7 +215,7 @@ impl DeviceConfig {
         }
     }
 
-    /// Whether they differ only in how they were written.
+    /// Whether the two differ only in how they were written.
     pub fn means_the_same(&self, other: &Self) -> bool {
         let meaning = |device: &Self| Self {
             settings: Vec::new(),
@@ -230,7 +224,7 @@ impl DeviceConfig {
         meaning(self) == meaning(other)
     }
 
-    /// The keys of `new` that differ, and that cannot change under a VMM.
+    /// The keys of `new` that differ, and that cannot change while a VMM is attached.
     pub fn fixed_keys_changed_in(&self, new: &Self) -> Vec<&'static str> {
         let changes = [
             ("socket", self.socket != new.socket),
@@ -245,7 +239,7 @@ impl DeviceConfig {
         changed.map(|(key, _)| key).collect()
     }
 
-    /// Takes from `new` all that can change under a VMM.
+    /// Takes from `new` all that can change while a VMM is attached.
     pub fn take_live_settings(&mut self, new: &Self) {
         let is_fixed = |(key, _): &Setting| key == "name" || FIXED_KEYS.contains(&key.as_str());
         self.settings.retain(is_fixed);
@@ -314,22 +308,18 @@ pub fn split_settings(text: &str) -> anyhow::Result<Vec<Setting>> {
     Ok(settings)
 }
 
-impl FromStr for DeviceConfig {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        Ok(Self::from_settings(&split_settings(text)?, None)?)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn parse(text: &str) -> anyhow::Result<DeviceConfig> {
+        Ok(DeviceConfig::from_settings(&split_settings(text)?, None)?)
+    }
+
     #[test]
     fn a_device_parses_as_people_type_it() {
         let typed = " Socket=/run/a.sock, NAME = db-1,mac=52:54:00:AB:cd:01,transport=VHOST-USER,";
-        let device: DeviceConfig = typed.parse().unwrap();
+        let device = parse(typed).unwrap();
         assert_eq!(device.socket, SocketSource::Path("/run/a.sock".into()));
         assert_eq!((&*device.name, &*device.network), ("db-1", "default"));
         assert_eq!(
@@ -340,7 +330,7 @@ mod tests {
 
     #[test]
     fn a_default_name_is_safe_to_log() {
-        let device: DeviceConfig = "socket=/run/vm\x1b[1m\n1.sock".parse().unwrap();
+        let device = parse("socket=/run/vm\x1b[1m\n1.sock").unwrap();
         assert_eq!(&*device.name, "vm__1m_1");
     }
 
@@ -365,7 +355,7 @@ mod tests {
             ("socket=a,max-registered=lots", "write it like 16GiB"),
             ("socket=a,transport=pci", "use vhost-user"),
         ] {
-            let error = text.parse::<DeviceConfig>().unwrap_err().to_string();
+            let error = parse(text).unwrap_err().to_string();
             assert!(error.contains(message), "{text}: {error}");
         }
     }

@@ -3,12 +3,12 @@
 mod checks;
 mod device;
 mod file;
+mod peers;
 mod places;
 pub mod store;
 mod values;
 
 use std::collections::HashSet;
-use std::fmt;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
@@ -20,12 +20,12 @@ pub use self::device::{
     DeviceConfig, Protocol, Setting, SocketSource, Transport, split_settings, value_of,
 };
 pub use self::file::ConfigFile;
+pub use self::peers::Peers;
 pub use self::places::Places;
 pub use self::values::{parse_cpus, parse_group};
-use crate::device::Tuning;
-use crate::peers::Peers;
+use pvrdma_device::Tuning;
 
-/// A wrong setting. It says which, so that a file can give the line.
+/// A wrong setting, with its key, so that the message can name the line in a file.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Mistake {
@@ -58,20 +58,13 @@ fn unknown_key(key: &str, known: Vec<&str>) -> String {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, derive_more::Display)]
 pub enum BackendConfig {
     #[default]
+    #[display("local")]
     Local,
+    #[display("verbs")]
     Verbs(AdapterChoice),
-}
-
-impl fmt::Display for BackendConfig {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Local => "local",
-            Self::Verbs(_) => "verbs",
-        })
-    }
 }
 
 /// All paths are absolute.
@@ -118,7 +111,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Finds what the daemon cannot run with. It looks groups up, so it is not for the sandbox.
+    /// Finds what the daemon cannot run with. This looks up groups, which the sandbox forbids.
     pub fn check(&self) -> anyhow::Result<()> {
         let checked = self.check_options().and_then(|()| {
             self.check_devices(|device, earlier| {
@@ -177,13 +170,10 @@ impl Config {
         &self,
         check: impl Fn(&DeviceConfig, &[DeviceConfig]) -> Result<(), Mistake>,
     ) -> impl Iterator<Item = Mistake> {
-        self.devices
-            .iter()
-            .enumerate()
-            .filter_map(move |(index, device)| {
-                let mistake = check(device, &self.devices[..index]).err();
-                mistake.map(|mistake| mistake.of_device(index))
-            })
+        (0..self.devices.len()).filter_map(move |index| {
+            let checked = check(&self.devices[index], &self.devices[..index]);
+            checked.err().map(|mistake| mistake.of_device(index))
+        })
     }
 
     /// Adds the file and the line, if there is one.

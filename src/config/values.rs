@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use macaddr::MacAddr6;
 use nix::sched::CpuSet;
 use nix::unistd::{Gid, Group};
-use pvrdma_backend::AddressSet;
+use pvrdma_device::AddressSet;
 
 pub(super) const MAX_NAME_LENGTH: usize = 64;
 
@@ -69,7 +69,7 @@ pub(super) fn parse_choice<T: ValueEnum>(text: &str) -> anyhow::Result<T> {
     })
 }
 
-/// Takes a group's name or number. It reads files, which the sandbox forbids.
+/// Takes a group's name or number. The look-up reads files, which the sandbox forbids.
 pub fn parse_group(text: &str) -> anyhow::Result<Gid> {
     let named = Group::from_name(text)?.map(|group| group.gid);
     let group = named.or(text.parse().ok().map(Gid::from_raw));

@@ -5,20 +5,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use parking_lot::Mutex;
-use pvrdma_backend::link::Link;
+use pvrdma_device::Queues;
 
 use super::devices::Devices;
 use super::served::Served;
 use crate::config::Setting;
-use crate::control::{PeerStatus, ServedDevice, Service, Status, WaitingDevice, WorkerStatus};
-use crate::inspection::{Gentle, Queues};
+use crate::control::{ServedDevice, Service, Status, WaitingDevice, WorkerStatus};
+use crate::duty_cycle::DutyCycle;
 use crate::logging;
+use crate::worker::Worker;
 
 impl Devices {
     fn describe(&self, served: &Served, queues: Option<Queues>) -> ServedDevice {
-        let Served { config, seat, .. } = served;
+        let Served { config, slot, .. } = served;
         ServedDevice {
-            status: seat.device.status(),
+            status: slot.device.status(),
             transport: config.transport,
             // JSON has no way to say a path that is not UTF-8.
             socket: (config.path()).map(|path| path.to_string_lossy().into_owned().into()),
@@ -27,7 +28,7 @@ impl Devices {
             origin: Some(served.origin),
             pending: self.pending(served),
             worker: Some(served.worker),
-            vmm_pid: seat.vmm_process(),
+            vmm_pid: *slot.vmm_process.lock(),
             queues,
         }
     }
@@ -37,32 +38,18 @@ impl Devices {
             name: name.to_string(),
             reason: obstacle.to_string(),
         });
-        let workers = self
-            .workers
-            .iter()
-            .enumerate()
-            .map(|(number, worker)| WorkerStatus {
-                cpu: self.config.worker_cpus.get(number).copied(),
-                devices: self.served.iter().filter(|it| it.worker == number).count(),
-                cpu_seconds: worker.cpu_time().as_secs_f64(),
-            });
-        let peers = self
-            .link
-            .as_deref()
-            .into_iter()
-            .flat_map(Link::peers)
-            .map(|peer| PeerStatus {
-                name: peer.name,
-                address: peer.address,
-                problem: peer.problem,
-            });
+        let describe = |(number, worker): (usize, &Worker)| WorkerStatus {
+            cpu: self.config.worker_cpus.get(number).copied(),
+            devices: self.served.iter().filter(|it| it.worker == number).count(),
+            cpu_seconds: worker.cpu_time().as_secs_f64(),
+        };
         Status {
             version: Some(env!("CARGO_PKG_VERSION").into()),
             backend: Some(self.config.backend.to_string()),
             devices,
             waiting: waiting.collect(),
-            workers: workers.collect(),
-            peers: peers.collect(),
+            workers: self.workers.iter().enumerate().map(describe).collect(),
+            peers: self.link.iter().flat_map(|it| it.peers()).collect(),
             lost_log_lines: logging::lost_lines(),
         }
     }
@@ -88,8 +75,8 @@ impl Service for &Mutex<Devices> {
             }
         };
         let inspect = |index: usize| {
-            let Served { seat, ages, .. } = &mut devices.served[index];
-            let queues = seat.device.inspect(ages, &mut Gentle::default());
+            let Served { slot, ages, .. } = &mut devices.served[index];
+            let queues = slot.device.inspect(ages, &mut DutyCycle::default());
             devices.describe(&devices.served[index], queues)
         };
         let described = chosen.map(inspect).collect();
@@ -97,9 +84,9 @@ impl Service for &Mutex<Devices> {
     }
 
     fn sample(&mut self) -> Duration {
-        let mut pace = Gentle::default();
+        let mut pace = DutyCycle::default();
         for served in &mut self.lock().served {
-            served.seat.device.sample(&mut served.ages, &mut pace);
+            served.slot.device.sample(&mut served.ages, &mut pace);
         }
         pace.sampling_interval()
     }

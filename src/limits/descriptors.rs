@@ -10,15 +10,15 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::resource::{Resource, getrlimit};
 use parking_lot::Mutex;
 
-/// These stay free, for control clients and for a VMM's new memory table beside its old one.
+/// So many descriptors stay free, for control clients and for a VMM's new memory table beside its old one.
 const SPARE: u64 = 16;
 /// What the daemon has open with no device and no worker, at most.
-const AT_REST: u64 = 16;
+const AT_REST: u64 = 18;
 /// The pause of a thread that cannot even accept a connection in order to close it.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 static CLAIMED: AtomicU64 = AtomicU64::new(AT_REST);
-/// It is closed to make room for a connection that is to be refused.
+/// A descriptor that is closed to make room for a connection that is to be refused.
 static KEPT_BACK: Mutex<Option<EventFd>> = Mutex::new(None);
 
 /// Descriptors that are set aside until this is dropped. Counting the open ones would not do: many
@@ -40,7 +40,7 @@ impl Drop for Claim {
     }
 }
 
-/// It is read each time, since `prlimit` can change it.
+/// Reads the limit afresh, since `prlimit` can change it.
 fn limit() -> u64 {
     getrlimit(Resource::RLIMIT_NOFILE).map_or(u64::MAX, |(soft, _)| soft)
 }
@@ -75,7 +75,7 @@ pub(super) fn keep_one_back() -> io::Result<()> {
 
 /// Shows the connection that waits at `listener` to `refuse` and closes it, even if no descriptor is
 /// free. Left in the queue, it would hang its client and keep waking the caller.
-pub fn turn_away(listener: &UnixListener, refuse: impl FnOnce(&UnixStream)) {
+pub fn refuse_next(listener: &UnixListener, refuse: impl FnOnce(&UnixStream)) {
     if let Ok((connection, _)) = listener.accept() {
         return refuse(&connection);
     }

@@ -14,43 +14,19 @@ use std::time::{Duration, Instant};
 
 use log::{LevelFilter, Log, Metadata, Record};
 use parking_lot::{Mutex, RwLock};
+use pvrdma_device::Throttle;
 
 pub use self::c_streams::capture_c_streams;
 use self::queue::LineQueue;
 
-const LINES_PER_WINDOW: u32 = 10;
-const WINDOW: Duration = Duration::from_secs(5);
 /// A call site that has been silent for so long is forgotten, since its device may be gone.
-const MEMORY: Duration = Duration::from_secs(3600);
+const SITE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// How long the daemon's end waits for a reader of the log.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 static LOGGER: OnceLock<ThrottledLogger> = OnceLock::new();
 static QUEUE: LineQueue = LineQueue::new();
 static HAS_WRITER: AtomicBool = AtomicBool::new(false);
-
-/// Admits a few lines per window, and counts the rest.
-#[derive(Debug, Default)]
-pub struct Throttle {
-    window_end: Option<Instant>,
-    admitted: u32,
-    dropped: u64,
-}
-
-impl Throttle {
-    /// If a line may be written now, how many were dropped since the last.
-    pub fn admit(&mut self, now: Instant) -> Option<u64> {
-        if self.window_end.is_none_or(|end| now >= end) {
-            (self.window_end, self.admitted) = (Some(now + WINDOW), 0);
-        }
-        if self.admitted == LINES_PER_WINDOW {
-            self.dropped += 1;
-            return None;
-        }
-        self.admitted += 1;
-        Some(std::mem::take(&mut self.dropped))
-    }
-}
 
 type CallSite = (Option<&'static str>, Option<u32>, String);
 
@@ -60,8 +36,7 @@ struct Throttles(HashMap<CallSite, Throttle>);
 impl Throttles {
     fn admit(&mut self, site: CallSite, now: Instant) -> Option<u64> {
         if !self.0.contains_key(&site) && self.0.len() == self.0.capacity() {
-            (self.0)
-                .retain(|_, throttle| throttle.window_end.is_some_and(|end| now < end + MEMORY));
+            (self.0).retain(|_, throttle| !throttle.has_been_idle_for(SITE_TIMEOUT, now));
         }
         self.0.entry(site).or_default().admit(now)
     }
@@ -121,7 +96,7 @@ pub fn set_level(level: Option<LevelFilter>) {
     let output = build();
     log::set_max_level(output.filter());
     *logger.output.write() = output;
-    // It fails when it is set already.
+    // This fails on a reload, when the logger is set already.
     let _ = log::set_logger(logger);
 }
 
@@ -138,7 +113,7 @@ pub fn lost_lines() -> u64 {
     QUEUE.lost_lines()
 }
 
-/// Gives the log a moment to get out before the process ends, with `last_words` at any level.
+/// Gives the log a moment to get out before the process ends, with `last_words` whatever its level.
 pub fn finish(last_words: Option<String>) {
     if let Some(words) = last_words {
         QUEUE.push(format!("pvrdmad: {words}\n").into());
@@ -156,19 +131,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn ten_lines_pass_per_window_and_the_next_tells_of_the_rest() {
-        let (mut throttle, start) = (Throttle::default(), Instant::now());
-        assert_eq!((0..1000).filter_map(|_| throttle.admit(start)).count(), 10);
-        assert_eq!(throttle.admit(start + WINDOW), Some(990));
-        assert_eq!(throttle.admit(start + WINDOW), Some(0));
-    }
-
-    #[test]
     fn devices_that_come_and_go_leave_nothing_behind() {
         let (mut throttles, mut now) = (Throttles::default(), Instant::now());
         let site = |device: &str| (None, None, device.to_owned());
         for job in 0..1000 {
-            now += MEMORY / 2;
+            now += SITE_TIMEOUT / 2;
             let lines = (0..20).filter_map(|_| throttles.admit(site("lasting"), now));
             assert_eq!(lines.sum::<u64>(), if job == 0 { 0 } else { 10 });
             assert_eq!(throttles.admit(site(&format!("job{job}")), now), Some(0));

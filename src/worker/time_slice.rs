@@ -6,7 +6,7 @@ pub(crate) fn shorten() {
     set_nanoseconds(300_000);
 }
 
-/// For a worker, which thus also gets ahead of those. Linux grants no shorter slice.
+/// For a worker, which thus also preempts the threads that answer guests. Linux grants no shorter slice.
 pub(super) fn shorten_most() {
     set_nanoseconds(100_000);
 }
@@ -26,9 +26,7 @@ fn set_nanoseconds(slice: u64) {
     attributes.sched_runtime = slice;
     // SAFETY: the kernel only reads the structure, whose size field it has just filled in.
     if unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) } != 0 {
-        log::debug!(
-            "cannot shorten the time slice: {}",
-            std::io::Error::last_os_error()
-        );
+        let error = std::io::Error::last_os_error();
+        log::debug!("cannot shorten the time slice: {error}");
     }
 }

@@ -6,15 +6,15 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use pvrdma_backend::SharedDevice;
 use pvrdma_backend::local::LocalFabric;
-use pvrdma_backend::objects::Interrupts;
+use pvrdma_device::{Activity, GuestChannel, Identity, NegotiatedAbi, StockDoorbell, Tuning};
 use pvrdma_driver::link::{self, DeviceInfo, MemoryChange};
 use pvrdma_driver::{Error, Guest, Memory, Node, Result, numbered_gid};
 use pvrdma_ring::abi::command::{Command, RequestHeader, ResponseHeader};
 use pvrdma_ring::abi::extension::{Doorbell, DoorbellKind};
 use pvrdma_ring::abi::{self, Event};
 use pvrdma_ring::{GuestRam, Layout};
-use pvrdmad::device::{Activity, Device, Dialect, Identity, StockDoorbell, Tuning};
 use zerocopy::IntoBytes;
 
 /// How far the clock moves for each round in which a device wants another.
@@ -43,7 +43,8 @@ pub struct World {
     layout: Layout,
     tuning: Tuning,
     now: Mutex<Instant>,
-    devices: Mutex<Vec<Arc<Device>>>,
+    steps: Arc<AtomicU32>,
+    devices: Mutex<Vec<Arc<SharedDevice>>>,
 }
 
 impl World {
@@ -56,6 +57,7 @@ impl World {
             layout,
             tuning,
             now: Mutex::new(Instant::now()),
+            steps: Arc::default(),
             devices: Mutex::default(),
         })
     }
@@ -67,7 +69,12 @@ impl World {
             network: "simulated".into(),
             guid: [1; 8],
         };
-        let device = Arc::new(Device::new(identity, &self.fabric, self.tuning, || {}));
+        let mut device = SharedDevice::new(identity, &self.fabric, self.tuning, || {});
+        let steps = self.steps.clone();
+        device.set_yield_to_worker(move || {
+            steps.fetch_add(1, Ordering::Relaxed);
+        });
+        let device = Arc::new(device);
         let queues = Arc::new(Queues::default());
         let memory = Memory::new(64 << 20)?;
         device.connect(queues.clone());
@@ -88,8 +95,13 @@ impl World {
         )
     }
 
-    pub fn device(&self, index: usize) -> Arc<Device> {
+    pub fn device(&self, index: usize) -> Arc<SharedDevice> {
         self.devices.lock()[index].clone()
+    }
+
+    /// How many steps all commands and stock doorbells have taken. No lock is held between two.
+    pub fn steps(&self) -> u32 {
+        self.steps.load(Ordering::Relaxed)
     }
 
     pub fn now(&self) -> Instant {
@@ -131,13 +143,11 @@ struct Queues {
     doorbells: Mutex<VecDeque<Doorbell>>,
 }
 
-impl Interrupts for Queues {
+impl GuestChannel for Queues {
     fn raise(&self, _: &GuestRam, event: Event) {
         self.events.lock().push_back(event);
     }
-}
 
-impl pvrdmad::device::Link for Queues {
     fn discard_events(&self) {
         self.events.lock().clear();
     }
@@ -152,7 +162,7 @@ impl pvrdmad::device::Link for Queues {
 
 struct Wire {
     world: Weak<World>,
-    device: Arc<Device>,
+    device: Arc<SharedDevice>,
     queues: Arc<Queues>,
 }
 
@@ -165,7 +175,7 @@ impl Wire {
 impl link::Link for Wire {
     fn start(&mut self, _: &GuestRam) -> Result<DeviceInfo> {
         let layout = self.world().layout;
-        let dialect = Dialect {
+        let dialect = NegotiatedAbi {
             layout,
             version: abi::VERSION,
             doorbell_frame: Some(0),
@@ -207,7 +217,7 @@ impl link::Link for Wire {
 
     fn ring(&mut self, _: &GuestRam, page: u32, doorbell: Doorbell) -> Result<()> {
         let world = self.world();
-        if world.layout == Layout::Fast {
+        if world.layout == Layout::Stamped {
             self.queues.doorbells.lock().push_back(doorbell);
             self.device.kick();
             return Ok(());

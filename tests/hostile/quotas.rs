@@ -157,7 +157,7 @@ fn guest_can_have_as_many_objects_as_it_is_told() -> Result<()> {
         );
         guest.create_qp(pd, &QpConfig::new(QpType::GSI, cq))?;
         let told = guest.device().capabilities;
-        let uncounted_qp1 = u32::from(guest.device().layout == Layout::Fast);
+        let uncounted_qp1 = u32::from(guest.device().layout == Layout::Stamped);
         for (command, body) in creations(&mut culprit)? {
             exhaust(&mut culprit, command, &body);
         }

@@ -3,17 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use pvrdma_device::Tuning;
 use pvrdma_driver::abi::{GRH_SIZE, GSI_QKEY, GSI_QPN, QpState, QpType};
 use pvrdma_driver::{
     Connection, Context, Layout, Node, Placement, Qp, QpConfig, RecvWr, Result, SendWr, Srq,
     datagram_transitions,
 };
 use pvrdma_testkit::world::World;
-use pvrdmad::device::Tuning;
 
 use crate::scene::{MOMENT, NOTHING};
 
-const LAYOUTS: [Layout; 2] = [Layout::Fast, Layout::Stock];
+const LAYOUTS: [Layout; 2] = [Layout::Stamped, Layout::Stock];
 
 /// A server with an empty SRQ, and two guests whose QPs each have messages waiting for it.
 struct Crowd {

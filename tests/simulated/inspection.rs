@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use pvrdma_backend::Pace;
+use pvrdma_device::{Ages, CqStatus, PeerQp, QpStatus, Queues};
 use pvrdma_driver::abi::QpState;
 use pvrdma_driver::{Connection, Qp, QpConfig, RecvWr, SendWr};
 use pvrdma_testkit::world::World;
-use pvrdmad::inspection::{Ages, CqStatus, Pace, PeerQp, QpStatus, Queues};
 
 use crate::scene::{MOMENT, NOTHING, Scene, on_both_layouts};
 

@@ -1,10 +1,10 @@
 //! What the operator says of addresses, and changes to it under a running guest.
 
-use pvrdma_backend::AddressSet;
+use pvrdma_device::AddressSet;
+use pvrdma_device::{Policy, Tuning};
 use pvrdma_driver::abi::{EventType, Gid, Mac, QpState, Status};
 use pvrdma_driver::{Connection, Layout, Node, QpConfig, RecvWr, Result, SendWr, numbered_gid};
 use pvrdma_testkit::world::World;
-use pvrdmad::device::{Policy, Tuning};
 
 use crate::scene::{MOMENT, NOTHING, on_both_layouts};
 
@@ -47,7 +47,7 @@ fn reaches(
 
 #[test]
 fn behind_a_router_a_granted_address_follows_its_latest_claim() -> Result<()> {
-    let world = World::new(Layout::Fast, Tuning::default());
+    let world = World::new(Layout::Stamped, Tuning::default());
     let (mut client, floating) = (world.boot()?, numbered_gid(9));
     let mut servers = [world.boot()?, world.boot()?, world.boot()?];
     for device in [2, 3] {
@@ -73,7 +73,7 @@ fn behind_a_router_a_granted_address_follows_its_latest_claim() -> Result<()> {
 
 #[test]
 fn a_named_mac_is_taken_from_whoever_reported_it_and_ends_all_posing() -> Result<()> {
-    let world = World::new(Layout::Fast, Tuning::default());
+    let world = World::new(Layout::Stamped, Tuning::default());
     let (mut client, mut owner, mut thief) = (world.boot()?, world.boot()?, world.boot()?);
     let (mac, gid) = ([2, 0, 0, 0, 0, 2], owner.gid);
     for (index, stolen) in [(1, mac), (2, ROUTER)] {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use pvrdma_device::Tuning;
 use pvrdma_driver::abi::{Sge, Status};
 use pvrdma_driver::{Connection, Layout, Node, Qp, QpConfig, RecvWr, Result, SendWr};
 use pvrdma_testkit::world::World;
-use pvrdmad::device::Tuning;
 
 pub const MOMENT: Duration = Duration::from_millis(1);
 /// Longer than the watchdog keeps quiet about one CQ.
@@ -97,7 +97,7 @@ impl Scene {
 }
 
 pub fn on_both_layouts(case: impl Fn(&mut Scene) -> Result<()>) -> Result<()> {
-    [Layout::Fast, Layout::Stock]
+    [Layout::Stamped, Layout::Stock]
         .into_iter()
         .try_for_each(|layout| {
             println!("{layout:?}");

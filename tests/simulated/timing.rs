@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
+use pvrdma_device::{Activity, Tuning};
 use pvrdma_driver::abi::{Sge, Status};
 use pvrdma_driver::{Connection, Layout, QpConfig, RecvWr, Result, SendWr, numbered_gid};
 use pvrdma_testkit::world::World;
-use pvrdmad::device::{Activity, Tuning};
 
 const NOTHING: &[Sge] = &[];
 const MICROSECOND: Duration = Duration::from_micros(1);
 
 #[test]
 fn a_busy_queue_needs_one_doorbell_and_an_idle_device_no_timer() -> Result<()> {
-    let world = World::new(Layout::Fast, Tuning::default());
+    let world = World::new(Layout::Stamped, Tuning::default());
     let (mut sender, mut receiver) = (world.boot()?, world.boot()?);
     let (from, to) = sender.pair_with(&mut receiver, |config| config)?;
     for _ in 0..1000 {
@@ -34,7 +34,7 @@ fn a_busy_queue_needs_one_doorbell_and_an_idle_device_no_timer() -> Result<()> {
 
 #[test]
 fn a_receive_wakes_its_sender_without_waiting_for_the_timer() -> Result<()> {
-    for layout in [Layout::Fast, Layout::Stock] {
+    for layout in [Layout::Stamped, Layout::Stock] {
         let world = World::new(layout, Tuning::default());
         let (mut sender, mut receiver) = (world.boot()?, world.boot()?);
         let (from, to) = sender.pair_with(&mut receiver, |config| config)?;
@@ -51,7 +51,7 @@ fn a_receive_wakes_its_sender_without_waiting_for_the_timer() -> Result<()> {
 
 #[test]
 fn an_absent_peer_is_given_exactly_the_timeouts_of_the_qp() -> Result<()> {
-    let world = World::new(Layout::Fast, Tuning::default());
+    let world = World::new(Layout::Stamped, Tuning::default());
     let mut node = world.boot()?;
     let qp = node.guest.create_qp(node.pd, &QpConfig::rc(node.cq))?;
     let nowhere = Connection {

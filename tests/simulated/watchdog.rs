@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use pvrdma_device::Tuning;
 use pvrdma_driver::abi::{QpState, Status};
 use pvrdma_driver::{
     Connection, Layout, Node, Placement, QpConfig, RecvWr, Result, SendWr, numbered_gid,
 };
-use pvrdmad::device::Tuning;
 
 use crate::scene::{LONG_WHILE, MOMENT, NOTHING, Scene, on_both_layouts};
 
@@ -193,7 +193,7 @@ fn a_server_that_waits_for_clients_gets_ever_fewer_lines_until_it_has_a_fault() 
 
 #[test]
 fn the_fast_path_needs_100_ms_without_a_completion() -> Result<()> {
-    let mut scene = Scene::new(Layout::Fast, Tuning::default())?;
+    let mut scene = Scene::new(Layout::Stamped, Tuning::default())?;
     scene.post_receives(scene.qp, 20)?;
     for _ in 0..20 {
         scene.poll_in_vain(5000)?;
@@ -215,7 +215,7 @@ fn the_fast_path_needs_100_ms_without_a_completion() -> Result<()> {
 
 #[test]
 fn the_threshold_can_be_changed_or_turned_off() -> Result<()> {
-    for layout in [Layout::Fast, Layout::Stock] {
+    for layout in [Layout::Stamped, Layout::Stock] {
         let scene = |empty_poll_warn| {
             Scene::new(
                 layout,

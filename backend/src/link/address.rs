@@ -1,13 +1,13 @@
 //! Where a peer is to be found.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 /// A peer's address, or none if the peer is this daemon itself, or why that is not known.
 type Found = Result<Option<SocketAddr>, String>;
 
-#[derive(Clone)]
+#[derive(Clone, derive_more::Display)]
+#[display("{name}")]
 pub struct PeerAddress {
     name: String,
     /// Known without a look-up.
@@ -36,11 +36,5 @@ impl From<SocketAddr> for PeerAddress {
             fixed: Some(address),
             ..Self::named(address.to_string(), move |_| Ok(Some(address)))
         }
-    }
-}
-
-impl fmt::Display for PeerAddress {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name)
     }
 }

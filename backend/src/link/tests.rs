@@ -7,15 +7,14 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use pvrdma_device::{Address, AddressChange, Destination};
 use pvrdma_ring::abi::Gid;
 use socket2::{Domain, Socket, Type};
 
 use super::channel::{Error, MESSAGES_PER_FRAME, Sender};
-use super::message::{Change, Message};
-use super::outbox::Outbox;
 use super::peer::Peer;
 use super::*;
-use crate::{Address, AddressChange, Destination};
+use crate::directory::{Change, Datagram, Directory, Member, Message, Outbox, Route, Source};
 
 const KEY: [u8; 32] = [7; 32];
 
@@ -58,7 +57,7 @@ fn announce(gid: Gid) -> [Change; 2] {
 }
 
 fn guest(directory: &Arc<Directory>, network: &str, host: Gid, own: Gid) -> Member {
-    let mut member = directory.join("guest".into(), network, host, || {});
+    let mut member = Member::join(directory, "guest".into(), network, host);
     member.change_address(claim(Address::Gid(own)));
     member
 }
@@ -73,8 +72,12 @@ fn datagram(source: Gid, destination: Gid, number: u32) -> Datagram {
 }
 
 fn next_datagram(member: &Member) -> Datagram {
-    eventually(|| member.has_datagram());
-    member.take_datagram().unwrap()
+    let mut datagram = None;
+    eventually(|| {
+        datagram = member.take_datagram();
+        datagram.is_some()
+    });
+    datagram.unwrap()
 }
 
 struct Host {
@@ -258,7 +261,10 @@ fn silent_peer_is_remembered_for_a_while() {
         TcpListener::bind(own).unwrap(),
     );
     thread::scope(|scope| {
-        scope.spawn(|| peer.hear(listener.accept().unwrap().0));
+        scope.spawn(|| {
+            let mut inbound = peer.accept(listener.accept().unwrap().0).unwrap();
+            eventually(|| matches!(peer.receive(&mut inbound), Err(Error::Closed)));
+        });
         let mut sender = Sender::open(connect(far, own), &Key::new(KEY)).unwrap();
         let [bind, hold] = announce(gid(2)).map(|change| Message::Change(0, change));
         sender
@@ -298,6 +304,23 @@ fn only_a_named_peer_with_the_key_gets_in() {
 }
 
 #[test]
+fn stalled_handshakes_hold_up_no_other_and_are_limited() {
+    let (own, peer) = (address(), address());
+    let _host = Host::start(own, peer);
+    let stall = |_| {
+        let mut stream = connect(peer, own);
+        stream.write_all(&[0, 48, 1]).unwrap();
+        stream
+    };
+    let mut stalled = Vec::from_iter((0..7).map(stall));
+    let open = || Sender::open(connect(peer, own), &Key::new(KEY));
+    let _eighth = open().unwrap();
+    assert_eq!(connect(peer, own).read(&mut [0]).unwrap(), 0);
+    stalled.pop();
+    eventually(|| open().is_ok());
+}
+
+#[test]
 fn peer_cannot_take_what_is_ours() {
     let (host, mut script) = host_and_script();
     let (mut ours, neighbour) = (host.guest("red", gid(1)), host.guest("red", gid(2)));
@@ -321,10 +344,10 @@ fn peer_cannot_take_what_is_ours() {
     script.send(&messages).unwrap();
 
     assert_eq!(next_datagram(&ours), honest);
-    assert!(!foreign.has_datagram());
+    assert!(foreign.take_datagram().is_none());
     assert_eq!(ours.source(host.gid, 20), Source::Guest(gid(2)));
     assert_eq!(ours.route(routed(gid(9)), 30), Route::NoQp(host.gid));
-    assert!(ours.send_datagram(datagram(gid(1), gid(2), 4)) && neighbour.has_datagram());
+    assert!(ours.send_datagram(datagram(gid(1), gid(2), 4)) && neighbour.take_datagram().is_some());
 }
 
 #[test]
@@ -371,7 +394,7 @@ fn frame_holds_the_largest_messages() {
     let (_host, mut script) = host_and_script();
     let datagram = Datagram {
         source_qp: u32::MAX,
-        flow_label: u32::MAX,
+        class_and_flow: u32::MAX,
         vlan: Some(u16::MAX),
         payload: vec![0xff; Datagram::MAX_BYTES],
         ..Datagram::default()

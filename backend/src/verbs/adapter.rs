@@ -4,11 +4,11 @@ use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use pvrdma_ring::abi::{Gid, Mtu, QpSizes, QpType, VERSION_QP_HANDLE};
+use pvrdma_device::Limits;
+use pvrdma_ring::abi::{Gid, QpSizes, QpType, VERSION_QP_HANDLE};
 
 use super::host::{self, Channel, Context, Cq, DeviceLimits, GidEntry, Pd, Qp, QpRequest};
 use super::removal::NodeWatch;
-use crate::Limits;
 
 /// Which port of which host device to use. What is left out must be beyond doubt.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -60,7 +60,6 @@ pub(super) struct Adapter {
     pub gid: Gid,
     /// All of the port's addresses, as they were at the start.
     pub gids: Vec<Gid>,
-    pub mtu: Mtu,
     pub limits: Limits,
     /// The most entries in one host CQ.
     pub cq_depth: u32,
@@ -70,7 +69,6 @@ pub(super) struct Adapter {
 
 impl Adapter {
     pub fn open(choice: &AdapterChoice) -> Result<Self, OpenError> {
-        host::keep_payload_out_of_cqes();
         let device = choose_device(choice.device.as_deref(), host::device_names())?;
         let unusable = |error| OpenError::Unusable(device.clone(), error);
         let context = Context::open(&device).map_err(unusable)?;
@@ -97,8 +95,10 @@ impl Adapter {
             port,
             gid,
             gids: entries.iter().map(|entry| entry.gid).collect(),
-            mtu: status.mtu,
-            limits: limits(&found, inline_bytes, status.message_bytes),
+            limits: Limits {
+                mtu: status.mtu,
+                ..limits(&found, inline_bytes, status.message_bytes)
+            },
             cq_depth: found.cq_depth,
             fails_in_silence: found.fails_in_silence,
             watch: NodeWatch::new(&context.node()).map_err(unusable)?,

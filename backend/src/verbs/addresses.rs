@@ -4,14 +4,14 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Weak};
 
-use pvrdma_ring::abi::{AddressVector, GRH_SIZE, GSI_QPN, Gid, MULTICAST_QPN};
+use pvrdma_device::{Destination, Envelope, Objects, network_header};
+use pvrdma_ring::abi::{GRH_SIZE, GSI_QPN, Gid, MULTICAST_QPN};
 
 use super::adapter::Adapter;
 use super::host::{self, Context};
 use super::neighbours::{Neighbour, Neighbours};
-use crate::link::{Member, Route, Source};
-use crate::local::network_header;
-use crate::{Destination, Objects, Peer};
+use crate::directory::{Member, Route, Source};
+use crate::lock::DeviceLock;
 
 /// Where an IPv4 header starts, within the room for a network header.
 const IPV4_AT: usize = 20;
@@ -35,7 +35,7 @@ pub(super) struct Addresses {
     pub adapter: Arc<Adapter>,
     pub context: Arc<Context>,
     pub neighbours: Arc<Neighbours>,
-    pub device: Weak<Peer>,
+    pub device: Weak<DeviceLock>,
 }
 
 impl Addresses {
@@ -74,11 +74,11 @@ impl Addresses {
     }
 
     /// The host renumbers its GIDs as addresses come and go, so ours is looked up each time.
-    pub fn route_to(&self, host: Gid, traffic_class: u8) -> io::Result<host::Route> {
+    pub fn route_to(&self, host: Gid, traffic_class: u8) -> io::Result<host::AhAttributes> {
         let port = self.adapter.port;
         let mut entries = (0..=u8::MAX).filter_map(|index| self.context.gid(port, index));
         let source = entries.find(|entry| entry.gid == self.own);
-        Ok(host::Route {
+        Ok(host::AhAttributes {
             port,
             source_index: source.ok_or(io::ErrorKind::AddrNotAvailable)?.index,
             destination: host,
@@ -109,15 +109,17 @@ impl Addresses {
         let own = self.neighbour(self.own, own_qp);
         let noted = (own.filter(|_| self.adapter.gids.contains(&host)))
             .and_then(|own| own.address_used_by(source_qp));
-        let bound = objects.gids.iter().flatten().map(|entry| entry.gid);
+        let bound = (0..=u8::MAX).filter_map(|index| objects.gid(index));
         let owned = bound.filter(|&gid| self.member.may_send_as(gid));
-        let address = AddressVector {
-            dgid: (noted.or_else(|| nearest(owned, source))).unwrap_or(self.own),
+        let gid = (noted.or_else(|| nearest(owned, source))).unwrap_or(self.own);
+        let envelope = Envelope {
+            source,
+            destination: Destination { gid, mac: [0; 6] },
             class_and_flow: u32::from(traffic_class) << 20,
             hop_limit,
-            ..AddressVector::default()
+            ..Envelope::default()
         };
-        *header = network_header(objects.gid_type, source, &address, payload);
+        *header = network_header(objects.gid_type(), &envelope, payload);
         true
     }
 }
@@ -158,13 +160,17 @@ mod tests {
     #[test]
     fn the_sender_is_read_from_either_kind_of_header() {
         for (from, to) in [("192.0.2.1", "192.0.2.2"), ("2001:db8::1", "2001:db8::2")] {
-            let address = AddressVector {
-                dgid: gid(to),
+            let envelope = Envelope {
+                source: gid(from),
+                destination: Destination {
+                    gid: gid(to),
+                    mac: [0; 6],
+                },
                 class_and_flow: 0xa5 << 20 | 0xf_ffff,
                 hop_limit: 9,
-                ..AddressVector::default()
+                ..Envelope::default()
             };
-            let header = network_header(GidType::ROCE_V2, gid(from), &address, 8);
+            let header = network_header(GidType::ROCE_V2, &envelope, 8);
             assert_eq!(sender_of(&header, from.contains('.')), (gid(from), 0xa5, 9));
         }
     }

@@ -1,32 +1,37 @@
 //! What the host reports by itself: CQs that fired, and async events.
 
+use pvrdma_device::{Objects, QpId, SrqId};
 use pvrdma_ring::abi::{EventType, PORT, QpState};
 
 use super::Verbs;
 use super::host::Event;
 use super::queues::SRQ_TOKEN;
-use crate::Objects;
 
 impl Verbs {
     /// An event may be late, and name a queue that is gone or another that has its handle now.
-    pub(super) fn take_cq_events(&mut self, watch: &mut dyn FnMut(u32)) {
+    pub(super) fn take_cq_events(&mut self, busy: &mut dyn FnMut(QpId)) {
         while let Some(token) = self.channel.next_event() {
-            let handle = (token & !SRQ_TOKEN) as u32;
-            if token & SRQ_TOKEN == 0 {
-                if let Some(qp) = self.qps.get_mut(handle) {
-                    qp.cq.is_armed = false;
-                    watch(handle);
-                }
-            } else if let Some(srq) = self.srqs.get_mut(handle) {
-                srq.cq.is_armed = false;
-                srq.users.first().copied().map(&mut *watch);
+            if let Some(qp) = self.qp_of(token) {
+                self.qps[qp].cq.is_armed = false;
+                busy(qp);
+            } else if let Some(srq) = self.srq_of(token) {
+                self.srqs[srq].cq.is_armed = false;
+                self.srqs[srq].users.first().copied().map(&mut *busy);
             }
         }
     }
 
+    fn qp_of(&self, token: usize) -> Option<QpId> {
+        self.qps.find(token as u32).ok()
+    }
+
+    fn srq_of(&self, token: usize) -> Option<SrqId> {
+        self.srqs.find((token ^ SRQ_TOKEN) as u32).ok()
+    }
+
     pub(super) fn take_async_events(&mut self, objects: &mut Objects) {
-        while let Some(event) = self.common.addresses.context.next_event() {
-            let adapter = &self.common.addresses.adapter;
+        while let Some(event) = self.shared.addresses.context.next_event() {
+            let adapter = &self.shared.addresses.adapter;
             match event {
                 Event::Qp { kind, number } => self.pass_on(objects, kind, number),
                 Event::Cq { token } | Event::Srq { token } => self.lose_queue(objects, token),
@@ -35,7 +40,7 @@ impl Verbs {
                         EventType::PORT_ACTIVE => "up",
                         _ => "down",
                     };
-                    log::warn!(target: &objects.name, "{} port {port} is {state}", adapter.device);
+                    log::warn!(target: objects.name(), "{} port {port} is {state}", adapter.device);
                     objects.raise(kind, PORT.into());
                 }
                 Event::DeviceFatal => self.is_lost = true,
@@ -45,36 +50,33 @@ impl Verbs {
     }
 
     fn pass_on(&mut self, objects: &mut Objects, kind: EventType, number: u32) {
-        let Some(&handle) = self.handles.get(&number) else {
+        let Some(&id) = self.by_number.get(&number) else {
             return;
         };
-        match (kind, self.qps.get_mut(handle)) {
+        match (kind, self.qps.get_mut(id)) {
             // The guest gets its own, after the QP's last completion.
             (EventType::LAST_WQE_REACHED, Some(qp)) => {
                 if std::mem::take(&mut qp.may_hold_shared_receive) {
-                    objects.fail_qp(handle, qp.was_stopped.then_some(EventType::QP_FATAL));
-                    objects.mailbox.post(handle);
+                    objects.fail_qp(id, qp.was_stopped.then_some(EventType::QP_FATAL));
+                    objects.wake_qp(id);
                 }
             }
-            _ if objects.qps[handle].state() == QpState::RESET => {}
-            (EventType::COMMUNICATION_ESTABLISHED, _) => objects.raise(kind, handle),
+            _ if objects.qps()[id].state() == QpState::RESET => {}
+            (EventType::COMMUNICATION_ESTABLISHED, _) => objects.raise(kind, id.handle()),
             // A flush may have shown the error already, and the event is still due.
             _ => {
-                objects.fail_qp(handle, None);
-                objects.raise(kind, handle);
+                objects.fail_qp(id, None);
+                objects.raise(kind, id.handle());
             }
         }
     }
 
     fn lose_queue(&mut self, objects: &mut Objects, token: usize) {
-        let handle = (token & !SRQ_TOKEN) as u32;
-        if token & SRQ_TOKEN == 0 {
-            if self.qps.get(handle).is_some() {
-                objects.fail_qp(handle, Some(EventType::QP_FATAL));
-            }
-        } else if let Some(srq) = self.srqs.get(handle) {
-            objects.raise(EventType::SRQ_ERROR, handle);
-            for &user in &srq.users {
+        if let Some(qp) = self.qp_of(token) {
+            objects.fail_qp(qp, Some(EventType::QP_FATAL));
+        } else if let Some(srq) = self.srq_of(token) {
+            objects.raise(EventType::SRQ_ERROR, srq.handle());
+            for &user in &self.srqs[srq].users {
                 objects.fail_qp(user, Some(EventType::QP_FATAL));
             }
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::Mutex;
+use pvrdma_device::Backend;
 use pvrdma_ring::abi::Gid;
 
 use super::Verbs;
@@ -14,10 +15,9 @@ use super::addresses::Addresses;
 use super::host::{Channel, Context};
 use super::memory::Memory;
 use super::neighbours::Neighbours;
-use super::removal::{NodeWatch, Removable};
-use crate::link::Directory;
-use crate::objects::GSI_HANDLE;
-use crate::{Attachment, Backend, Fabric};
+use super::removal::NodeWatch;
+use crate::directory::{Directory, Member};
+use crate::shared_device::{Attachment, Fabric};
 
 /// A device that is to be attached.
 pub struct Tenant {
@@ -114,12 +114,11 @@ impl Fabric for VerbsFabric {
     }
 
     fn attach(&self, attachment: Attachment) -> Box<dyn Backend> {
-        let opened = self.opened.lock().remove(&attachment.name);
+        let opened = self.opened.lock().remove(&attachment.identity.name);
         let opened = opened.expect("a device that was admitted");
         let own = opened.granted.unwrap_or(self.adapter.gid);
-        let mailbox = attachment.mailbox;
-        let wake = move || mailbox.post(GSI_HANDLE);
-        let member = (self.directory).join(attachment.name, &attachment.network, own, wake);
+        let device = attachment.device.clone();
+        let member = Member::attach(&self.directory, attachment, own);
         let addresses = Addresses {
             member,
             own,
@@ -127,9 +126,9 @@ impl Fabric for VerbsFabric {
             adapter: self.adapter.clone(),
             context: opened.context,
             neighbours: self.neighbours.clone(),
-            device: attachment.device,
+            device,
         };
-        let verbs = Verbs::new(opened.channel, opened.memory, addresses);
-        Box::new(Removable::new(verbs, opened.watch))
+        let verbs = Verbs::new(opened.channel, opened.watch, opened.memory, addresses);
+        Box::new(verbs)
     }
 }

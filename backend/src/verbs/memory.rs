@@ -4,79 +4,82 @@
 //! they are checked here as on any backend, and the kernel's DMA MR needs nothing of the host.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use pvrdma_ring::abi::command::MrKind;
+use pvrdma_device::{ById, Error, MrId, Objects, PdId, Pinning};
 use pvrdma_ring::abi::{Access, PAGE_SIZE, Sge};
 
-use super::by_handle::ByHandle;
-use super::host::{self, Context, Pd, Stitched};
-use crate::{Error, Objects, Result};
+use super::host::{self, Context, ContiguousMapping, Pd};
 
 pub(super) struct Memory {
-    pub pds: ByHandle<Arc<Pd>>,
-    mrs: ByHandle<host::Mr>,
+    pub pds: ById<PdId, Arc<Pd>>,
+    /// Each is filled in once its pages are pinned.
+    mrs: ById<MrId, Arc<OnceLock<host::Mr>>>,
     /// In a PD that has no QP, so the host refuses its key wherever it is used.
     forbidden: host::Mr,
 }
 
 impl Memory {
     pub fn new(context: &Arc<Context>) -> io::Result<Self> {
-        let blank = Stitched::blank().map_err(io::Error::other)?;
+        let blank = ContiguousMapping::blank().map_err(io::Error::other)?;
         Ok(Self {
-            pds: ByHandle::default(),
-            mrs: ByHandle::default(),
+            pds: ById::default(),
+            mrs: ById::default(),
             forbidden: host::Mr::new(&Pd::new(context)?, &blank, 0, Access::LOCAL_WRITE)?,
         })
     }
 
-    pub fn register(&mut self, objects: &mut Objects, handle: u32, atomics: bool) -> Result<()> {
-        let mr = &mut objects.mrs[handle];
-        if mr.kind != MrKind::USER {
-            return Ok(());
-        } else if mr.length == 0 {
-            // Hosts refuse such an MR, and no request that has bytes may use it.
-            mr.rkey = self.forbidden.rkey;
-            return Ok(());
+    pub fn pinning(&mut self, objects: &Objects, id: MrId, atomics: bool) -> Pinning {
+        let mr = &objects.mrs()[id];
+        if mr.pages().is_empty() {
+            // Hosts refuse an empty MR, and no peer may use that or the DMA MR.
+            let rkey = self.forbidden.rkey;
+            return Box::new(move || Ok(rkey));
         }
-        let mut access = mr.access - Access::MW_BIND;
+        let mut access = mr.access() - Access::MW_BIND;
         if !atomics {
             access -= Access::REMOTE_ATOMIC;
         }
-        let pages = mr.pages.addresses();
-        let bytes = Stitched::new(&objects.ram, pages, mr.start % PAGE_SIZE, mr.length)?;
-        let registered = host::Mr::new(&self.pds[mr.pd], &bytes, mr.start, access);
-        let registered = registered.map_err(|error| match error.raw_os_error() {
-            Some(libc::ENOMEM) => Error::host(
-                "pin the MR (raise the daemon's RLIMIT_MEMLOCK: `ulimit -l`, or LimitMEMLOCK=)",
-                error,
-            ),
-            _ => Error::host("register the MR", error),
-        })?;
-        mr.rkey = registered.rkey;
-        self.mrs.insert(handle, registered);
-        Ok(())
+        let (ram, pages, range) = (objects.ram().clone(), mr.pages().to_vec(), mr.range());
+        let (pd, place) = (self.pds[mr.pd()].clone(), Arc::new(OnceLock::new()));
+        self.mrs.insert(id, place.clone());
+        Box::new(move || {
+            let bytes = ContiguousMapping::new(
+                &ram,
+                &pages,
+                range.start % PAGE_SIZE,
+                range.end - range.start,
+            )?;
+            let registered = host::Mr::new(&pd, &bytes, range.start, access);
+            let registered = registered.map_err(|error| match error.raw_os_error() {
+                Some(libc::ENOMEM) => Error::host(
+                    "pin the MR (raise the daemon's RLIMIT_MEMLOCK: `ulimit -l`, or LimitMEMLOCK=)",
+                    error,
+                ),
+                _ => Error::host("register the MR", error),
+            })?;
+            Ok(place.get_or_init(|| registered).rkey)
+        })
     }
 
-    pub fn deregister(&mut self, handle: u32) {
-        self.mrs.remove(handle);
+    pub fn deregister(&mut self, id: MrId) {
+        self.mrs.remove(id);
     }
 
     /// The host's pins would keep pages within a peer's reach after they left the guest.
     pub fn revoke_unplugged(&mut self, objects: &Objects) {
-        for (handle, mr) in objects.mrs.iter() {
-            let is_gone = |&page: &u64| objects.ram.span(page, PAGE_SIZE).is_err();
-            if mr.pages.addresses().iter().any(is_gone) {
-                self.deregister(handle);
+        let is_gone = |&page: &u64| objects.ram().span(page, PAGE_SIZE).is_err();
+        for id in objects.mrs().ids() {
+            if objects.mrs()[id].pages().iter().any(is_gone) {
+                self.deregister(id);
             }
         }
     }
 
     /// `sge` under the host's key, if its own is live in `pd`, covers it and grants `access`.
     #[inline]
-    pub fn translate(&self, objects: &Objects, pd: u32, sge: &Sge, access: Access) -> Option<Sge> {
-        objects.region(pd, sge, access)?;
-        let lkey = self.mrs.get(objects.mr_handle(sge.lkey)?)?.lkey;
+    pub fn translate(&self, objects: &Objects, pd: PdId, sge: &Sge, access: Access) -> Option<Sge> {
+        let lkey = self.mrs.get(objects.mr_of(pd, sge, access)?)?.get()?.lkey;
         Some(Sge { lkey, ..*sge })
     }
 

@@ -5,49 +5,49 @@
 
 mod adapter;
 mod addresses;
-mod by_handle;
 mod events;
 mod fabric;
 mod host;
-mod manager;
 mod memory;
 mod neighbours;
+mod posted_sends;
 mod queues;
 mod receives;
 mod removal;
+mod send_route;
 mod sends;
 mod slots;
 mod turns;
-mod way;
-mod window;
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use pvrdma_ring::abi::{EventType, PortState, QpAttrMask, QpAttributes, QpState, QpType};
+use pvrdma_device::{
+    AddressChange, Backend, ById, Clash, Error, Limits, MrId, Object, Objects, Pinning, Progress,
+    QpId, RecvWork, Result, SendWork, SrqId, Turn,
+};
+use pvrdma_ring::abi::{EventType, QpAttrMask, QpAttributes, QpState, QpType};
 
 pub use self::adapter::{AdapterChoice, OpenError};
 use self::addresses::Addresses;
-use self::by_handle::ByHandle;
 pub use self::fabric::{Tenant, VerbsFabric};
+pub use self::host::keep_payload_out_of_cqes;
 use self::host::{Channel, Completions, Pd, RecvList, SendList};
 use self::memory::Memory;
-use self::queues::{HostQp, HostSrq};
-use crate::objects::GSI_HANDLE;
-use crate::work::{RecvWork, SendWork};
-use crate::{
-    AddressChange, Backend, Clash, Error, Limits, Object, Objects, PortStatus, Progress, Result,
-    Turn,
-};
+use self::queues::{HostQp, HostSrq, Phase};
+use self::removal::NodeWatch;
+use crate::gsi;
+use crate::local::send_each;
 
-/// The index of the completion channel in [`Backend::descriptors`].
-const CHANNEL: usize = 0;
+// Indices into [`Backend::descriptors`].
+const NODE_WATCH: usize = 0;
+const CHANNEL: usize = 1;
 
-/// What all queues of a device use.
-struct Common {
+/// What every queue of a device needs in its turn.
+struct SharedByQueues {
     memory: Memory,
     addresses: Addresses,
     /// Room for one WQE of each kind, and for one batch in each direction.
@@ -59,21 +59,21 @@ struct Common {
 }
 
 struct Verbs {
-    common: Common,
+    shared: SharedByQueues,
     channel: Arc<Channel>,
-    /// All but QP1.
-    qps: ByHandle<HostQp>,
-    srqs: ByHandle<HostSrq>,
-    /// By QP number.
-    handles: HashMap<u32, u32>,
+    watch: Arc<NodeWatch>,
+    /// All but QP1, which user space cannot have on the host.
+    qps: ById<QpId, HostQp>,
+    srqs: ById<SrqId, HostSrq>,
+    by_number: HashMap<u32, QpId>,
     /// The host's device has failed or was removed, and this is about to be given up.
     is_lost: bool,
 }
 
 impl Verbs {
-    fn new(channel: Arc<Channel>, memory: Memory, addresses: Addresses) -> Self {
+    fn new(channel: Arc<Channel>, watch: NodeWatch, memory: Memory, addresses: Addresses) -> Self {
         Self {
-            common: Common {
+            shared: SharedByQueues {
                 memory,
                 addresses,
                 send: SendWork::default(),
@@ -83,9 +83,10 @@ impl Verbs {
                 completions: Completions::default(),
             },
             channel,
-            qps: ByHandle::default(),
-            srqs: ByHandle::default(),
-            handles: HashMap::new(),
+            watch: Arc::new(watch),
+            qps: ById::default(),
+            srqs: ById::default(),
+            by_number: HashMap::new(),
             is_lost: false,
         }
     }
@@ -93,117 +94,136 @@ impl Verbs {
     /// A host QP cannot be paused, so each of these kinds that could move data is ended.
     fn stop_qps(&mut self, objects: &Objects, is_affected: impl Fn(QpType) -> bool) {
         let now = Instant::now();
-        for (handle, qp) in self.qps.iter_mut() {
-            let guest = &objects.qps[handle];
-            if is_affected(guest.kind) && !matches!(guest.state(), QpState::RESET | QpState::INIT) {
-                qp.start_flushing(now);
-                qp.was_stopped = true;
-                objects.mailbox.post(handle);
+        for id in objects.qps().ids() {
+            let guest = &objects.qps()[id];
+            if let Some(host) = self.qps.get_mut(id)
+                && is_affected(guest.kind())
+                && !matches!(guest.state(), QpState::RESET | QpState::INIT)
+            {
+                host.start_flushing(now);
+                host.was_stopped = true;
+                objects.wake_qp(id);
             }
         }
+    }
+
+    fn serve_gsi(&mut self, objects: &mut Objects, qp: QpId, turn: &mut Turn) -> Progress {
+        let (member, work) = (&mut self.shared.addresses.member, &mut self.shared.send);
+        let sends = objects.requester(qp, turn.now).map(|mut requester| {
+            send_each(&mut requester, work, turn, |requester, work, request, _| {
+                Some(gsi::send(member, requester, work, request))
+            })
+        });
+        gsi::receive(member, objects, qp, sends.unwrap_or_else(|idle| idle), turn)
     }
 }
 
 #[cold]
-fn host_failed(objects: &mut Objects, qp: u32, action: &str, error: &io::Error) {
-    if !matches!(objects.qps[qp].state(), QpState::ERR | QpState::RESET) {
-        log::warn!(target: &objects.name, "QP {qp} fails: the host cannot {action}: {error}");
+fn host_failed(objects: &mut Objects, qp: QpId, action: &str, error: &io::Error) {
+    if !matches!(objects.qps()[qp].state(), QpState::ERR | QpState::RESET) {
+        log::warn!(target: objects.name(), "QP {} fails: the host cannot {action}: {error}", qp.handle());
     }
     objects.fail_qp(qp, Some(EventType::QP_FATAL));
 }
 
 impl Backend for Verbs {
     fn limits(&self) -> Limits {
-        self.common.addresses.adapter.limits
+        self.shared.addresses.adapter.limits
     }
 
-    fn port(&self) -> PortStatus {
+    fn is_port_active(&self) -> bool {
         let Addresses {
             context, adapter, ..
-        } = &self.common.addresses;
-        let is_active = context.port(adapter.port).is_ok_and(|port| port.is_active);
-        PortStatus {
-            state: match is_active {
-                true => PortState::ACTIVE,
-                false => PortState::DOWN,
-            },
-            mtu: adapter.mtu,
-        }
+        } = &self.shared.addresses;
+        context.port(adapter.port).is_ok_and(|port| port.is_active)
     }
 
     fn change_address(&mut self, change: AddressChange) {
-        self.common.addresses.member.change_address(change);
+        self.shared.addresses.member.change_address(change);
     }
 
     fn clashes(&self) -> Vec<Clash> {
-        self.common.addresses.member.clashes()
+        self.shared.addresses.member.clashes()
     }
 
     /// Daemons send no datagram to a suspended address, but programs on bare metal still could.
     fn link_went_down(&mut self, objects: &mut Objects) {
-        let is_granted = self.common.addresses.is_granted;
+        let is_granted = self.shared.addresses.is_granted;
         self.stop_qps(objects, |kind| kind == QpType::RC || is_granted);
     }
 
     fn create(&mut self, objects: &mut Objects, object: Object) -> Result<()> {
-        let Common {
-            memory, addresses, ..
-        } = &mut self.common;
         match object {
-            Object::Context(_) | Object::Cq(_) => {}
-            Object::Pd(handle) => {
-                let pd = Pd::new(&addresses.context);
+            Object::Pd(id) => {
+                let pd = Pd::new(&self.shared.addresses.context);
                 let pd = pd.map_err(|error| Error::host("allocate a PD", error))?;
-                memory.pds.insert(handle, pd);
+                self.shared.memory.pds.insert(id, pd);
             }
-            Object::Mr(mr) => memory.register(objects, mr, addresses.adapter.limits.atomics)?,
-            Object::Srq(handle) => self.create_srq(objects, handle)?,
-            // What came for an earlier QP1 is out of date.
-            Object::Qp(GSI_HANDLE) => while addresses.member.take_datagram().is_some() {},
-            Object::Qp(handle) => self.create_qp(objects, handle)?,
+            Object::Srq(id) => self.create_srq(objects, id)?,
+            Object::Qp(id) if objects.qps()[id].kind() != QpType::GSI => {
+                self.create_qp(objects, id)?
+            }
+            _ => {}
         }
         Ok(())
+    }
+
+    fn pinning(&mut self, objects: &Objects, mr: MrId) -> Option<Pinning> {
+        let atomics = self.limits().atomics;
+        Some(self.shared.memory.pinning(objects, mr, atomics))
     }
 
     fn destroy(&mut self, objects: &mut Objects, object: Object) {
         match object {
             Object::Context(_) | Object::Cq(_) => {}
-            Object::Pd(handle) => drop(self.common.memory.pds.remove(handle)),
-            Object::Mr(handle) => self.common.memory.deregister(handle),
-            Object::Srq(handle) => drop(self.srqs.remove(handle)),
-            Object::Qp(handle) => self.destroy_qp(objects, handle),
+            Object::Pd(id) => drop(self.shared.memory.pds.remove(id)),
+            Object::Mr(id) => self.shared.memory.deregister(id),
+            Object::Srq(id) => drop(self.srqs.remove(id)),
+            Object::Qp(id) => self.destroy_qp(objects, id),
         }
     }
 
     fn modify_qp(
         &mut self,
         objects: &mut Objects,
-        qp: u32,
+        qp: QpId,
         mask: QpAttrMask,
         attributes: &QpAttributes,
     ) -> Result<()> {
-        match qp {
-            GSI_HANDLE => Ok(()),
-            _ => self.change_qp(objects, qp, mask, attributes),
+        match self.qps.get(qp) {
+            Some(_) => self.change_qp(objects, qp, mask, attributes),
+            None => Ok(()),
         }
     }
 
-    fn advance(&mut self, objects: &mut Objects, qp: u32, turn: &mut Turn) -> Progress {
-        match qp {
-            GSI_HANDLE => manager::advance(&mut self.common, objects, turn),
-            _ => self.serve(objects, qp, turn),
+    fn serve(&mut self, objects: &mut Objects, qp: QpId, turn: &mut Turn) -> Progress {
+        match objects.qps()[qp].kind() {
+            QpType::GSI => self.serve_gsi(objects, qp, turn),
+            _ => self.serve_host_qp(objects, qp, turn),
         }
+    }
+
+    fn holds_work(&self, qp: QpId) -> bool {
+        self.qps
+            .get(qp)
+            .is_some_and(|host| host.phase != Phase::Flushed)
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.channel.fd(), self.common.addresses.context.event_fd()]
+        let events = self.shared.addresses.context.event_fd();
+        vec![self.watch.deletions.as_fd(), self.channel.fd(), events]
     }
 
-    fn take_events(&mut self, objects: &mut Objects, index: usize, watch: &mut dyn FnMut(u32)) {
+    fn take_events(&mut self, objects: &mut Objects, index: usize, busy: &mut dyn FnMut(QpId)) {
         match index {
-            CHANNEL => self.take_cq_events(watch),
+            NODE_WATCH => self.is_lost |= self.watch.is_deleted(),
+            CHANNEL => self.take_cq_events(busy),
             _ => self.take_async_events(objects),
         }
+    }
+
+    fn successor(&mut self, objects: &mut Objects) -> Option<Box<dyn Backend>> {
+        self.is_lost.then(|| self.give_up(objects))
     }
 
     fn freeze(&mut self, objects: &mut Objects) {
@@ -211,6 +231,6 @@ impl Backend for Verbs {
     }
 
     fn memory_changed(&mut self, objects: &Objects) {
-        self.common.memory.revoke_unplugged(objects);
+        self.shared.memory.revoke_unplugged(objects);
     }
 }

@@ -6,13 +6,14 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
+use pvrdma_device::{Objects, QpId};
 use pvrdma_ring::abi::Gid;
 
 use super::host;
-use crate::{Objects, Peer};
+use crate::lock::DeviceLock;
 
 /// How long a send waits for its neighbour's worker.
-const PATIENCE: Duration = Duration::from_millis(20);
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(20);
 /// The most senders whose choice of address a UD QP remembers.
 const REMEMBERED_SENDERS: usize = 4096;
 
@@ -23,8 +24,8 @@ pub(super) type Neighbours = RwLock<HashMap<u32, Arc<Neighbour>>>;
 pub(super) struct Neighbour {
     pub qp: Arc<host::Qp>,
     pub host_gid: Gid,
-    device: Weak<Peer>,
-    handle: u32,
+    device: Weak<DeviceLock>,
+    id: QpId,
     /// The neighbour that an RC QP is connected to, or 0.
     partner: AtomicU32,
     /// The GID at which each sender last addressed a UD QP.
@@ -32,12 +33,12 @@ pub(super) struct Neighbour {
 }
 
 impl Neighbour {
-    pub fn new(qp: Arc<host::Qp>, host_gid: Gid, device: Weak<Peer>, handle: u32) -> Arc<Self> {
+    pub fn new(qp: Arc<host::Qp>, host_gid: Gid, device: Weak<DeviceLock>, id: QpId) -> Arc<Self> {
         Arc::new(Self {
             qp,
             host_gid,
             device,
-            handle,
+            id,
             partner: AtomicU32::new(0),
             addressed: Mutex::default(),
         })
@@ -68,43 +69,39 @@ impl Neighbour {
 
     /// Where its receive queue stands, if that has entries which the host has not been given.
     fn backlog(&self, objects: &mut Objects) -> Option<u32> {
-        let qp = objects.qps.get(self.handle)?;
-        if objects.frozen || qp.number != self.qp.number || !qp.can_receive() {
-            return None;
-        }
-        let (queue, ram) = objects.recv_queue(self.handle);
-        queue.ring.peek(ram).ok()??;
-        Some(queue.ring.position())
+        let qp = objects.qps().get(self.id)?;
+        let is_live = !objects.is_frozen() && qp.number() == self.qp.number && qp.can_receive();
+        is_live.then(|| objects.next_receive_number(self.id))?
     }
 }
 
 /// A guest's receive reaches the host a moment after its post returns. On one host a message can
 /// be quicker than that, so a send that would not be repeated lets the receive go first.
 #[derive(Default)]
-pub(super) struct Courtesy {
+pub(super) struct ReceiveFlushWait {
     until: Option<Instant>,
     position: Option<u32>,
 }
 
-impl Courtesy {
+impl ReceiveFlushWait {
     pub fn must_wait(
         &mut self,
         neighbour: &Neighbour,
-        (own, objects): (&Weak<Peer>, &mut Objects),
+        (own, objects): (&Weak<DeviceLock>, &mut Objects),
         now: Instant,
     ) -> bool {
         let backlog = if neighbour.device.ptr_eq(own) {
             Some(neighbour.backlog(objects))
         } else if let Some(device) = neighbour.device.upgrade() {
-            let locked = device.lock_if_free();
-            locked.map(|mut device| neighbour.backlog(device.as_mut()))
+            let locked = device.try_lock();
+            locked.map(|mut device| neighbour.backlog(device.objects_mut()))
         } else {
             Some(None)
         };
         let is_behind = backlog.is_none_or(|backlog| {
             backlog.is_some_and(|position| position == *self.position.get_or_insert(position))
         });
-        let waits = is_behind && now < *self.until.get_or_insert(now + PATIENCE);
+        let waits = is_behind && now < *self.until.get_or_insert(now + FLUSH_TIMEOUT);
         if !waits {
             *self = Self::default();
         }

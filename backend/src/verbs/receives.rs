@@ -1,13 +1,11 @@
 //! Handing a guest's receives to the host, and their completions back.
 
-use pvrdma_ring::abi::{Access, Cqe, EventType, GRH_SIZE, QpState, QpType, Sge, Status};
+use pvrdma_device::{Objects, Payload, QpId, SrqId, Turn, packet_type};
+use pvrdma_ring::abi::{Access, Cqe, GRH_SIZE, QpState, QpType, Sge, Status};
 
-use super::Common;
+use super::SharedByQueues;
 use super::host;
 use super::slots::Slots;
-use crate::local::packet_type;
-use crate::objects::{Direction, Receives};
-use crate::{Objects, Turn};
 
 /// The most receives in one post.
 const LIST_LENGTH: usize = 64;
@@ -33,103 +31,87 @@ impl Receiver {
         self.0.in_use() == 0
     }
 
-    /// Posts what the guest has added to the queue that QP `handle` receives from.
+    /// Posts what the guest has added to the queue that QP `id` receives from.
     #[inline]
     pub fn forward(
         &mut self,
-        common: &mut Common,
+        shared: &mut SharedByQueues,
         objects: &mut Objects,
-        (handle, qp): (u32, &host::Qp),
+        (id, qp): (QpId, &host::Qp),
         turn: &mut Turn,
     ) {
-        while turn.budget > 0 && !self.0.is_full() {
-            let (queue, ram) = objects.recv_queue(handle);
-            let checked = match queue.ring.peek(ram) {
-                Ok(Some(slot)) => common.receive.load(slot, queue.max_sge),
-                Ok(None) => break,
-                Err(error) => {
-                    objects.break_qp(handle, error);
-                    break;
-                }
-            };
-            queue.ring.take();
+        while turn.budget > 0 && !self.0.is_full() && objects.take_receive(id, &mut shared.receive)
+        {
             turn.spend(Turn::WQE_COST / 4);
-            let (id, posted) = self.0.claim();
-            (posted.wr_id, posted.fault) = (common.receive.wr_id, checked.err());
+            let (wr_id, posted) = self.0.claim();
+            (posted.wr_id, posted.fault) = (shared.receive.wr_id(), shared.receive.fault());
             posted.sges.clear();
-            posted.sges.extend(common.receive.sges.as_slice());
-            enlist(common, objects, handle, id, posted);
-            if common.recv_list.len() == LIST_LENGTH {
-                post(common, objects, handle, qp);
+            posted.sges.extend(shared.receive.sges());
+            add_to_post_list(shared, objects, id, wr_id, posted);
+            if shared.recv_list.len() == LIST_LENGTH {
+                post(shared, objects, id, qp);
             }
         }
-        post(common, objects, handle, qp);
+        post(shared, objects, id, qp);
     }
 
-    /// Passes on a completion of the host's QP `qp`, which the guest knows as `handle`.
+    /// Passes on a completion of the host's QP `qp`, which the guest knows as `id`.
     #[inline]
     pub fn complete(
         &mut self,
-        common: &mut Common,
+        shared: &mut SharedByQueues,
         objects: &mut Objects,
-        (handle, qp): (u32, &host::Qp),
+        (id, qp): (QpId, &host::Qp),
         mut cqe: Cqe,
     ) {
         let Some(posted) = self.0.release(cqe.wr_id) else {
-            objects.counters.stale_completions += 1;
+            objects.counters_mut().stale_completions += 1;
             return;
         };
         cqe.wr_id = posted.wr_id;
-        // Anybody can send a datagram that is too long, so that must not end the QP.
-        let was_too_long = cqe.status == Status::LOCAL_LENGTH
-            && qp.made_from.kind == QpType::UD
-            && qp.state().is_ok_and(|state| state != QpState::ERR);
-        if cqe.status != Status::SUCCESS && !was_too_long {
-            objects.fail_qp(handle, None);
-        }
-        if let Some(fault) = posted.fault.filter(|_| cqe.status != Status::FLUSHED) {
-            objects.fail_qp(handle, None);
-            cqe.status = fault;
-        }
-        if cqe.status == Status::SUCCESS {
-            let mut bytes = cqe.byte_len;
-            if qp.made_from.kind == QpType::UD {
-                bytes = bytes.saturating_sub(GRH_SIZE as u32);
-                if !restore_header(common, objects, handle, posted, &mut cqe) {
-                    objects.counters.dropped_datagrams += 1;
-                    let unused = std::mem::take(posted);
-                    let (id, posted) = self.0.claim();
-                    *posted = unused;
-                    enlist(common, objects, handle, id, posted);
-                    return post(common, objects, handle, qp);
-                }
-            } else {
-                cqe.src_qp = objects.qps[handle].attributes.dest_qp_num;
+        let fault = posted.fault.filter(|_| cqe.status != Status::FLUSHED);
+        if let Some(status) = fault.or(Some(cqe.status).filter(|&status| status != Status::SUCCESS))
+        {
+            // The device lets a UD QP outlive a datagram that is too long, but the host may not.
+            if status == Status::LOCAL_LENGTH
+                && !qp.state().is_ok_and(|state| state != QpState::ERR)
+            {
+                objects.fail_qp(id, None);
             }
-            objects.counters.messages_received += 1;
-            objects.counters.bytes_received += u64::from(bytes);
+            return objects.fail_receive(id, cqe.wr_id, status);
         }
+        let mut bytes = cqe.byte_len;
+        if qp.made_from.kind == QpType::UD {
+            bytes = bytes.saturating_sub(GRH_SIZE as u32);
+            if !restore_header(shared, objects, id, posted, &mut cqe) {
+                objects.counters_mut().dropped_datagrams += 1;
+                let unused = std::mem::take(posted);
+                let (wr_id, posted) = self.0.claim();
+                *posted = unused;
+                add_to_post_list(shared, objects, id, wr_id, posted);
+                return post(shared, objects, id, qp);
+            }
+        } else {
+            cqe.src_qp = objects.qps()[id].attributes().dest_qp_num;
+        }
+        objects.count_received(bytes);
         // A host completion does not say whether it was solicited, and no wake-up may be lost.
-        objects.complete_receive(handle, cqe, true);
-        if let Receives::Shared(srq) = objects.qps[handle].receives {
-            check_limit(objects, srq);
-        }
+        objects.complete_receive(id, cqe, true);
     }
 
     /// Frees the place of an SRQ's receive whose QP is no longer there to complete it.
-    pub fn discard(&mut self, objects: &mut Objects, srq: u32, id: u64) {
-        objects.counters.stale_completions += 1;
-        if self.0.release(id).is_some() {
-            // A broken ring is reported when it is next read.
-            let _ = objects.srqs[srq].queue.ring.retire(&objects.ram, 1);
+    pub fn discard(&mut self, objects: &mut Objects, srq: SrqId, wr_id: u64) {
+        objects.counters_mut().stale_completions += 1;
+        if self.0.release(wr_id).is_some() {
+            objects.discard_shared_receive(srq);
         }
     }
 
     /// Gives up on the host. The receives are flushed, unless the QP is being reset.
-    pub fn abandon(&mut self, objects: &mut Objects, handle: u32, to: QpState) {
-        for id in self.0.outstanding() {
-            if let Some(posted) = self.0.release(id).filter(|_| to != QpState::RESET) {
-                objects.complete_receive_in_error(handle, posted.wr_id, Status::FLUSHED);
+    pub fn abandon(&mut self, objects: &mut Objects, id: QpId, to: QpState) {
+        for wr_id in self.0.outstanding() {
+            if let Some(posted) = self.0.release(wr_id).filter(|_| to != QpState::RESET) {
+                objects.fail_receive(id, posted.wr_id, Status::FLUSHED);
             }
         }
     }
@@ -137,10 +119,16 @@ impl Receiver {
 
 /// A bad key must fail the receive only when a message meets it, so the host gets a bad one too.
 #[inline]
-fn enlist(common: &mut Common, objects: &Objects, handle: u32, id: u64, posted: &Posted) {
-    let (memory, pd) = (&common.memory, objects.recv_pd(handle));
+fn add_to_post_list(
+    shared: &mut SharedByQueues,
+    objects: &Objects,
+    id: QpId,
+    wr_id: u64,
+    posted: &Posted,
+) {
+    let (memory, pd) = (&shared.memory, objects.recv_pd(id));
     if posted.fault.is_some() {
-        return (common.recv_list).push(id, std::iter::once(memory.forbidden(1)));
+        return (shared.recv_list).push(wr_id, std::iter::once(memory.forbidden(1)));
     }
     let translate = |sge: &Sge| {
         let translated = memory.translate(objects, pd, sge, Access::LOCAL_WRITE);
@@ -148,48 +136,38 @@ fn enlist(common: &mut Common, objects: &Objects, handle: u32, id: u64, posted: 
     };
     // To some adapters a length of 0 means 2 GiB.
     let sges = posted.sges.iter().filter(|sge| sge.length > 0);
-    common.recv_list.push(id, sges.map(translate));
+    shared.recv_list.push(wr_id, sges.map(translate));
 }
 
 #[inline]
-fn post(common: &mut Common, objects: &mut Objects, handle: u32, qp: &host::Qp) {
-    if let Err(error) = common.recv_list.post(qp, qp.made_from.srq.as_deref()) {
-        super::host_failed(objects, handle, "post receives", &error);
+fn post(shared: &mut SharedByQueues, objects: &mut Objects, id: QpId, qp: &host::Qp) {
+    if let Err(error) = shared.recv_list.post(qp, qp.made_from.srq.as_deref()) {
+        super::host_failed(objects, id, "post receives", &error);
     }
 }
 
 /// False if the datagram is not for this guest.
 fn restore_header(
-    common: &mut Common,
+    shared: &mut SharedByQueues,
     objects: &Objects,
-    handle: u32,
+    id: QpId,
     posted: &Posted,
     cqe: &mut Cqe,
 ) -> bool {
-    let (buffer, mut header) = ((objects.recv_pd(handle), &posted.sges[..]), [0; GRH_SIZE]);
+    let (pd, sges, mut header) = (objects.recv_pd(id), &posted.sges[..], [0; GRH_SIZE]);
+    let buffer = Payload::Registered {
+        owner: None,
+        pd,
+        sges,
+    };
     // A guest that has deregistered the buffer since goes without.
-    if objects
-        .copy(buffer, &mut header, Direction::FromGuest)
-        .is_none()
-    {
+    if !objects.read_payload(buffer, &mut header) {
         return true;
     }
-    let qps = (cqe.src_qp, objects.qps[handle].number);
+    let qps = (cqe.src_qp, objects.qps()[id].number());
     let payload = (cqe.byte_len as u16).saturating_sub(GRH_SIZE as u16);
-    let is_ours = (common.addresses).restore(objects, &mut header, qps, payload);
+    let is_ours = (shared.addresses).restore(objects, &mut header, qps, payload);
     cqe.sl = packet_type(&header);
-    objects.copy(buffer, &mut header, Direction::ToGuest);
+    objects.write_payload(buffer, &header);
     is_ours
-}
-
-/// The host's own limit would miss the receives that are still in the guest's ring.
-fn check_limit(objects: &mut Objects, handle: u32) {
-    let srq = &mut objects.srqs[handle];
-    let ring = &srq.queue.ring;
-    if ring.in_flight() < srq.limit
-        && ring.in_flight() + ring.waiting(&objects.ram).unwrap_or(0) < srq.limit
-    {
-        srq.limit = 0;
-        objects.raise(EventType::SRQ_LIMIT_REACHED, handle);
-    }
 }

@@ -8,23 +8,20 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::sync::Arc;
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
-use pvrdma_ring::abi::{EventType, PortState, QpAttrMask, QpAttributes, QpState};
+use pvrdma_device::{
+    AddressChange, Backend, Clash, Error, Limits, Object, Objects, Progress, QpId, Result, Turn,
+};
+use pvrdma_ring::abi::{EventType, QpAttrMask as Mask, QpAttributes, QpState};
 
 use super::Verbs;
-use crate::{
-    AddressChange, Backend, Clash, Error, Limits, Object, Objects, PortStatus, Progress, Result,
-    Turn,
-};
-
-/// The index of the watch in [`Backend::descriptors`].
-const WATCH: usize = 0;
 
 /// Tells when a device node is deleted.
 pub(super) struct NodeWatch {
     /// Its copies share one queue, which is never read: each event is an edge for all of them.
-    deletions: OwnedFd,
+    pub deletions: OwnedFd,
     node: File,
 }
 
@@ -46,43 +43,8 @@ impl NodeWatch {
         })
     }
 
-    fn is_deleted(&self) -> bool {
+    pub fn is_deleted(&self) -> bool {
         self.node.metadata().is_ok_and(|node| node.nlink() == 0)
-    }
-}
-
-/// The backend while the host's device is there, and afterwards one that flushes all work.
-pub(super) struct Removable {
-    verbs: Option<Verbs>,
-    watch: NodeWatch,
-    limits: Limits,
-    port_afterwards: PortStatus,
-}
-
-impl Removable {
-    pub fn new(verbs: Verbs, watch: NodeWatch) -> Self {
-        Self {
-            limits: verbs.limits(),
-            port_afterwards: PortStatus {
-                state: PortState::DOWN,
-                ..verbs.port()
-            },
-            verbs: Some(verbs),
-            watch,
-        }
-    }
-
-    /// Makes a call that may come upon the news of the removal.
-    fn with_verbs<T>(
-        &mut self,
-        objects: &mut Objects,
-        call: impl FnOnce(&mut Verbs, &mut Objects) -> T,
-    ) -> Option<T> {
-        let result = call(self.verbs.as_mut()?, objects);
-        if let Some(verbs) = self.verbs.take_if(|verbs| verbs.is_lost) {
-            verbs.give_up(objects);
-        }
-        Some(result)
     }
 }
 
@@ -95,106 +57,62 @@ fn gone() -> Error {
 }
 
 impl Verbs {
-    fn give_up(mut self, objects: &mut Objects) {
-        let device = &self.common.addresses.adapter.device;
-        log::error!(target: &objects.name, "{device} is gone; restart the daemon once it is back");
+    pub(super) fn give_up(&mut self, objects: &mut Objects) -> Box<dyn Backend> {
+        let device = &self.shared.addresses.adapter.device;
+        log::error!(target: objects.name(), "{device} is gone; restart the daemon once it is back");
         objects.raise(EventType::DEVICE_FATAL, 0);
-        let handles: Vec<_> = objects.qps.iter().map(|(handle, _)| handle).collect();
-        for handle in handles {
-            objects.fail_qp(handle, None);
-            objects.mailbox.post(handle);
+        for id in Vec::from_iter(objects.qps().ids()) {
+            objects.fail_qp(id, None);
+            objects.wake_qp(id);
             // The host must be done with the buffers before the guest gets them back.
-            if let Some(mut host) = self.withdraw_qp(objects, handle) {
+            if let Some(mut host) = self.withdraw_qp(objects, id) {
                 drop((host.qp, host.cq));
-                host.sender.abandon(objects, handle, QpState::ERR);
-                host.receiver.abandon(objects, handle, QpState::ERR);
+                host.sender.abandon(objects, id, QpState::ERR);
+                host.receiver.abandon(objects, id, QpState::ERR);
             }
         }
+        let (limits, watch) = (self.limits(), self.watch.clone());
+        Box::new(Removed { limits, watch })
     }
 }
 
-impl Backend for Removable {
+/// The backend once the host's device is gone. With it, the device flushes all work.
+struct Removed {
+    limits: Limits,
+    watch: Arc<NodeWatch>,
+}
+
+impl Backend for Removed {
     fn limits(&self) -> Limits {
         self.limits
     }
 
-    fn port(&self) -> PortStatus {
-        (self.verbs.as_ref()).map_or(self.port_afterwards, Verbs::port)
+    fn is_port_active(&self) -> bool {
+        false
     }
 
-    fn change_address(&mut self, change: AddressChange) {
-        if let Some(verbs) = &mut self.verbs {
-            verbs.change_address(change);
-        }
-    }
+    fn change_address(&mut self, _: AddressChange) {}
 
     fn clashes(&self) -> Vec<Clash> {
-        self.verbs.as_ref().map_or_else(Vec::new, Verbs::clashes)
+        Vec::new()
     }
 
-    fn link_went_down(&mut self, objects: &mut Objects) {
-        if let Some(verbs) = &mut self.verbs {
-            verbs.link_went_down(objects);
-        }
+    fn create(&mut self, _: &mut Objects, _: Object) -> Result<()> {
+        Err(gone())
     }
 
-    fn create(&mut self, objects: &mut Objects, object: Object) -> Result<()> {
-        (self.verbs.as_mut().ok_or_else(gone)?).create(objects, object)
-    }
-
-    fn destroy(&mut self, objects: &mut Objects, object: Object) {
-        self.with_verbs(objects, |verbs, objects| verbs.destroy(objects, object));
-    }
-
-    fn modify_qp(
-        &mut self,
-        objects: &mut Objects,
-        qp: u32,
-        mask: QpAttrMask,
-        attributes: &QpAttributes,
-    ) -> Result<()> {
-        let modified = self.with_verbs(objects, |verbs, objects| {
-            verbs.modify_qp(objects, qp, mask, attributes)
-        });
-        modified.unwrap_or_else(|| match attributes.qp_state {
+    fn modify_qp(&mut self, _: &mut Objects, _: QpId, _: Mask, to: &QpAttributes) -> Result<()> {
+        match to.qp_state {
             QpState::RESET | QpState::ERR => Ok(()),
             _ => Err(gone()),
-        })
+        }
     }
 
-    fn advance(&mut self, objects: &mut Objects, qp: u32, turn: &mut Turn) -> Progress {
-        match &mut self.verbs {
-            Some(verbs) => verbs.advance(objects, qp, turn),
-            None if objects.qps[qp].state() == QpState::ERR => objects.flush(qp, turn),
-            None => Progress::Idle,
-        }
+    fn serve(&mut self, _: &mut Objects, _: QpId, _: &mut Turn) -> Progress {
+        Progress::Idle
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        let others = self.verbs.iter().flat_map(Verbs::descriptors);
-        [self.watch.deletions.as_fd()]
-            .into_iter()
-            .chain(others)
-            .collect()
-    }
-
-    fn take_events(&mut self, objects: &mut Objects, index: usize, watch: &mut dyn FnMut(u32)) {
-        let is_deleted = index == WATCH && self.watch.is_deleted();
-        self.with_verbs(objects, |verbs, objects| match index {
-            WATCH => verbs.is_lost |= is_deleted,
-            _ => verbs.take_events(objects, index - 1, watch),
-        });
-    }
-
-    fn freeze(&mut self, objects: &mut Objects) {
-        if let Some(verbs) = &mut self.verbs {
-            verbs.freeze(objects);
-        }
-    }
-
-    fn memory_changed(&mut self, objects: &Objects) {
-        if let Some(verbs) = &mut self.verbs {
-            verbs.memory_changed(objects);
-        }
+        vec![self.watch.deletions.as_fd()]
     }
 }

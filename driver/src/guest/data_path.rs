@@ -75,7 +75,7 @@ impl Guest {
             kind: DoorbellKind::CQ,
             handle: cq.handle,
         };
-        if self.device.layout == Layout::Fast {
+        if self.device.layout == Layout::Stamped {
             let count = queue.consume(ram, limit, each)?;
             if queue.count_poll(ram, count)? {
                 self.link.ring(ram, doorbell_page, doorbell)?;

@@ -122,7 +122,7 @@ impl<T: Entry> WorkQueue<T> {
         let must_ring = posted > 0
             && match self.producer.ring().layout() {
                 Layout::Stock => true,
-                Layout::Fast => self.ringer.after_post(ram.word(self.wake_word)?),
+                Layout::Stamped => self.ringer.after_post(ram.word(self.wake_word)?),
             };
         if must_ring {
             link.ring(ram, self.doorbell_page, self.doorbell)?;
@@ -183,9 +183,9 @@ impl CqQueue {
         const OFFSET: usize = std::mem::offset_of!(Cqe, qp_handle);
         for ahead in 0..self.consumer.waiting(ram)? {
             let number = self.consumer.position().wrapping_add(ahead);
-            let slot = self.consumer.ring().slot(ram, number)?;
-            if slot.read::<u32>(OFFSET)? == qp_handle {
-                slot.write(OFFSET, &DISCARDED)?;
+            let field = self.consumer.ring().slot_address(number) + OFFSET as u64;
+            if ram.read::<u32>(field)? == qp_handle {
+                ram.write(field, &DISCARDED)?;
             }
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! Commands as raw bytes: nearly valid, cut short, or anything at all.
 
 use anyhow::{Result, ensure};
+use pvrdma_device::{NegotiatedAbi, Policy, Quotas};
 use pvrdma_driver::abi::command::{
     Command, CreateBind, CreateCq, CreateMr, CreateQp, CreateSrq, MAX_REQUEST_SIZE, ModifyQp,
     MrKind, RequestHeader, ResponseHeader, SrqAttributes,
@@ -9,7 +10,6 @@ use pvrdma_driver::abi::{self, GidType, PAGE_SIZE, QpType};
 use pvrdma_driver::{
     Connection, Cq, FULL_ACCESS, Guest, Placement, QpConfig, datagram_transitions, numbered_gid,
 };
-use pvrdmad::device::{Dialect, Policy, Quotas};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::input::Input;
@@ -150,7 +150,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
     }
     while !input.is_empty() {
         if input.one_in(128) {
-            let _ = device.start(Dialect {
+            let _ = device.start(NegotiatedAbi {
                 layout: guest.device().layout,
                 version: abi::VERSION - input.below(5) as u32,
                 doorbell_frame: Some(0),

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use pvrdma_backend::link::wire::{Change, Message, Sender};
-use pvrdma_backend::link::{Datagram, Directory, Key, Link, Route};
-use pvrdma_backend::{Address, AddressChange, Destination};
+use pvrdma_backend::directory::{Change, Datagram, Directory, Member, Message, Route};
+use pvrdma_backend::link::{Key, Link, Sender};
+use pvrdma_device::{Address, AddressChange, Destination};
 use pvrdma_driver::{TIMEOUT, numbered_gid};
 use socket2::SockRef;
 
@@ -21,7 +21,7 @@ const NETWORKS: [&str; 2] = ["shared", "other"];
 pub fn run(bytes: &[u8]) -> Result<()> {
     let directory = Arc::<Directory>::default();
     let (host, own) = (numbered_gid(9), numbered_gid(0));
-    let mut guest = directory.join("guest".into(), NETWORKS[0], host, || {});
+    let mut guest = Member::join(&directory, "guest".into(), NETWORKS[0], host);
     guest.change_address(AddressChange::Claim {
         address: Address::Gid(own),
         is_granted: false,

@@ -41,7 +41,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
         ensure!(address % PAGE_SIZE == 0 && ram.span(address, PAGE_SIZE).is_ok());
     }
     let (offset, len) = (input.any::<u16>().into(), input.any());
-    if let Ok(span) = list.span_up_to(&ram, offset, len) {
+    if let Ok(span) = list.span_up_to::<pvrdma_ring::Readable>(&ram, offset, len) {
         ensure!(span.len() as u64 <= len.min(count * PAGE_SIZE - offset));
     }
     match input.below(3) {
@@ -54,7 +54,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
 fn use_ring<T: Entry>(input: &mut Input<'_>, ram: &GuestRam, pages: &[u64]) -> Result<()> {
     let mut shape = [1u32 << input.below(7), 128];
     input.spoil(&mut shape);
-    let ([entries, stride], layout) = (shape, input.pick(&[Layout::Fast, Layout::Stock]));
+    let ([entries, stride], layout) = (shape, input.pick(&[Layout::Stamped, Layout::Stock]));
     let Ok(ring) = Ring::<T>::new(layout, pages[0], &pages[1..], entries, stride.into()) else {
         return Ok(());
     };

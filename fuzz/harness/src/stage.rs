@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use pvrdma_backend::SharedDevice;
+use pvrdma_device::Tuning;
 use pvrdma_driver::abi::{PAGE_SIZE, Status};
 use pvrdma_driver::{
     Buffer, Connection, Guest, Layout, Mr, Node, Placement, Qp, QpConfig, SendWr, pattern,
 };
 use pvrdma_testkit::world::World;
-use pvrdmad::device::{Device, Tuning};
 
 use crate::input::Input;
 
@@ -72,7 +73,7 @@ impl Stage {
             empty_poll_warn: input.pick(&[4, 0]),
             linger: input.pick(&[MOMENT, Duration::ZERO]),
         };
-        let world = World::new(input.pick(&[Layout::Fast, Layout::Stock]), tuning);
+        let world = World::new(input.pick(&[Layout::Stamped, Layout::Stock]), tuning);
         let mut bystander = world.boot()?;
         let Node {
             guest, pd, cq, gid, ..
@@ -112,7 +113,7 @@ impl Stage {
     }
 }
 
-pub fn expect_empty(device: &Device) -> Result<()> {
+pub fn expect_empty(device: &SharedDevice) -> Result<()> {
     let status = serde_json::to_value(device.status())?;
     let counts = status["objects"].as_object();
     let is_empty = counts.is_some_and(|counts| counts.values().all(|count| count == 0));

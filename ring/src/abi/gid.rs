@@ -20,24 +20,9 @@ impl Gid {
 
     /// The link-local GID that Linux binds first for a NIC.
     pub fn default_for([a, b, c, d, e, f]: Mac) -> Self {
-        Self([
-            0xfe,
-            0x80,
-            0,
-            0,
-            0,
-            0,
-            0,
-            0,
-            a ^ 2,
-            b,
-            c,
-            0xff,
-            0xfe,
-            d,
-            e,
-            f,
-        ])
+        let mut gid = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0).octets();
+        gid[8..].copy_from_slice(&[a ^ 2, b, c, 0xff, 0xfe, d, e, f]);
+        Self(gid)
     }
 
     /// The NIC whose default GID this is.

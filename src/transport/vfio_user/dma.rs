@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
 use pvrdma_ring::abi::PAGE_SIZE;
 use pvrdma_ring::abi::vfio_user::{DmaMap, DmaUnmap, Permissions, UnmapFlags};
-use pvrdma_ring::{GuestRam, Window};
+use pvrdma_ring::{GuestRam, PartialMapping};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
 
 /// Each costs a descriptor and a mapping.
@@ -18,11 +18,11 @@ pub(super) const MAX_RANGES: usize = 512;
 
 /// Sorted by address, and apart.
 #[derive(Default)]
-pub(super) struct Ranges(Vec<Window>);
+pub(super) struct Ranges(Vec<PartialMapping>);
 
 impl Ranges {
     pub fn ram(&self) -> GuestRam {
-        let is_whole = |window: &&Window| window.bytes.len() == window.mapping.size();
+        let is_whole = |window: &&PartialMapping| window.bytes.len() == window.mapping.size();
         let regions = self.0.iter().filter(is_whole).filter_map(|window| {
             GuestRegionMmap::with_arc(window.mapping.clone(), GuestAddress(window.address))
         });
@@ -61,7 +61,8 @@ impl Ranges {
         ensure!(range.flags.is_empty(), "dirty pages are not tracked");
         let gone = addresses(range.address, range.size)?;
         let places = self.overlapping(&gone);
-        let is_within = |window: &Window| window.address >= gone.start && end(window) <= gone.end;
+        let is_within =
+            |window: &PartialMapping| window.address >= gone.start && end(window) <= gone.end;
         ensure!(
             self.0[places.clone()].iter().all(is_within),
             "it is only a part of what was mapped"
@@ -81,12 +82,12 @@ fn addresses(start: u64, size: u64) -> anyhow::Result<Range<u64>> {
     Ok(start..end.context("it is empty, or wraps around")?)
 }
 
-fn end(window: &Window) -> u64 {
+fn end(window: &PartialMapping) -> u64 {
     window.address + window.bytes.len() as u64
 }
 
 /// Huge pages can only be mapped whole, while QEMU cuts the first megabyte of RAM finely.
-fn open_window(range: DmaMap, file: File) -> anyhow::Result<Window> {
+fn open_window(range: DmaMap, file: File) -> anyhow::Result<PartialMapping> {
     let metadata = file.metadata()?;
     let wanted = addresses(range.file_offset, range.size)?;
     ensure!(
@@ -100,7 +101,7 @@ fn open_window(range: DmaMap, file: File) -> anyhow::Result<Window> {
     let start = wanted.start - wanted.start % page_size;
     let size = wanted.end.next_multiple_of(page_size) - start;
     let mapping = MmapRegion::from_file(FileOffset::new(file, start), size.try_into()?)?;
-    Ok(Window {
+    Ok(PartialMapping {
         address: range.address,
         mapping: Arc::new(mapping),
         bytes: (wanted.start - start) as usize..(wanted.end - start) as usize,

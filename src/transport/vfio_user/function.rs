@@ -4,15 +4,16 @@ use std::mem::offset_of;
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
+use pvrdma_backend::SharedDevice;
+use pvrdma_device::{NegotiatedAbi, StockDoorbell};
 use pvrdma_ring::abi::command::{MAX_REQUEST_SIZE, ResponseHeader};
 use pvrdma_ring::abi::pci::{self, Control, DeviceRingInfo, Register, SharedRegion, doorbell};
 use pvrdma_ring::abi::{self, PAGE_SIZE};
 use pvrdma_ring::{Entry, GuestRam, Layout, PageList, Ring};
 use zerocopy::IntoBytes;
 
-use super::hints::{Hint, Hints};
-use super::interrupts::{Signals, Vectors};
-use crate::device::{Device, Dialect, StockDoorbell};
+use super::hints::{Hints, UNSHARED_RAM};
+use super::interrupts::{MsixInterrupts, Vectors};
 
 /// What every driver gives each of the two device rings. Their sizes follow from it.
 const DEVICE_RING_PAGES: u32 = 4;
@@ -27,8 +28,8 @@ struct Slots {
 }
 
 pub(super) struct Function<'a> {
-    device: &'a Device,
-    signals: &'a Signals,
+    device: &'a SharedDevice,
+    interrupts: &'a MsixInterrupts,
     pub hints: Hints,
     shared_region_low: u32,
     error: u32,
@@ -37,10 +38,10 @@ pub(super) struct Function<'a> {
 }
 
 impl<'a> Function<'a> {
-    pub fn new(device: &'a Device, signals: &'a Signals) -> Self {
+    pub fn new(device: &'a SharedDevice, interrupts: &'a MsixInterrupts) -> Self {
         Self {
             device,
-            signals,
+            interrupts,
             hints: Hints::default(),
             shared_region_low: 0,
             error: 0,
@@ -50,12 +51,12 @@ impl<'a> Function<'a> {
 
     pub fn reset(&mut self) {
         self.device.reset();
-        self.signals.with_vectors(|vectors| vectors.set_mask(!0));
+        self.interrupts.with_vectors(|vectors| vectors.set_mask(!0));
         (self.slots, self.error) = (None, 0);
     }
 
     pub fn read_register(&self, register: Register) -> u32 {
-        let of_vectors = |read: fn(&Vectors) -> u32| self.signals.with_vectors(|v| read(v));
+        let of_vectors = |read: fn(&Vectors) -> u32| self.interrupts.with_vectors(|v| read(v));
         match register {
             Register::VERSION => abi::VERSION,
             Register::ERROR => self.error,
@@ -73,7 +74,7 @@ impl<'a> Function<'a> {
             }
             Register::CONTROL => self.control(Control(value)),
             Register::REQUEST => self.error = self.run_command().err().unwrap_or(0),
-            Register::INTERRUPT_MASK => self.signals.with_vectors(|v| v.set_mask(value)),
+            Register::INTERRUPT_MASK => self.interrupts.with_vectors(|v| v.set_mask(value)),
             _ => {}
         }
     }
@@ -105,7 +106,7 @@ impl<'a> Function<'a> {
         }
     }
 
-    /// A driver that failed, or a kernel that was replaced, never said goodbye.
+    /// Resets the device first, since a failed driver or a replaced kernel has not done so.
     fn restart(&mut self, shared_region: u64) {
         self.reset();
         let name = self.device.name();
@@ -123,21 +124,21 @@ impl<'a> Function<'a> {
         let shared = ram.read::<SharedRegion>(address);
         // Behind RAM that the VMM maps privately, the file stays blank.
         if shared.is_err() || shared == Ok(SharedRegion::default()) {
-            self.hints.give(self.device.name(), Hint::UnsharedRam);
+            self.hints.give(self.device.name(), UNSHARED_RAM);
         }
         let shared = shared.context("its shared region")?;
         let events = device_ring(&ram, shared.event_ring).context("its event ring")?;
         let notifications =
             device_ring(&ram, shared.notification_ring).context("its notification ring")?;
         let version = shared.driver_version.min(abi::VERSION);
-        let capabilities = self.device.start(Dialect {
+        let capabilities = self.device.start(NegotiatedAbi {
             layout: Layout::Stock,
             version,
             doorbell_frame: Some(shared.uar_pfn),
         })?;
         let place = offset_of!(SharedRegion, capabilities) as u64;
         ram.write(address + place, &capabilities)?;
-        self.signals.start(events, notifications);
+        self.interrupts.start(events, notifications);
         self.slots = Some(Slots {
             command: shared.cmd_slot_dma,
             response: shared.resp_slot_dma,
@@ -161,7 +162,7 @@ impl<'a> Function<'a> {
         }
         self.access(|ram| ram.write(slots.response, reply.bytes()))?;
         if reply.command.is_awaited() {
-            self.signals
+            self.interrupts
                 .with_vectors(|vectors| vectors.raise(pci::VECTOR_RESPONSE));
         }
         Ok(())

@@ -4,11 +4,11 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use pvrdma_backend::objects::Interrupts;
+use pvrdma_backend::SharedDevice;
+use pvrdma_device::GuestChannel;
 use pvrdma_ring::abi::{Event, EventType, pci};
 use pvrdma_ring::{Entry, GuestRam, Producer, Ring};
 
-use crate::device::{Device, Link};
 use crate::transport::backlog::Backlog;
 
 pub(super) const VECTORS: usize = 3;
@@ -123,14 +123,14 @@ impl State {
     }
 }
 
-/// Its lock is taken after the device's, never before.
+/// The lock of `state` is taken after the device's, never before.
 #[derive(Default)]
-pub(super) struct Signals {
+pub(super) struct MsixInterrupts {
     state: Mutex<State>,
     needs_retry: Condvar,
 }
 
-impl Signals {
+impl MsixInterrupts {
     pub fn with_vectors<T>(&self, use_vectors: impl FnOnce(&mut Vectors) -> T) -> T {
         use_vectors(&mut self.state.lock().vectors)
     }
@@ -144,7 +144,7 @@ impl Signals {
 
     /// The guest does not say when it has made room in a ring, so this keeps looking for as long
     /// as events wait, and sleeps otherwise.
-    pub fn retry_until_closed(&self, device: &Device) {
+    pub fn retry_until_closed(&self, device: &SharedDevice) {
         let mut state = self.state.lock();
         let mut pause = FIRST_RETRY;
         while !state.closed {
@@ -167,7 +167,7 @@ impl Signals {
     }
 }
 
-impl Interrupts for Signals {
+impl GuestChannel for MsixInterrupts {
     fn raise(&self, ram: &GuestRam, event: Event) {
         let mut state = self.state.lock();
         let had_backlog = state.has_backlog();
@@ -176,9 +176,7 @@ impl Interrupts for Signals {
             self.needs_retry.notify_one();
         }
     }
-}
 
-impl Link for Signals {
     /// The rings go too: after a reset the driver frees them.
     fn discard_events(&self) {
         let mut state = self.state.lock();

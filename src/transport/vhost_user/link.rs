@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
-use pvrdma_backend::objects::Interrupts;
+use pvrdma_device::GuestChannel;
 use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::Event;
 use pvrdma_ring::abi::extension::{Doorbell, EVENT_QUEUE, WAKE_QUEUE};
@@ -12,7 +12,6 @@ use zerocopy::IntoBytes;
 
 use super::virtqueue::{Buffer, interrupt};
 use super::vring::Vring;
-use crate::device::Link;
 use crate::transport::backlog::Backlog;
 
 const MAX_EVENTS_PER_BUFFER: usize = 64;
@@ -21,7 +20,7 @@ const MAX_BUFFERS_PER_DELIVERY: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Virtqueues {
-    /// The crate shows them only to its first event.
+    /// Set at the first event, before which `vhost-user-backend` does not show them.
     pub vrings: OnceLock<Vec<Vring>>,
     backlog: Mutex<Backlog>,
 }
@@ -46,9 +45,7 @@ impl Virtqueues {
             });
             let Some(buffer) = buffer else { break };
             let mut events = [Event::default(); MAX_EVENTS_PER_BUFFER];
-            let room = events
-                .iter_mut()
-                .take(buffer.room(ram) / size_of::<Event>());
+            let room = events.iter_mut().take(buffer.room() / size_of::<Event>());
             let count = room
                 .map_while(|slot| backlog.pop().map(|event| *slot = event))
                 .count();
@@ -66,14 +63,12 @@ impl Virtqueues {
     }
 }
 
-impl Interrupts for Virtqueues {
+impl GuestChannel for Virtqueues {
     fn raise(&self, ram: &GuestRam, event: Event) {
         self.backlog.lock().push(event);
         self.deliver_events(ram);
     }
-}
 
-impl Link for Virtqueues {
     fn discard_events(&self) {
         self.backlog.lock().clear();
     }
@@ -86,7 +81,7 @@ impl Link for Virtqueues {
         while taken < room.len()
             && let Some(buffer) = Buffer::pop(&mut vring, ram)
         {
-            let read = buffer.read(ram, room[valid].as_mut_bytes()).len();
+            let read = buffer.read(ram, room[valid].as_mut_bytes());
             buffer.give_back(&mut vring, ram, &[]);
             valid += usize::from(read == size_of::<Doorbell>());
             taken += 1;

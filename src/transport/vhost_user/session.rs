@@ -1,13 +1,13 @@
 //! One VMM's connection: the virtio device's description, its commands, and pause versus reset.
 
 use std::io;
-use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use pvrdma_backend::objects::Interrupts;
+use pvrdma_device::GuestChannel;
 use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::command::MAX_REQUEST_SIZE;
 use pvrdma_ring::abi::extension::{
@@ -29,8 +29,8 @@ use super::link::Virtqueues;
 use super::virtqueue::{Buffer, interrupt};
 use super::vring::{Memory, Vring};
 use crate::config::{DeviceConfig, Protocol};
-use crate::transport::lost_memory::Watch;
-use crate::worker::Seat;
+use crate::transport::lost_memory::LossGuard;
+use crate::worker::DeviceSlot;
 
 type EventLoop = VringEpollHandler<Arc<Session>>;
 
@@ -47,8 +47,8 @@ enum Phase {
 
 pub(super) struct Session {
     this: Weak<Self>,
-    seat: Arc<Seat>,
-    watch: Arc<Watch>,
+    slot: Arc<DeviceSlot>,
+    loss_guard: Arc<LossGuard>,
     config: Config,
     protocol: Protocol,
     had_handshake: AtomicBool,
@@ -57,25 +57,25 @@ pub(super) struct Session {
     /// Held through each command, so that a stop or a new memory map waits for it.
     phase: Mutex<Phase>,
     /// The wake-up queue's kick, while the worker listens to it.
-    wake_kick: Mutex<Option<OwnedFd>>,
-    /// Until the crate takes it for its one event loop.
+    wake_kick: Mutex<Option<EventConsumer>>,
+    /// Kept here until `vhost-user-backend` takes it for its one event loop.
     exit_event: Mutex<Option<(EventConsumer, EventNotifier)>>,
 }
 
 impl Session {
     pub fn new(
         config: &DeviceConfig,
-        seat: Arc<Seat>,
-        watch: Arc<Watch>,
+        slot: Arc<DeviceSlot>,
+        loss_guard: Arc<LossGuard>,
         exit_event: (EventConsumer, EventNotifier),
     ) -> Arc<Self> {
         let queues = Arc::new(Virtqueues::default());
-        seat.device.connect(queues.clone());
-        seat.device.freeze();
+        slot.device.connect(queues.clone());
+        slot.device.freeze();
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            seat,
-            watch,
+            slot,
+            loss_guard,
             config: Config {
                 magic: CONFIG_MAGIC,
                 version: CONFIG_VERSION,
@@ -103,12 +103,12 @@ impl Session {
     /// Ends all use of the VMM's memory and descriptors.
     pub fn stop(&self) {
         let mut phase = self.phase.lock();
-        self.seat.device.freeze();
+        self.slot.device.freeze();
         self.hand_kick_to_worker(None);
         *phase = Phase::Over;
     }
 
-    /// The device has followed by the time that the VMM is answered, and so needs no kick.
+    /// Freezes or thaws the device as a virtqueue stops or starts, before the VMM is answered.
     fn follow_vring(&self, has_started: bool) {
         let mut phase = self.phase.lock();
         let Some(vrings) = self.queues.vrings.get() else {
@@ -117,9 +117,9 @@ impl Session {
         if has_started {
             self.resume(&mut phase, vrings);
         } else if let Phase::Running = *phase {
-            self.seat.device.freeze();
+            self.slot.device.freeze();
             *phase = Phase::Stopped(Some(positions(vrings)));
-            log::debug!(target: self.seat.device.name(), "the virtqueues have stopped");
+            log::debug!(target: self.slot.device.name(), "the virtqueues have stopped");
         }
     }
 
@@ -132,10 +132,10 @@ impl Session {
                 .as_ref()
                 .is_some_and(|old| *old != positions(vrings))
             {
-                log::debug!(target: self.seat.device.name(), "the guest has reset the device");
-                self.seat.device.reset();
+                log::debug!(target: self.slot.device.name(), "the guest has reset the device");
+                self.slot.device.reset();
             }
-            self.seat.device.thaw();
+            self.slot.device.thaw();
             if stopped_at.is_none() && vrings[COMMAND_QUEUE].queue_next_avail() != 0 {
                 self.report_lost_objects();
             }
@@ -146,7 +146,7 @@ impl Session {
     /// For a driver that has had answers from an earlier daemon. Its next heartbeat would tell
     /// it too, but seconds later.
     fn report_lost_objects(&self) {
-        let device = &self.seat.device;
+        let device = &self.slot.device;
         log::info!(target: device.name(), "the guest's driver has lost its daemon, and its objects");
         let fatal = Event {
             kind: EventType::DEVICE_FATAL,
@@ -162,19 +162,22 @@ impl Session {
         if let (Some(kick), Some(event_loop)) = (state.get_kick(), event_loop) {
             // The token is only checked to be no queue's; removal goes by the descriptor.
             let _ = event_loop.unregister_listener(kick.as_raw_fd(), EventSet::IN, u64::MAX);
-            self.hand_kick_to_worker(Some(duplicate(kick)?));
+            let kick = kick.try_clone()?;
+            // The worker may be waiting for this virtqueue, and is about to be waited for.
+            drop(state);
+            self.hand_kick_to_worker(Some(kick));
         }
         Ok(())
     }
 
-    fn hand_kick_to_worker(&self, kick: Option<OwnedFd>) {
+    fn hand_kick_to_worker(&self, kick: Option<EventConsumer>) {
         let mut current = self.wake_kick.lock();
         if let Some(old) = current.take() {
-            let _ = self.seat.stop_listening(old);
+            self.slot.stop_listening(&old);
         }
         *current = kick.filter(|kick| {
-            let listening = self.seat.listen(kick).inspect_err(|error| {
-                log::warn!(target: self.seat.device.name(), "the VMM's kick is no eventfd: {error}");
+            let listening = self.slot.listen(kick).inspect_err(|error| {
+                log::warn!(target: self.slot.device.name(), "the VMM's kick is no eventfd: {error}");
             });
             listening.is_ok()
         });
@@ -192,11 +195,11 @@ impl Session {
             parking_lot::MutexGuard::unlock_fair(phase);
             return screened == Screened::BlockRequest;
         }
-        let device = &self.seat.device;
+        let device = &self.slot.device;
         let mut request = [0; MAX_REQUEST_SIZE];
         let popped = device.with_memory(|ram| {
             let buffer = Buffer::pop(&mut *vring.running()?, ram)?;
-            let len = buffer.read(ram, &mut request).len();
+            let len = buffer.read(ram, &mut request);
             Some((buffer, len))
         });
         let Some((buffer, len)) = popped.flatten() else {
@@ -212,12 +215,6 @@ impl Session {
         parking_lot::MutexGuard::unlock_fair(phase);
         true
     }
-}
-
-#[allow(unsafe_code)]
-fn duplicate(kick: &EventConsumer) -> io::Result<OwnedFd> {
-    // SAFETY: the descriptor was just duplicated, and its only owner gives it up.
-    Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(kick.try_clone()?.into_raw_fd()) })
 }
 
 fn positions(vrings: &[Vring]) -> Positions {
@@ -266,7 +263,7 @@ impl VhostUserBackend for Session {
         let needs_handshake = has_protocol && self.protocol == Protocol::Full;
         if needs_handshake && !self.had_handshake.swap(true, Ordering::Relaxed) {
             log::warn!(
-                target: self.seat.device.name(),
+                target: self.slot.device.name(),
                 "the VMM has skipped its handshake, as QEMU before 9.1 does if it lost its daemon \
                  while the device was stopped; plug the device again, and give it protocol=basic"
             );
@@ -292,7 +289,7 @@ impl VhostUserBackend for Session {
     fn update_memory(&self, memory: Memory) -> io::Result<()> {
         let _no_command = self.phase.lock();
         let memory = (*memory.memory()).clone();
-        (self.seat.device).set_memory(self.watch.cover(GuestRam::new(memory)));
+        (self.slot.device).set_memory(self.loss_guard.cover(GuestRam::new(memory)));
         crate::limits::check_spare()
     }
 
@@ -323,12 +320,12 @@ impl VhostUserBackend for Session {
             let mut phase = self.phase.lock();
             if usize::from(queue) == WAKE_QUEUE && !matches!(*phase, Phase::Over) {
                 self.divert_wake_kick(&vrings[WAKE_QUEUE])?;
-                self.seat.device.kick_and_wake();
+                self.slot.device.kick_and_wake();
             }
             // The first start comes before the hooks.
             self.resume(&mut phase, vrings);
         }
-        self.seat
+        self.slot
             .device
             .with_memory(|ram| self.queues.deliver_events(ram));
         while self.run_command(&vrings[COMMAND_QUEUE]) {}

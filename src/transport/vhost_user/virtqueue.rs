@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use pvrdma_ring::{GuestRam, Span};
+use pvrdma_ring::GuestRam;
 use vhost_user_backend::VringState;
 use virtio_bindings::virtio_ring::VRING_AVAIL_F_NO_INTERRUPT;
 use virtio_queue::QueueT;
@@ -52,35 +52,33 @@ impl Buffer {
         Some(buffer)
     }
 
-    fn spans<'a>(&self, ram: &'a GuestRam, writable: bool) -> impl Iterator<Item = Span<'a>> {
+    fn pieces(&self, writable: bool) -> impl Iterator<Item = (u64, u64)> {
         let pieces = self
             .pieces
             .iter()
             .filter(move |piece| piece.len > 0 && piece.writable == writable);
-        pieces.map_while(|piece| ram.span(piece.address, piece.len.into()).ok())
+        pieces.map(|piece| (piece.address, piece.len.into()))
     }
 
     /// How many bytes the device may write.
-    pub fn room(&self, ram: &GuestRam) -> usize {
-        self.spans(ram, true).map(|span| span.len()).sum()
+    pub fn room(&self) -> usize {
+        self.pieces(true).map(|(_, len)| len as usize).sum()
     }
 
-    /// Copies the readable part into `bytes`, as far as both go.
-    pub fn read<'b>(&self, ram: &GuestRam, bytes: &'b mut [u8]) -> &'b [u8] {
-        let mut filled = 0;
-        for span in self.spans(ram, false) {
-            filled += Span::from(&mut bytes[filled..]).copy_from(span);
-        }
-        // Keeps the compiler from reading the guest's bytes again in place of the copy.
-        &std::hint::black_box(bytes)[..filled]
+    /// Copies the readable part into `bytes`, as far as both go, and returns how far that is.
+    pub fn read(&self, ram: &GuestRam, bytes: &mut [u8]) -> usize {
+        let spans = (self.pieces(false)).map_while(|(address, len)| ram.span(address, len).ok());
+        spans.fold(0, |filled, span| {
+            filled + span.read_bytes(&mut bytes[filled..])
+        })
     }
 
     /// Writes as much of `bytes` as fits, and returns the buffer to the guest.
     pub fn give_back(self, vring: &mut VringState<Memory>, ram: &GuestRam, bytes: &[u8]) {
         let mut rest = bytes;
-        for span in self.spans(ram, true) {
-            let (part, later) = rest.split_at(span.len().min(rest.len()));
-            if span.write(0, part).is_ok() {
+        for (address, len) in self.pieces(true) {
+            let (part, later) = rest.split_at(rest.len().min(len as usize));
+            if ram.write(address, part).is_ok() {
                 rest = later;
             }
         }
@@ -98,7 +96,7 @@ pub(super) fn interrupt(vring: &VringState<Memory>, memory: &GuestMemoryMmap) {
     let flags_address = GuestAddress(vring.get_queue().avail_ring());
     let flags = memory.load::<u16>(flags_address, Ordering::Relaxed);
     if flags.is_ok_and(|flags| u32::from(flags) & VRING_AVAIL_F_NO_INTERRUPT == 0) {
-        // It fails only if the VMM gave a descriptor that takes no interrupt.
+        // This fails only if the VMM gave a descriptor that takes no interrupt.
         let _ = vring.signal_used_queue();
     }
 }

@@ -414,7 +414,7 @@ fn process_answers_a_kernel_with_an_invalidation(a: &mut End, b: &mut End) -> Re
     a.enter(process)?;
     let ((qa, qb), (from, bytes), into) = (pair(a, b)?, a.source(16)?, b.area(16)?);
     let (key, mut answer) = (mapped.fast.mr.rkey, SendWr::send(from.sge(0, 16)));
-    let passes_the_key = a.guest().device().layout == Layout::Fast;
+    let passes_the_key = a.guest().device().layout == Layout::Stamped;
     match passes_the_key {
         true => answer = answer.invalidating(key),
         false => answer.header.opcode = Opcode::STOCK_USER_SEND_WITH_INV,

@@ -8,7 +8,6 @@ use std::mem::zeroed;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use pvrdma_ring::Span;
 use pvrdma_ring::abi::{
     AtomicOperands, Cqe, CqeFlags, CqeOpcode, Opcode, RdmaOperands, SendFlags, SendHeader, Sge,
     Status,
@@ -122,12 +121,11 @@ impl SendList {
 
     /// Gives the last request a copy of `bytes` to carry inline.
     #[inline]
-    pub fn set_inline(&mut self, bytes: Span<'_>) {
+    pub fn set_inline(&mut self, bytes: &[u8]) {
         let request = self.requests.last_mut();
         if let Some(request) = request.filter(|last| last.num_sge == 0 && !bytes.is_empty()) {
             let at = self.inline.len();
-            self.inline.resize(at + bytes.len(), 0);
-            Span::from(&mut self.inline[at..]).copy_from(bytes);
+            self.inline.extend_from_slice(bytes);
             request.num_sge = 1;
             request.send_flags |= SendFlags::INLINE.bits();
             self.inline_sges.push(self.sges.len());
@@ -162,17 +160,11 @@ impl SendList {
         // library is done with them when it returns.
         let code = unsafe { sys::ibv_post_send(qp.raw.get(), first, &mut null_mut()) };
         let result = check(code);
-        self.clear();
-        result
-    }
-
-    #[inline]
-    pub fn clear(&mut self) {
         self.requests.clear();
         self.sges.clear();
         self.inline.clear();
-        self.inline_sges.clear();
         self.handles.clear();
+        result
     }
 }
 

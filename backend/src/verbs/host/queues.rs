@@ -10,7 +10,8 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use pvrdma_ring::abi::{Access, Gid, QpAttrMask, QpAttributes, QpSizes, QpState, QpType};
 use rdma_mummy_sys as sys;
 
-use super::{Context, Raw, Stitched, check, note_destroyed};
+use super::context::is_payload_kept_out_of_cqes;
+use super::{Context, ContiguousMapping, Raw, check, note_destroyed};
 use crate::mappings;
 
 /// Guests' own hop limits are for their network, not the hosts'.
@@ -45,7 +46,7 @@ destroyed_by! {
     Qp => ibv_destroy_qp,
 }
 
-/// Where armed CQs report.
+/// A completion channel, on which armed CQs report.
 pub struct Channel {
     raw: Raw<sys::ibv_comp_channel>,
     context: Arc<Context>,
@@ -104,7 +105,12 @@ pub struct Mr {
 
 impl Mr {
     /// Pins `bytes`, and makes them appear at `iova`. The pins outlive the mapping.
-    pub fn new(pd: &Arc<Pd>, bytes: &Stitched<'_>, iova: u64, access: Access) -> io::Result<Self> {
+    pub fn new(
+        pd: &Arc<Pd>,
+        bytes: &ContiguousMapping<'_>,
+        iova: u64,
+        access: Access,
+    ) -> io::Result<Self> {
         let (start, len, access) = (bytes.start().cast(), bytes.len(), access.bits() as i32);
         // SAFETY: the bytes are mapped, and no reference ever points into them.
         unsafe {
@@ -121,7 +127,7 @@ impl Mr {
 
 /// A way to another port, in the host's addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Route {
+pub struct AhAttributes {
     pub port: u8,
     pub source_index: u8,
     pub destination: Gid,
@@ -129,7 +135,7 @@ pub struct Route {
     pub flow_label: u32,
 }
 
-impl Route {
+impl AhAttributes {
     fn attributes(&self) -> sys::ibv_ah_attr {
         sys::ibv_ah_attr {
             grh: sys::ibv_global_route {
@@ -157,7 +163,7 @@ pub struct Ah {
 }
 
 impl Ah {
-    pub fn new(pd: &Arc<Pd>, route: &Route) -> io::Result<Arc<Self>> {
+    pub fn new(pd: &Arc<Pd>, route: &AhAttributes) -> io::Result<Arc<Self>> {
         let mut attributes = route.attributes();
         Ok(Arc::new(Self {
             // SAFETY: the PD is alive, and the attributes are only read.
@@ -173,7 +179,7 @@ pub struct Cq {
 }
 
 impl Cq {
-    /// Its events carry `token`.
+    /// `token` comes back with each of the queue's events.
     pub fn new(channel: &Arc<Channel>, entries: u32, token: usize) -> io::Result<Arc<Self>> {
         let _claim = claim_mappings_for_queue()?;
         let (context, token) = (channel.context.0.get(), without_provenance_mut(token));
@@ -199,7 +205,7 @@ pub struct Srq {
 }
 
 impl Srq {
-    /// Its events carry `token`.
+    /// `token` comes back with each of the queue's events.
     pub fn new(pd: &Arc<Pd>, max_wr: u32, max_sge: u32, token: usize) -> io::Result<Arc<Self>> {
         let _claim = claim_mappings_for_queue()?;
         let mut request = sys::ibv_srq_init_attr {
@@ -235,6 +241,10 @@ pub struct Qp {
 
 impl Qp {
     pub fn new(request: QpRequest) -> io::Result<Arc<Self>> {
+        assert!(
+            is_payload_kept_out_of_cqes(),
+            "the daemon sees to it as it starts"
+        );
         let _claim = claim_mappings_for_queue()?;
         let sizes = request.sizes;
         let mut attributes = sys::ibv_qp_init_attr {
@@ -271,7 +281,7 @@ impl Qp {
         &self,
         mask: QpAttrMask,
         from: &QpAttributes,
-        route: Option<&Route>,
+        route: Option<&AhAttributes>,
     ) -> io::Result<()> {
         let mut attributes = sys::ibv_qp_attr {
             qp_state: from.qp_state.0,

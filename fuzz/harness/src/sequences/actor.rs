@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use anyhow::Result;
+use pvrdma_backend::SharedDevice;
 use pvrdma_driver::abi::{Access, QpType};
 use pvrdma_driver::{Context, Cq, FULL_ACCESS, FastMr, GuestRam, Mr, Node, Pd, Qp, QpConfig, Srq};
-use pvrdmad::device::Device;
 
 use crate::input::Input;
 use crate::stage::{PAGE, Stage, Watched};
@@ -213,7 +213,7 @@ impl Actor {
     }
 
     /// Takes all RAM from the device, or gives it back.
-    pub fn unplug_or_plug(&mut self, device: &Device) {
+    pub fn unplug_or_plug(&mut self, device: &SharedDevice) {
         self.is_unplugged = !self.is_unplugged;
         device.set_memory(match self.is_unplugged {
             true => GuestRam::default(),

@@ -6,9 +6,9 @@ mod work;
 use std::time::Duration;
 
 use anyhow::Result;
+use pvrdma_device::StockDoorbell;
 use pvrdma_driver::abi::{GSI_QKEY, QpState, QpType};
 use pvrdma_driver::{Connection, FULL_ACCESS, datagram_transitions, numbered_gid};
-use pvrdmad::device::StockDoorbell;
 
 use self::actor::Actor;
 use crate::input::Input;

@@ -1,0 +1,235 @@
+//! One device's view of the directory.
+
+use std::cell::RefCell;
+use std::sync::{Arc, Weak};
+
+use pvrdma_device::{Address, AddressChange, Clash, Destination};
+use pvrdma_ring::abi::Gid;
+
+use super::answer_cache::AnswerCache;
+use super::inbox::Inbox;
+use super::lookup::{Directory, Owner, Route, Source};
+use super::message::{Change, Datagram, GuestId};
+use crate::lock::DeviceLock;
+use crate::shared_device::Attachment;
+
+/// A guest in the directory, which it leaves when dropped.
+///
+/// While the directory does not change, a repeated question takes no lock.
+pub struct Member {
+    directory: Arc<Directory>,
+    id: GuestId,
+    network: String,
+    inbox: Arc<Inbox>,
+    answers: Answers,
+}
+
+/// They hold devices alive, so they are dropped whenever this one's addresses change, as in a reset.
+#[derive(Default)]
+struct Answers {
+    /// That of the directory.
+    version: u64,
+    own_sources: Vec<Gid>,
+    /// None unless it has an address to send from.
+    own_device: Option<Arc<DeviceLock>>,
+    recipients: AnswerCache<Destination, Option<Arc<DeviceLock>>>,
+    is_reached_at: RefCell<AnswerCache<Destination, bool>>,
+    /// By address and QP number.
+    routes: AnswerCache<(Destination, u32), Route>,
+    sources: AnswerCache<(Gid, u32), Source>,
+}
+
+/// The device of this daemon that a destination leads to.
+pub(crate) enum Recipient<'a> {
+    Own,
+    Other {
+        own: &'a DeviceLock,
+        peer: &'a DeviceLock,
+    },
+}
+
+impl Member {
+    /// Adds a device whose host QPs, if it has any, send from `host`.
+    pub(crate) fn attach(directory: &Arc<Directory>, attachment: Attachment, host: Gid) -> Self {
+        let (identity, wake_list) = (attachment.identity, attachment.wake_list);
+        let inbox = Inbox::new(identity.name, attachment.device, move || {
+            wake_list.wake_gsi()
+        });
+        Self::new(directory, inbox, &identity.network, host)
+    }
+
+    /// Adds a guest that has no device, and only looks things up and exchanges datagrams.
+    pub fn join(directory: &Arc<Directory>, name: Arc<str>, network: &str, host: Gid) -> Self {
+        Self::new(
+            directory,
+            Inbox::new(name, Weak::new(), || {}),
+            network,
+            host,
+        )
+    }
+
+    fn new(directory: &Arc<Directory>, inbox: Inbox, network: &str, host: Gid) -> Self {
+        let inbox = Arc::new(inbox);
+        Self {
+            directory: directory.clone(),
+            id: directory.add(inbox.clone(), network, host),
+            network: network.into(),
+            inbox,
+            answers: Answers::default(),
+        }
+    }
+
+    pub fn change_address(&mut self, change: AddressChange) {
+        self.answers = Answers::default();
+        self.directory
+            .change_address(self.id, &self.network, change);
+        if let AddressChange::Claim { address, .. } = change
+            && let Some(clash) = self
+                .directory
+                .read()
+                .network(&self.network)
+                .clash(self.id, address)
+        {
+            log::warn!(target: &self.inbox.name, "address clash: {clash}");
+        }
+    }
+
+    pub fn clashes(&self) -> Vec<Clash> {
+        let state = self.directory.read();
+        let network = state.network(&self.network);
+        let used = network.used_by(self.id);
+        used.filter_map(|address| network.clash(self.id, address))
+            .collect()
+    }
+
+    /// Announces a host QP that was just made.
+    pub fn add_qp(&self, number: u32) {
+        self.directory.change(self.id, Change::AddQp(number));
+    }
+
+    /// Withdraws a host QP. This comes before its destruction, which frees the number for others.
+    pub fn remove_qp(&self, number: u32) {
+        self.directory.change(self.id, Change::RemoveQp(number));
+    }
+
+    /// Says which GID a UD QP sends as from now on. At first it is the guest's first IPv4 one.
+    pub fn set_source(&self, number: u32, gid: Gid) {
+        let change = Change::SetSource(number, gid);
+        self.directory.change(self.id, change);
+    }
+
+    #[inline]
+    pub fn may_send_as(&mut self, gid: Gid) -> bool {
+        self.keep_up();
+        self.answers.own_sources.contains(&gid)
+    }
+
+    #[inline]
+    pub fn route(&mut self, destination: Destination, qp: u32) -> Route {
+        self.keep_up();
+        let ask = || self.directory.read().route(&self.network, destination, qp);
+        *self.answers.routes.get((destination, qp), ask)
+    }
+
+    #[inline]
+    pub fn source(&mut self, host: Gid, qp: u32) -> Source {
+        self.keep_up();
+        let ask = || self.directory.read().source(&self.network, host, qp);
+        *self.answers.sources.get((host, qp), ask)
+    }
+
+    /// Finds the [`Self::recipient`] of `destination`.
+    #[inline]
+    pub(crate) fn look_up(&mut self, destination: Destination) {
+        self.keep_up();
+        if self.answers.own_device.is_some() {
+            let ask = || {
+                self.directory
+                    .read()
+                    .device_at(&self.network, destination)?
+                    .upgrade()
+            };
+            self.answers.recipients.get(destination, ask);
+        }
+    }
+
+    /// Where the destination that was last looked up leads.
+    #[inline]
+    pub(crate) fn recipient(&self) -> Option<Recipient<'_>> {
+        let own = self.answers.own_device.as_ref()?;
+        let peer = self.answers.recipients.latest()?.as_ref()?;
+        Some(match Arc::ptr_eq(own, peer) {
+            true => Recipient::Own,
+            false => Recipient::Other { own, peer },
+        })
+    }
+
+    /// Whether a peer that aims at `destination` reaches this guest, as of the last look-up.
+    #[inline]
+    pub(crate) fn is_reached_at(&self, destination: Destination) -> bool {
+        let ask = || {
+            self.directory
+                .read()
+                .network(&self.network)
+                .recipient(destination)
+                == Some(self.as_owner())
+        };
+        *self
+            .answers
+            .is_reached_at
+            .borrow_mut()
+            .get(destination, ask)
+    }
+
+    /// Whether the guests of some daemon send from `gid`. This takes the directory's lock.
+    pub fn is_host(&self, gid: Gid) -> bool {
+        self.directory.read().is_host(gid)
+    }
+
+    /// Sends to the QP1 at its destination. Returns false if the datagram was dropped.
+    pub fn send_datagram(&self, datagram: Datagram) -> bool {
+        self.directory.read().forward(self.as_owner(), datagram)
+    }
+
+    /// Has the datagram that was last taken come first again.
+    pub(crate) fn put_back(&self, datagram: Datagram) {
+        self.inbox.datagrams.lock().put_back(datagram);
+    }
+
+    pub fn take_datagram(&self) -> Option<Datagram> {
+        self.inbox.datagrams.lock().pop()
+    }
+
+    fn as_owner(&self) -> Owner {
+        let (peer, id) = (None, self.id);
+        Owner { peer, id }
+    }
+
+    #[inline]
+    fn keep_up(&mut self) {
+        if self.answers.version != self.directory.version() {
+            self.refresh();
+        }
+    }
+
+    #[cold]
+    fn refresh(&mut self) {
+        // The old answers may be all that is left of a device, which then takes the lock to leave.
+        self.answers = Answers::default();
+        let (state, own) = (self.directory.read(), self.as_owner());
+        let (network, answers) = (state.network(&self.network), &mut self.answers);
+        let bound = network.used_by(self.id).filter_map(Address::gid);
+        answers
+            .own_sources
+            .extend(bound.filter(|&gid| network.may_send_as(own, gid)));
+        answers.own_device =
+            (self.inbox.device.upgrade()).filter(|_| !answers.own_sources.is_empty());
+        answers.version = self.directory.version();
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.directory.leave(self.id, &self.network);
+    }
+}

@@ -1,0 +1,85 @@
+//! What a device needs of whatever moves its data.
+
+use std::os::fd::BorrowedFd;
+
+use pvrdma_ring::abi::{QpAttrMask, QpAttributes};
+
+use crate::address::{AddressChange, Clash};
+use crate::error::Result;
+use crate::limits::Limits;
+use crate::objects::{MrId, Object, Objects, QpId};
+use crate::queue_pair::{Progress, Turn};
+
+pub const MAX_DESCRIPTORS: usize = 3;
+
+/// Pins an MR's pages, with no lock held. Returns the key by which peers reach them.
+pub type Pinning = Box<dyn FnOnce() -> Result<u32> + Send>;
+
+/// Moves one guest's requests and bytes. The device has checked every argument. The methods with a
+/// default are for a backend that mirrors the guest's objects on a device of the host.
+pub trait Backend: Send {
+    fn limits(&self) -> Limits;
+
+    fn change_address(&mut self, change: AddressChange);
+
+    fn clashes(&self) -> Vec<Clash>;
+
+    /// Moves what a QP has to send or receive, and spends the turn's budget on whatever gets done.
+    fn serve(&mut self, objects: &mut Objects, qp: QpId, turn: &mut Turn) -> Progress;
+
+    fn is_port_active(&self) -> bool {
+        true
+    }
+
+    /// Whether a QP in ERR has work with the backend still, which must complete before the rest.
+    fn holds_work(&self, _qp: QpId) -> bool {
+        false
+    }
+
+    /// `object` has just been added to `objects`, and is taken out again if this fails.
+    fn create(&mut self, _objects: &mut Objects, _object: Object) -> Result<()> {
+        Ok(())
+    }
+
+    /// What is left to do for an MR that was just created, before the guest can have it.
+    fn pinning(&mut self, _objects: &Objects, _mr: MrId) -> Option<Pinning> {
+        None
+    }
+
+    /// `object` is about to be removed, and nothing depends on it any more. After this the
+    /// backend makes no completion for it and never touches its memory.
+    fn destroy(&mut self, _objects: &mut Objects, _object: Object) {}
+
+    /// The QP is about to get `attributes`, of which `mask` were set by the guest.
+    fn modify_qp(
+        &mut self,
+        _objects: &mut Objects,
+        _qp: QpId,
+        _mask: QpAttrMask,
+        _attributes: &QpAttributes,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// Up to [`MAX_DESCRIPTORS`] that the worker is to sleep on, the same for the backend's life.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    /// Reads descriptor number `index` until it is empty, and names the QPs that have work.
+    fn take_events(&mut self, _objects: &mut Objects, _index: usize, _busy: &mut dyn FnMut(QpId)) {}
+
+    /// Asked after each call that takes events. The result takes this backend's place.
+    fn successor(&mut self, _objects: &mut Objects) -> Option<Box<dyn Backend>> {
+        None
+    }
+
+    /// The guest's NIC has gone down, and its addresses are suspended. No more data may move.
+    fn link_went_down(&mut self, _objects: &mut Objects) {}
+
+    /// The device has just been frozen: nothing may touch the guest's memory once this returns.
+    fn freeze(&mut self, _objects: &mut Objects) {}
+
+    /// The guest's memory map has been replaced.
+    fn memory_changed(&mut self, _objects: &Objects) {}
+}

@@ -1,0 +1,292 @@
+//! A queue pair with all of its state, and the only code that moves it from one state to another.
+
+use std::fmt;
+
+use getset::{CopyGetters, Getters};
+use pvrdma_ring::Consumer;
+use pvrdma_ring::abi::{
+    EventType, GSI_QPN, Gid, QpAttributes, QpState, QpType, SendFlags, SendHeader,
+};
+use pvrdma_ring::handshake::WakeRequest;
+
+use super::retry::Retries;
+use super::{ContextId, CqId, Objects, Pace, PdId, QpId, RecvQueue, RecvWork, SrqId, Waker};
+use crate::address::Destination;
+
+pub(crate) enum Receives {
+    Own(RecvQueue),
+    Shared(SrqId),
+}
+
+/// Why a QP's oldest send makes no progress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stall {
+    NoReceive,
+    UnknownAddress,
+    PeerPaused,
+    PeerNotConnected,
+    OutOfSequence,
+    LinkDown,
+}
+
+impl Stall {
+    /// For operators. `peer` is the address that the QP is connected to.
+    pub(crate) fn describe(self, peer: Gid) -> impl fmt::Display {
+        fmt::from_fn(move |f| {
+            f.write_str(match self {
+                Self::NoReceive => "the peer has no receive posted",
+                Self::UnknownAddress => {
+                    return write!(f, "nobody owns the destination address {peer}");
+                }
+                Self::PeerPaused => "the peer's VM is paused",
+                Self::PeerNotConnected => "the peer QP is not ready or not connected to it",
+                Self::OutOfSequence => "the peer QP expects another packet sequence number",
+                Self::LinkDown => "the guest's NIC is down",
+            })
+        })
+    }
+}
+
+/// How far the oldest send has got. Its WQE stays in the ring until it ends, and is read afresh for
+/// each attempt.
+#[derive(Default)]
+pub(crate) struct RequesterState {
+    /// The bytes of it that the responder has.
+    pub offset: u32,
+    /// Earlier sends that a backend has taken over, and has yet to complete.
+    pub handed_over: u32,
+    pub stall: Option<Stall>,
+    pub retries: Retries,
+    pub pace: Pace,
+}
+
+#[derive(Default, CopyGetters)]
+pub(crate) struct ResponderState {
+    /// The offset at which the message under way goes on.
+    pub offset: u32,
+    /// Room for the receive that a message is part-way into. Allocated on first use, then kept.
+    receive: Option<Box<RecvWork>>,
+    #[getset(get_copy = "pub")]
+    holds_receive: bool,
+    /// The peer, if it sleeps until the QP's own queue has a receive.
+    pub waiting_peer: Option<Waker>,
+    /// It has had its "communication established" event.
+    pub is_established: bool,
+    /// It has had its "last WQE reached" event.
+    pub has_reached_last_wqe: bool,
+}
+
+impl ResponderState {
+    /// Keeps a receive that was taken from its queue, for the next message or the flush.
+    pub fn hold(&mut self, receive: &RecvWork) {
+        (**self.receive.get_or_insert_default()).clone_from(receive);
+        self.holds_receive = true;
+    }
+
+    #[inline]
+    pub fn take_held(&mut self) -> Option<&RecvWork> {
+        let was_held = std::mem::take(&mut self.holds_receive);
+        self.receive.as_deref().filter(|_| was_held)
+    }
+}
+
+#[derive(CopyGetters, Getters)]
+pub struct Qp {
+    /// What peers address it by.
+    #[getset(get_copy = "pub")]
+    pub(crate) number: u32,
+    #[getset(get_copy = "pub")]
+    pub(crate) kind: QpType,
+    pub(crate) context: Option<ContextId>,
+    #[getset(get_copy = "pub")]
+    pub(crate) pd: PdId,
+    pub(crate) send_cq: CqId,
+    pub(crate) recv_cq: CqId,
+    pub(crate) signal_all: bool,
+    /// Includes the state, the sizes and the packet sequence numbers as they are now.
+    #[getset(get = "pub")]
+    pub(crate) attributes: QpAttributes,
+    pub(crate) send: Consumer<SendHeader>,
+    pub(crate) send_wake: WakeRequest,
+    pub(crate) receives: Receives,
+    pub(crate) requester: RequesterState,
+    pub(crate) responder: ResponderState,
+    /// New after each reset.
+    pub(crate) epoch: u32,
+}
+
+impl Qp {
+    #[inline]
+    pub fn srq(&self) -> Option<SrqId> {
+        match self.receives {
+            Receives::Own(_) => None,
+            Receives::Shared(srq) => Some(srq),
+        }
+    }
+
+    pub fn send_ring(&self) -> &pvrdma_ring::Ring<SendHeader> {
+        self.send.ring()
+    }
+
+    #[inline]
+    pub fn state(&self) -> QpState {
+        self.attributes.qp_state
+    }
+
+    /// Where its connection leads.
+    #[inline]
+    pub fn peer(&self) -> Destination {
+        let (gid, mac) = (self.attributes.path.dgid, self.attributes.path.dmac);
+        Destination { gid, mac }
+    }
+
+    #[inline]
+    pub fn can_receive(&self) -> bool {
+        matches!(
+            self.state(),
+            QpState::RTR | QpState::RTS | QpState::SQD | QpState::SQE
+        )
+    }
+
+    /// In SQD it may still finish the message that it has begun.
+    #[inline]
+    pub(crate) fn can_send(&self) -> bool {
+        self.state() == QpState::RTS || (self.state() == QpState::SQD && self.requester.offset > 0)
+    }
+
+    /// Whether a message would earn it the "communication established" event.
+    #[inline]
+    pub(crate) fn awaits_first_message(&self) -> bool {
+        self.state() == QpState::RTR && !self.responder.is_established
+    }
+
+    /// Whether a send with these flags completes even when it succeeds.
+    #[inline]
+    pub fn signals(&self, flags: SendFlags) -> bool {
+        self.signal_all || flags.contains(SendFlags::SIGNALLED)
+    }
+}
+
+impl Objects {
+    /// Adds `qp` under a new number.
+    pub(crate) fn add_qp(&mut self, mut qp: Qp) -> crate::error::Result<QpId> {
+        qp.epoch = self.next_epoch();
+        if qp.kind == QpType::GSI {
+            qp.number = GSI_QPN;
+            return self.qps.add_at(self.gsi_handle(), qp);
+        }
+        let id = self.qps.add(qp)?;
+        self.qps[id].number = match self.qp_handles_are_numbers {
+            true => id.handle(),
+            false => self.qp_numbers.assign(id),
+        };
+        Ok(id)
+    }
+
+    /// Gives a new QP the number that a host's device has chosen.
+    pub fn renumber_qp(&mut self, id: QpId, number: u32) {
+        let old = std::mem::replace(&mut self.qps[id].number, number);
+        self.qp_numbers.release(old, id);
+    }
+
+    pub(crate) fn remove_qp(&mut self, id: QpId) {
+        self.stop_receiving(id);
+        if let Some(qp) = self.qps.take(id) {
+            self.qp_numbers.release(qp.number, id);
+        }
+    }
+
+    /// The QP to which the device gave `number`, if that can receive.
+    #[inline]
+    pub(crate) fn receiving_qp(&self, number: u32) -> Option<QpId> {
+        let id = match number {
+            _ if self.qp_handles_are_numbers => self.qps.find(number).ok(),
+            GSI_QPN => self.qps.find(self.gsi_handle()).ok(),
+            _ => self.qp_numbers.find(number),
+        };
+        id.filter(|&id| self.qps[id].can_receive())
+    }
+
+    /// Has the QP get a turn soon.
+    pub fn wake_qp(&self, id: QpId) {
+        self.wake_list.wake_qp(id.handle());
+    }
+
+    /// The guest has modified the QP. A move to RESET silently forgets its work and its connection.
+    pub(crate) fn set_qp_attributes(&mut self, id: QpId, attributes: QpAttributes) {
+        if attributes.qp_state != QpState::RESET {
+            let qp = &mut self.qps[id];
+            (qp.attributes, qp.requester.stall) = (attributes, None);
+            return;
+        }
+        self.stop_receiving(id);
+        let epoch = self.next_epoch();
+        let qp = &mut self.qps[id];
+        // A ring that left guest RAM is reported when it is next used.
+        let _ = qp.send.discard(&self.ram);
+        if let Receives::Own(queue) = &mut qp.receives {
+            let _ = queue.ring.discard(&self.ram);
+        }
+        qp.attributes = QpAttributes {
+            sizes: qp.attributes.sizes,
+            ..QpAttributes::default()
+        };
+        (qp.requester, qp.responder) = Default::default();
+        qp.epoch = epoch;
+    }
+
+    /// Moves a QP to ERR, and has it flushed. `event` tells the guest, where no completion does.
+    #[cold]
+    pub fn fail_qp(&mut self, id: QpId, event: Option<EventType>) {
+        let qp = &mut self.qps[id];
+        if matches!(qp.state(), QpState::ERR | QpState::RESET) {
+            return;
+        }
+        (qp.attributes.qp_state, qp.requester.stall) = (QpState::ERR, None);
+        if let Some(event) = event {
+            self.raise(event, id.handle());
+        }
+        self.wake_qp(id);
+    }
+
+    /// A send has failed. A datagram QP can still receive after that.
+    #[cold]
+    pub(crate) fn fail_send_queue(&mut self, id: QpId) {
+        let qp = &mut self.qps[id];
+        if qp.kind == QpType::RC {
+            self.fail_qp(id, None);
+        } else if qp.state() != QpState::ERR {
+            qp.attributes.qp_state = QpState::SQE;
+        }
+    }
+
+    /// Fails a QP whose ring cannot be read or written.
+    #[cold]
+    pub(crate) fn break_qp(&mut self, id: QpId, cause: pvrdma_ring::Error) {
+        if self.qps[id].state() != QpState::ERR {
+            log::warn!(target: &self.name, "QP {} has a broken ring: {cause}", id.handle());
+        }
+        self.fail_qp(id, Some(EventType::QP_FATAL));
+    }
+
+    /// A QP in SQD has no send under way.
+    pub(crate) fn finish_draining(&mut self, id: QpId) {
+        let attributes = &mut self.qps[id].attributes;
+        let was_draining = std::mem::take(&mut attributes.sq_draining) != 0;
+        if was_draining && attributes.en_sqd_async_notify != 0 {
+            self.raise(EventType::SQ_DRAINED, id.handle());
+        }
+    }
+
+    /// Gives back to a QP's SRQ its place in the line, and the slot of a half-filled receive.
+    fn stop_receiving(&mut self, id: QpId) {
+        let qp = &mut self.qps[id];
+        if let Some(srq) = qp.srq() {
+            let held_one = qp.responder.take_held().is_some();
+            self.srqs[srq].forget(id);
+            if held_one && !self.is_frozen {
+                self.discard_shared_receive(srq);
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! What a requester and a responder say to each other.
+
+use pvrdma_ring::abi::{Gid, Sge, Status};
+
+use crate::address::Destination;
+use crate::objects::Stall;
+
+/// One slice of a message. Most messages have only one.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    /// The numbers of the two QPs.
+    pub to: u32,
+    pub from: u32,
+    pub service: Service,
+    pub op: Op,
+    pub is_solicited: bool,
+    /// The length of the whole message, and the part of it that is to move now.
+    pub total: u32,
+    pub offset: u32,
+    pub len: u32,
+}
+
+impl Request {
+    #[inline]
+    pub fn is_last(&self) -> bool {
+        self.len >= self.total.saturating_sub(self.offset)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Service {
+    /// The packet sequence number of this message, and that of the next.
+    Connected {
+        psn: u32,
+        next_psn: u32,
+    },
+    Datagram(Envelope),
+}
+
+/// What a datagram carries besides its bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Envelope {
+    pub qkey: u32,
+    pub source: Gid,
+    /// That of the source address.
+    pub vlan: Option<u16>,
+    pub destination: Destination,
+    /// The traffic class shifted left by 20, plus the flow label.
+    pub class_and_flow: u32,
+    pub hop_limit: u8,
+}
+
+/// A place in the responder's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Remote {
+    pub addr: u64,
+    pub rkey: u32,
+}
+
+impl Remote {
+    #[inline]
+    pub(super) fn sge(self, length: u32) -> Sge {
+        let (addr, lkey) = (self.addr, self.rkey);
+        Sge { addr, length, lkey }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Op {
+    Send(SendExtra),
+    Write { to: Remote, immediate: Option<u32> },
+    Read { from: Remote },
+    FetchAdd { at: Remote, add: u64 },
+    CompareSwap { at: Remote, old: u64, new: u64 },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum SendExtra {
+    None,
+    Immediate(u32),
+    /// The key that the responder is to invalidate.
+    Invalidate(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reply {
+    /// The slice has moved.
+    Done,
+    /// What the word held before an atomic operation.
+    Original(u64),
+    /// No receive is posted. It holds the responder's `min_rnr_timer`.
+    NotReady(u8),
+    /// The responder does not have the earlier slices, as after a reset.
+    Restart,
+    /// Nobody took the request. A connection tries again, and a datagram is lost.
+    Unanswered(Stall),
+    /// The request ends with this status.
+    Refused(Status),
+}
+
+impl Reply {
+    pub const LOST: Self = Self::Unanswered(Stall::UnknownAddress);
+}

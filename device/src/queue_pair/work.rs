@@ -1,0 +1,172 @@
+//! The private copy of a send WQE. It is read from the guest once, and only the copy is used.
+
+use getset::Getters;
+use pvrdma_ring::abi::{CqeOpcode, Opcode, QpType, SendFlags, SendHeader, Sge, Status};
+use pvrdma_ring::{Layout, Span};
+
+use super::copy::Payload;
+use crate::limits::{Limits, MAX_INLINE_BYTES};
+use crate::objects::{Checked, Objects, PdId, Qp, SgeList};
+
+#[derive(Getters)]
+pub struct SendWork {
+    #[getset(get = "pub")]
+    pub(super) header: SendHeader,
+    /// Empty for inline data.
+    sges: SgeList,
+    inline: [u8; MAX_INLINE_BYTES],
+    inline_len: Option<usize>,
+}
+
+impl Default for SendWork {
+    fn default() -> Self {
+        Self {
+            header: SendHeader::default(),
+            sges: SgeList::default(),
+            inline: [0; MAX_INLINE_BYTES],
+            inline_len: None,
+        }
+    }
+}
+
+/// What the completion of a send needs of its WQE.
+#[derive(Clone, Copy)]
+pub struct SentRequest {
+    pub(super) wr_id: u64,
+    pub(super) opcode: Opcode,
+    pub(super) flags: SendFlags,
+    pub(super) bytes: u32,
+}
+
+impl SentRequest {
+    #[inline(always)]
+    pub(super) fn new(header: &SendHeader, bytes: u32) -> Self {
+        Self {
+            wr_id: header.wr_id,
+            opcode: header.opcode,
+            flags: header.send_flags,
+            bytes,
+        }
+    }
+}
+
+impl SendWork {
+    /// Copies the WQE in `slot`, and checks that `qp` may post it. Returns the message's length.
+    /// Keys are not checked here. After an error the header is still that of this WQE.
+    #[inline]
+    pub(super) fn load(&mut self, slot: Span<'_>, qp: &Qp, limits: &Limits) -> Checked<u32> {
+        const BODY: usize = size_of::<SendHeader>();
+        self.header = slot.read(0).map_err(|_| Status::LOCAL_QP_OPERATION)?;
+        if self.header.opcode == Opcode::STOCK_USER_SEND_WITH_INV
+            && qp.kind == QpType::RC
+            && is_a_stock_process(qp)
+        {
+            // The key never reaches us. Its owner sees no invalidation, and so does that itself.
+            self.header.opcode = Opcode::SEND;
+        }
+        let SendHeader {
+            opcode, num_sge, ..
+        } = self.header;
+        if !is_allowed(opcode, qp, limits) {
+            return Err(Status::LOCAL_QP_OPERATION);
+        }
+        self.inline_len = is_inline(&self.header, qp).then_some(num_sge as usize);
+        let count = if self.inline_len.is_some() || is_local(opcode) {
+            0
+        } else {
+            num_sge
+        };
+        (self.sges).load(slot, BODY, count, qp.attributes.sizes.max_send_sge)?;
+        if let Some(len) = self.inline_len {
+            let room = self.inline[..limits.inline_bytes as usize].get_mut(..len);
+            let copied = room.and_then(|room| slot.read_payload(BODY, room).ok());
+            copied.ok_or(Status::LOCAL_LENGTH)?;
+        }
+        let bytes = self.inline_len.map_or(self.sges.bytes(), |len| len as u64);
+        let fits = match (opcode, qp.kind) {
+            (Opcode::COMPARE_SWAP | Opcode::FETCH_ADD, _) => bytes == 8,
+            (_, QpType::RC) => bytes <= limits.message_bytes.into(),
+            _ => bytes <= limits.mtu.bytes().unwrap_or(0).into(),
+        };
+        fits.then_some(bytes as u32).ok_or(Status::LOCAL_LENGTH)
+    }
+
+    /// The bytes that followed the header in the slot, in place of SGEs.
+    #[inline]
+    pub fn inline_data(&self) -> Option<&[u8]> {
+        self.inline_len.map(|len| &self.inline[..len])
+    }
+
+    #[inline]
+    pub fn sges(&self) -> &[Sge] {
+        self.sges.as_slice()
+    }
+
+    /// Whether its own bytes travel to the responder. Otherwise its SGEs take the result.
+    #[inline]
+    pub fn carries_payload(&self) -> bool {
+        carries_payload(self.header.opcode)
+    }
+
+    /// See [`Payload::Registered`] for `owner`.
+    #[inline]
+    pub(super) fn payload<'a>(&'a self, owner: Option<&'a Objects>, pd: PdId) -> Payload<'a> {
+        let sges = self.sges();
+        (self.inline_data()).map_or(Payload::Registered { owner, pd, sges }, Payload::Bytes)
+    }
+}
+
+/// Whether the payload follows the header in the slot, with its length in `num_sge`.
+#[inline]
+pub(super) fn is_inline(header: &SendHeader, qp: &Qp) -> bool {
+    // The stock provider passes the flag on, with ordinary SGEs behind it.
+    header.send_flags.contains(SendFlags::INLINE)
+        && qp.send.ring().layout() == Layout::Stamped
+        && carries_payload(header.opcode)
+}
+
+/// Whether the request changes one of the guest's own MRs, and needs no responder.
+#[inline]
+pub(super) fn is_local(opcode: Opcode) -> bool {
+    matches!(opcode, Opcode::LOCAL_INV | Opcode::FAST_REGISTER)
+}
+
+fn is_a_stock_process(qp: &Qp) -> bool {
+    qp.context.is_some() && qp.send.ring().layout() == Layout::Stock
+}
+
+#[inline]
+fn is_allowed(opcode: Opcode, qp: &Qp, limits: &Limits) -> bool {
+    let connected = qp.kind == QpType::RC;
+    let invalidates = connected && limits.fast_pages > 0;
+    match opcode {
+        Opcode::SEND | Opcode::SEND_WITH_IMM => true,
+        Opcode::WRITE | Opcode::WRITE_WITH_IMM | Opcode::READ => connected,
+        Opcode::COMPARE_SWAP | Opcode::FETCH_ADD => connected && limits.atomics,
+        // From the stock provider this number means the binding of a memory window.
+        Opcode::SEND_WITH_INV => invalidates && !is_a_stock_process(qp),
+        Opcode::LOCAL_INV | Opcode::FAST_REGISTER => invalidates && qp.context.is_none(),
+        _ => false,
+    }
+}
+
+#[inline]
+fn carries_payload(opcode: Opcode) -> bool {
+    matches!(
+        completion_opcode(opcode),
+        CqeOpcode::SEND | CqeOpcode::WRITE
+    )
+}
+
+#[inline]
+pub(super) fn completion_opcode(opcode: Opcode) -> CqeOpcode {
+    match opcode {
+        Opcode::WRITE | Opcode::WRITE_WITH_IMM => CqeOpcode::WRITE,
+        Opcode::READ => CqeOpcode::READ,
+        Opcode::COMPARE_SWAP => CqeOpcode::COMPARE_SWAP,
+        Opcode::FETCH_ADD => CqeOpcode::FETCH_ADD,
+        Opcode::LOCAL_INV => CqeOpcode::LOCAL_INV,
+        Opcode::FAST_REGISTER => CqeOpcode::FAST_REGISTER,
+        _ => CqeOpcode::SEND,
+    }
+}

@@ -1,0 +1,50 @@
+//! How other threads ask for one of a device's QPs to get a turn, without taking the device's lock.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+
+pub struct WakeList {
+    /// QP handles, which may be stale by the time that they are read. `None` stands for QP1.
+    qps: Mutex<Vec<Option<u32>>>,
+    has_entries: AtomicBool,
+    wake_worker: Box<dyn Fn() + Send + Sync>,
+}
+
+impl WakeList {
+    pub fn new(wake_worker: impl Fn() + Send + Sync + 'static) -> Self {
+        Self {
+            qps: Mutex::default(),
+            has_entries: AtomicBool::new(false),
+            wake_worker: Box::new(wake_worker),
+        }
+    }
+
+    pub(crate) fn wake_qp(&self, handle: u32) {
+        self.push(Some(handle));
+    }
+
+    pub fn wake_gsi(&self) {
+        self.push(None);
+    }
+
+    fn push(&self, entry: Option<u32>) {
+        self.qps.lock().push(entry);
+        self.has_entries.store(true, Ordering::Release);
+        self.wake_worker();
+    }
+
+    /// Has the device's worker give the device a turn.
+    pub fn wake_worker(&self) {
+        (self.wake_worker)();
+    }
+
+    #[inline]
+    pub(crate) fn drain(&self, visit: impl FnMut(Option<u32>)) {
+        if self.has_entries.load(Ordering::Acquire) {
+            let mut qps = self.qps.lock();
+            self.has_entries.store(false, Ordering::Relaxed);
+            qps.drain(..).for_each(visit);
+        }
+    }
+}
