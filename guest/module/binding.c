@@ -126,7 +126,8 @@ static void recover(struct work_struct *work)
 		container_of(work, struct vpr_binding, recovery.work);
 
 	guard(mutex)(&binding->mutex);
-	if (!binding->removed)
+	/* A shutdown resets the device, which must stay so for a kexec. */
+	if (!binding->removed && system_state <= SYSTEM_RUNNING)
 		advance(binding);
 }
 
