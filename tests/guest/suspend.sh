@@ -30,7 +30,7 @@ name=$(lab-driver device)
 for _ in first again; do
     rping -s -a "192.0.2.$GUEST" -p 9999 &
     await cm_listens
-    echo +5 >/sys/class/rtc/rtc0/wakealarm
+    echo +20 >/sys/class/rtc/rtc0/wakealarm
     echo deep >/sys/power/mem_sleep
     echo mem >/sys/power/state
     [ "$(lab-driver device)" = "$name" ] || fail 'the device is not back'
