@@ -8,12 +8,11 @@ use pvrdma_driver::abi::extension::{COMMAND_QUEUE, EVENT_QUEUE, QUEUE_COUNT, WAK
 use pvrdma_driver::link::{Link, VhostUser, Virtqueue};
 use pvrdma_driver::{Memory, Node, wait_for};
 use pvrdma_testkit::{Daemon, RAM_SIZE, send_between};
+use vhost::VhostBackend;
+use vhost::vhost_user::VhostUserFrontend;
 use vhost::vhost_user::message::VhostUserConfigFlags;
-use vhost::vhost_user::{VhostUserFrontend, VhostUserProtocolFeatures};
-use vhost::{VhostBackend, VhostUserMemoryRegionInfo};
 use virtio_bindings::virtio_blk::VIRTIO_BLK_S_IOERR;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
-use vm_memory::GuestMemoryBackend;
 
 fn link_of(node: &mut Node) -> &mut VhostUser {
     node.guest.link().expect("the guest is on vhost-user")
@@ -89,29 +88,16 @@ fn block_requests_fail_and_are_not_taken_for_commands() -> Result<()> {
 }
 
 #[test]
-fn the_basic_protocol_needs_no_handshake() -> Result<()> {
-    for (device, works) in [("protocol=basic", true), ("protocol=full", false)] {
-        let daemon = Daemon::with_devices(&[device], &[])?;
-        let mut memory = Memory::new(RAM_SIZE)?;
-        let mut link = VhostUser::silent(UnixStream::connect(daemon.socket(0))?, &mut memory)?;
-        let (ram, frontend) = (memory.ram(), link.frontend());
-        // The crate's front end sends only what it has seen offered.
-        let features = frontend.get_features()?;
-        frontend.set_features(features)?;
-        if !works {
-            daemon.await_log("give it protocol=basic")?;
-            continue;
-        }
-        let regions = ram.memory().iter();
-        let table = regions.map(VhostUserMemoryRegionInfo::from_guest_region);
-        frontend.set_mem_table(&table.collect::<vhost::Result<Vec<_>>>()?)?;
-        link.reset(ram)?;
-        link.start(ram)?;
-        assert!(!daemon.log().contains("handshake"));
-        let offered = link.frontend().get_protocol_features()?;
-        assert!(!offered.contains(VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS));
-    }
-    Ok(())
+fn a_vmm_that_skips_the_handshake_is_dropped_with_the_cause() -> Result<()> {
+    let daemon = Daemon::start(1, &[])?;
+    let mut memory = Memory::new(RAM_SIZE)?;
+    let mut link = VhostUser::silent(UnixStream::connect(daemon.socket(0))?, &mut memory)?;
+    // Such a QEMU starts the queues without sending the memory, and must not be left waiting.
+    let features = link.frontend().get_features()?;
+    link.frontend().set_features(features)?;
+    let _ = link.reset(memory.ram());
+    daemon.await_log("skipped its handshake")?;
+    daemon.await_log("dropped the VMM")
 }
 
 #[test]

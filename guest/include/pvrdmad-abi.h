@@ -19,7 +19,6 @@
 #define PVRDMAD_VIRTIO_ID_QEMU 39
 #define PVRDMAD_MAGIC 0x44525650
 #define PVRDMAD_CONFIG_VERSION 1
-#define PVRDMAD_CONFIG_RESTART_TO_CONNECT 1
 /* On a virtio block device: its block size, and where our config starts */
 #define PVRDMAD_CARRIER_BLOCK_SIZE 513
 #define PVRDMAD_CARRIER_CONFIG_OFFSET 36
@@ -28,8 +27,7 @@ struct pvrdmad_config {
 	__u32 magic;
 	__u32 version;
 	__u8 mac[6];
-	__u8 flags;
-	__u8 reserved;
+	__u8 reserved[2];
 };
 
 enum {

@@ -80,15 +80,6 @@ static int publish_owner(struct vpr_binding *binding)
 	return err;
 }
 
-/* QEMU before 9.1 may not start the device on a new connection by itself. */
-static bool needs_restart(struct vpr_binding *binding)
-{
-	return binding->config.flags & PVRDMAD_CONFIG_RESTART_TO_CONNECT &&
-	       vpr_carrier_reconnects(binding->vdev) &&
-	       binding->owner != binding->published &&
-	       time_after(jiffies, binding->hello_due);
-}
-
 /* Does what can be done now towards a working device, and plans the rest. */
 static void advance(struct vpr_binding *binding)
 {
@@ -99,8 +90,6 @@ static void advance(struct vpr_binding *binding)
 		/* Other VMM devices do not survive a start without a daemon. */
 		if (owner->health.timed_out && !vpr_carrier_reconnects(binding->vdev))
 			return;
-		close_owner(binding);
-	} else if (needs_restart(binding)) {
 		close_owner(binding);
 	}
 	if (!binding->owner)
@@ -158,8 +147,7 @@ static int vpr_probe(struct virtio_device *vdev)
 	binding->pm_notifier.notifier_call = power_changed;
 
 	scoped_guard(mutex, &binding->mutex) {
-		err = vpr_carrier_identify(vdev, &binding->config) ?:
-		      open_owner(binding);
+		err = vpr_carrier_identify(vdev, binding->mac) ?: open_owner(binding);
 		if (!err)
 			advance(binding);
 	}

@@ -41,8 +41,8 @@ static bool is_ours(struct virtio_device *vdev)
 			      offsetof(struct pvrdmad_config, magic)) == PVRDMAD_MAGIC;
 }
 
-/* Fails unless the device is ours. */
-int vpr_carrier_identify(struct virtio_device *vdev, struct pvrdmad_config *config)
+/* Fails unless the device is ours. `mac` gets the address of the paired NIC. */
+int vpr_carrier_identify(struct virtio_device *vdev, u8 *mac)
 {
 	if (!vdev->config->get) {
 		dev_notice(&vdev->dev,
@@ -51,7 +51,8 @@ int vpr_carrier_identify(struct virtio_device *vdev, struct pvrdmad_config *conf
 	}
 	if (!is_ours(vdev))
 		return -ENODEV;
-	virtio_cread_bytes(vdev, config_start(vdev), config, sizeof(*config));
+	virtio_cread_bytes(vdev, config_start(vdev) +
+			   offsetof(struct pvrdmad_config, mac), mac, ETH_ALEN);
 	return 0;
 }
 

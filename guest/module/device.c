@@ -228,7 +228,7 @@ struct vpr_dev *vpr_dev_alloc(struct vpr_binding *binding)
 	mutex_init(&dev->registered_mutex);
 	vpr_health_init(dev);
 	vpr_port_init(dev);
-	memcpy(dev->port.mac, binding->config.mac, sizeof(dev->port.mac));
+	memcpy(dev->port.mac, binding->mac, sizeof(dev->port.mac));
 	return dev;
 }
 

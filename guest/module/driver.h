@@ -116,7 +116,7 @@ struct vpr_dev {
 /* A virtio device. It gets a new RDMA device for each daemon, and each resume. */
 struct vpr_binding {
 	struct virtio_device *vdev;
-	struct pvrdmad_config config;
+	u8 mac[ETH_ALEN];
 	struct delayed_work recovery;
 	struct notifier_block pm_notifier;
 
@@ -231,7 +231,7 @@ static inline int vpr_reply(struct ib_udata *udata, void *reply, size_t size)
 
 /* carrier.c */
 bool vpr_carrier_reconnects(struct virtio_device *vdev);
-int vpr_carrier_identify(struct virtio_device *vdev, struct pvrdmad_config *config);
+int vpr_carrier_identify(struct virtio_device *vdev, u8 *mac);
 
 /* binding.c */
 extern struct virtio_driver vpr_driver;

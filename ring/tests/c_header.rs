@@ -158,7 +158,7 @@ fn check_rings(checks: &mut Checks) {
 
 fn check_virtio_device(checks: &mut Checks) {
     structs! { checks;
-        config: Config { magic, version, mac, flags }
+        config: Config { magic, version, mac }
         doorbell: Doorbell { kind, handle }
         event: Event { type = kind, info }
         hello: Hello { features }
@@ -178,7 +178,6 @@ fn check_virtio_device(checks: &mut Checks) {
     checks.constant("VIRTIO_ID_QEMU", BORROWED_VIRTIO_ID);
     checks.constant("MAGIC", CONFIG_MAGIC);
     checks.constant("CONFIG_VERSION", CONFIG_VERSION);
-    checks.constant("CONFIG_RESTART_TO_CONNECT", CONFIG_RESTART_TO_CONNECT);
     checks.constant("CARRIER_BLOCK_SIZE", CARRIER_BLOCK_SIZE);
     checks.constant("CARRIER_CONFIG_OFFSET", CARRIER_CONFIG_OFFSET);
     checks.constant("QUEUE_COMMANDS", COMMAND_QUEUE);

@@ -24,14 +24,7 @@ const DEFAULT_NETWORK: &str = "default";
 /// The keys that take several values.
 pub(super) const LIST_KEYS: [&str; 2] = ["addresses", "reach"];
 /// The keys that cannot change while a VMM is attached. The others apply at once.
-const FIXED_KEYS: [&str; 6] = [
-    "network",
-    "mac",
-    "transport",
-    "protocol",
-    "host-gid",
-    "worker",
-];
+const FIXED_KEYS: [&str; 5] = ["network", "mac", "transport", "host-gid", "worker"];
 
 type Setter = fn(&mut DeviceConfig, &str) -> anyhow::Result<()>;
 
@@ -42,7 +35,6 @@ const SETTERS: &[(&str, Setter)] = &[
     ("network", |d, text| parse_name(text).map(|name| d.network = name)),
     ("mac", |d, text| parse_mac(text).map(|mac| d.mac = Some(mac))),
     ("transport", |d, text| parse_choice(text).map(|kind| d.transport = kind)),
-    ("protocol", |d, text| parse_choice(text).map(|protocol| d.protocol = protocol)),
     ("socket-group", |d, text| { d.socket_group = Some(text.into()); Ok(()) }),
     ("worker", |d, text| parse_count(text).map(|number| d.worker = number)),
     ("host-gid", |d, text| parse_address(text).map(|gid| d.host_gid = Some(gid))),
@@ -68,15 +60,6 @@ pub enum Transport {
     VfioUser,
 }
 
-/// How much of vhost-user a VMM is offered.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
-pub enum Protocol {
-    #[default]
-    Full,
-    /// Only what works on a connection that had no handshake, as QEMU's before 9.1 may.
-    Basic,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SocketSource {
     Path(PathBuf),
@@ -91,7 +74,6 @@ pub struct DeviceConfig {
     pub network: Arc<str>,
     pub mac: Option<MacAddr6>,
     pub transport: Transport,
-    pub protocol: Protocol,
     /// An address of the host that the guest may use as its own, on the verbs backend.
     pub host_gid: Option<IpAddr>,
     pub policy: Policy,
@@ -139,7 +121,6 @@ impl DeviceConfig {
             network: DEFAULT_NETWORK.into(),
             mac: None,
             transport: Transport::default(),
-            protocol: Protocol::default(),
             host_gid: None,
             policy: Policy::default(),
             socket_group: None,
@@ -231,7 +212,6 @@ impl DeviceConfig {
             ("network", self.network != new.network),
             ("mac", self.mac != new.mac),
             ("transport", self.transport != new.transport),
-            ("protocol", self.protocol != new.protocol),
             ("host-gid", self.host_gid != new.host_gid),
             ("worker", self.worker != new.worker),
         ];

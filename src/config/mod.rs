@@ -16,9 +16,7 @@ use log::LevelFilter;
 use nix::unistd::Gid;
 use pvrdma_backend::verbs::AdapterChoice;
 
-pub use self::device::{
-    DeviceConfig, Protocol, Setting, SocketSource, Transport, split_settings, value_of,
-};
+pub use self::device::{DeviceConfig, Setting, SocketSource, Transport, split_settings, value_of};
 pub use self::file::ConfigFile;
 pub use self::peers::Peers;
 pub use self::places::Places;

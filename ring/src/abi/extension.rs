@@ -10,8 +10,6 @@ pub const BORROWED_VIRTIO_ID: u32 = 39;
 
 pub const CONFIG_MAGIC: u32 = u32::from_le_bytes(*b"PVRD");
 pub const CONFIG_VERSION: u32 = 1;
-/// In [`Config::flags`]: the VMM may find a new daemon only when the driver restarts the device.
-pub const CONFIG_RESTART_TO_CONNECT: u8 = 1;
 /// The block size of a virtio block device that carries ours. No block driver accepts it.
 pub const CARRIER_BLOCK_SIZE: u32 = 513;
 /// Where [`Config`] starts in that device's config space.
@@ -54,8 +52,7 @@ wire_structs! {
         magic: u32,
         version: u32,
         mac: [u8; 6],
-        flags: u8,
-        reserved: u8,
+        reserved: [u8; 2],
     }
 
     Hello(8) {

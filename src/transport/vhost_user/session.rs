@@ -11,8 +11,7 @@ use pvrdma_device::GuestChannel;
 use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::command::MAX_REQUEST_SIZE;
 use pvrdma_ring::abi::extension::{
-    COMMAND_QUEUE, CONFIG_MAGIC, CONFIG_RESTART_TO_CONNECT, CONFIG_VERSION, Config, MAX_QUEUE_SIZE,
-    QUEUE_COUNT, WAKE_QUEUE,
+    COMMAND_QUEUE, CONFIG_MAGIC, CONFIG_VERSION, Config, MAX_QUEUE_SIZE, QUEUE_COUNT, WAKE_QUEUE,
 };
 use pvrdma_ring::abi::{Event, EventType};
 use vhost::vhost_user::{VhostUserProtocolFeatures, VhostUserVirtioFeatures};
@@ -28,7 +27,7 @@ use super::block::{self, Screened};
 use super::link::Virtqueues;
 use super::virtqueue::{Buffer, interrupt};
 use super::vring::{Memory, Vring};
-use crate::config::{DeviceConfig, Protocol};
+use crate::config::DeviceConfig;
 use crate::transport::lost_memory::LossGuard;
 use crate::worker::DeviceSlot;
 
@@ -50,7 +49,6 @@ pub(super) struct Session {
     slot: Arc<DeviceSlot>,
     loss_guard: Arc<LossGuard>,
     config: Config,
-    protocol: Protocol,
     had_handshake: AtomicBool,
     queues: Arc<Virtqueues>,
     event_loop: OnceLock<Weak<EventLoop>>,
@@ -80,13 +78,8 @@ impl Session {
                 magic: CONFIG_MAGIC,
                 version: CONFIG_VERSION,
                 mac: config.mac.unwrap_or_default().into_array(),
-                flags: match config.protocol {
-                    Protocol::Full => 0,
-                    Protocol::Basic => CONFIG_RESTART_TO_CONNECT,
-                },
                 ..Config::default()
             },
-            protocol: config.protocol,
             had_handshake: AtomicBool::new(false),
             queues,
             event_loop: OnceLock::new(),
@@ -248,24 +241,19 @@ impl VhostUserBackend for Session {
 
     fn protocol_features(&self) -> VhostUserProtocolFeatures {
         self.had_handshake.store(true, Ordering::Relaxed);
-        let basic = VhostUserProtocolFeatures::CONFIG | VhostUserProtocolFeatures::MQ;
-        // With memory slots, QEMU sends only those that it believes the daemon not to have.
-        let more =
-            VhostUserProtocolFeatures::REPLY_ACK | VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS;
-        match self.protocol {
-            Protocol::Full => basic | more,
-            Protocol::Basic => basic,
-        }
+        VhostUserProtocolFeatures::CONFIG
+            | VhostUserProtocolFeatures::MQ
+            | VhostUserProtocolFeatures::REPLY_ACK
+            | VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS
     }
 
     fn acked_features(&self, features: u64) {
         let has_protocol = features & VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits() != 0;
-        let needs_handshake = has_protocol && self.protocol == Protocol::Full;
-        if needs_handshake && !self.had_handshake.swap(true, Ordering::Relaxed) {
+        if has_protocol && !self.had_handshake.swap(true, Ordering::Relaxed) {
             log::warn!(
                 target: self.slot.device.name(),
                 "the VMM has skipped its handshake, as QEMU before 9.1 does if it lost its daemon \
-                 while the device was stopped; plug the device again, and give it protocol=basic"
+                 while the device was stopped; plug the device again, or restart the VM"
             );
         }
     }

@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# QEMU before 9.1 without protocol=basic, when it loses the daemon while the device is stopped.
+# QEMU before 9.1, when it loses the daemon while the device is stopped.
 
 # shellcheck source=tests/guest/hot-plug.sh
 . "$(dirname "$0")/hot-plug.sh"
@@ -14,7 +14,7 @@ lost_handshake() {
     lab-barrier
     await logged "guest$GUEST-spare.*a VMM has connected"
     insmod "/usr/local/lib/modules/$LAB_DRIVER.ko"
-    await logged "guest$GUEST-spare.*give it protocol=basic"
+    await logged "guest$GUEST-spare.*skipped its handshake"
     unplug_spare
     plug_spare virtio_pvrdma0
     pingpong rc --events

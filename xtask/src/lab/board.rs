@@ -19,8 +19,6 @@ pub struct Board {
     pub has_spare_device: bool,
     /// Whether QEMU's test device carries ours, by the arguments that users may have stored.
     pub has_test_device: bool,
-    /// Whether even QEMU 7.2 gets the daemon's default, and not `protocol=basic`.
-    pub has_full_protocol: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::guest::Guest;
 use super::process::{Event, Process, tethered};
-use super::{Backend, Lab, Qemu, Source, Transport};
+use super::{Backend, Lab, Source, Transport};
 
 pub struct Daemon {
     process: Process,
@@ -31,11 +31,6 @@ impl Daemon {
         let mut sockets = vec![control.clone()];
         let mut command = tethered(&program);
         command.arg("--control").arg(&control);
-        // As the manual advises.
-        let protocol = match lab.qemu() {
-            Qemu::V7_2 if !lab.board.has_full_protocol => ",protocol=basic",
-            _ => "",
-        };
         for guest in guests {
             let socket = guest.path("device");
             let mut device = format!("socket={},name={}", socket.display(), guest.name());
@@ -43,12 +38,12 @@ impl Daemon {
                 Some(Transport::VfioUser) => ",transport=vfio-user".to_owned(),
                 _ => format!(",mac={}", guest.mac(0)),
             };
-            command.args(["--device", &(device + protocol)]);
+            command.args(["--device", &device]);
             sockets.push(socket);
             if lab.board.has_spare_device {
                 let (socket, name) = (guest.path("spare"), guest.spare_name());
                 let device = format!("socket={},name={name},network=spare", socket.display());
-                command.args(["--device", &(device + protocol)]);
+                command.args(["--device", &device]);
                 sockets.push(socket);
             }
         }

@@ -22,6 +22,20 @@ const ALL: &[&str] = &[
     "restart",
 ];
 
+/// `old-qemu` has what these do in place of the last two checks of `restart`.
+const BEFORE_9_1: &[&str] = &[
+    "pingpong",
+    "perftest",
+    "cm",
+    "lifecycle",
+    "carrier",
+    "restart/stopped",
+    "restart/killed",
+    "restart/long-absence",
+    "restart/loaded-meanwhile",
+    "old-qemu",
+];
+
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
     let lab = |qemu, board| Lab {
         qemu: Some(qemu),
@@ -43,7 +57,7 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
 
     run(
         "qemu-7.2-i440fx-seabios",
-        ALL,
+        BEFORE_9_1,
         lab(Qemu::V7_2, booted(I440fx, SeaBios, false)),
     )?;
     run(
@@ -55,16 +69,6 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
         "qemu-11.1-q35-seabios",
         ALL,
         lab(Qemu::V11_1, booted(Q35, SeaBios, true)),
-    )?;
-    let full_protocol = Board {
-        has_full_protocol: true,
-        ..plain
-    };
-    let suites = &["restart/killed", "restart/long-absence", "old-qemu"];
-    run(
-        "qemu-7.2-q35-full-protocol",
-        suites,
-        lab(Qemu::V7_2, full_protocol),
     )?;
     let without_module = Lab {
         guests: 1,
