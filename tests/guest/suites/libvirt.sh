@@ -177,14 +177,18 @@ outlives_the_daemon() {
 # Usage: daemon_has_address VM
 daemon_has_address() { inside pvrdmad status --json | grep -F "$(address_of "$1")\""; }
 
+was_denied() { dmesg | grep "apparmor=\"DENIED\".* name=\"$1\""; }
+
 # Shows that it is the package's rule that lets QEMU in.
 is_denied_without_the_rule() {
     two_guests
     virsh destroy vm1
     mv $RULE rule
-    not virsh start vm1 --paused || fail 'the VM has started'
+    # QEMU keeps trying, and virsh waits for it.
+    virsh start vm1 --paused &
+    eventually was_denied /run/pvrdmad/vm1.sock
     mv rule $RULE
-    prints 'apparmor="DENIED".*name="/run/pvrdmad/vm1.sock"' dmesg
+    device_is vm1 listening
 }
 
 check traffic carries_traffic
