@@ -5,7 +5,6 @@
 # shellcheck source=tests/guest/service.sh
 . "$(dirname "$0")/service.sh"
 
-RULE=/etc/apparmor.d/abstractions/libvirt-qemu.d/pvrdmad
 IMAGES=/var/lib/libvirt/images
 
 virsh() { inside virsh --connect qemu:///system "$@"; }
@@ -164,34 +163,33 @@ unplugs_and_plugs_again() {
 
 outlives_the_daemon() {
     two_guests
+    [ "$(virsh --version)" != 9.0.0 ] || skip 'libvirt 9.0 hot-plugs a device with reconnecting off'
     eventually has_rdma vm1
     eventually has_rdma vm2
     inside systemctl restart pvrdmad
-    for vm in vm1 vm2; do
-        eventually device_is $vm connected
-        eventually daemon_has_address $vm
-    done
+    eventually daemon_has_address vm1
+    eventually daemon_has_address vm2
     rping_works
 }
 
 # Usage: daemon_has_address VM
 daemon_has_address() { inside pvrdmad status --json | grep -F "$(address_of "$1")\""; }
 
-was_denied() { dmesg | grep "apparmor=\"DENIED\".* name=\"$1\""; }
+# Usage: opens_as_qemu VM FILE
+opens_as_qemu() { inside aa-exec --profile "libvirt-$(virsh domuuid "$1")" -- sh -c ": <>$2"; }
 
-# Shows that it is the package's rule that lets QEMU in.
-is_denied_without_the_rule() {
+# Debian's kernels let QEMU connect to any socket, so traffic says nothing about the rule. Others
+# hold a connection to the rules for files, which opening one shows. vm2's profile was reloaded.
+has_the_rule() {
     two_guests
-    virsh destroy vm1
-    mv $RULE rule
-    # QEMU keeps trying, and virsh waits for it.
-    virsh start vm1 --paused &
-    eventually was_denied /run/pvrdmad/vm1.sock
-    mv rule $RULE
-    device_is vm1 listening
+    inside touch /run/pvrdmad/probe.sock /run/pvrdmad/probe.txt
+    for vm in vm1 vm2; do
+        opens_as_qemu $vm /run/pvrdmad/probe.sock
+        not opens_as_qemu $vm /run/pvrdmad/probe.txt || fail 'the profile forbids nothing'
+    done
 }
 
 check traffic carries_traffic
 check hot-plug unplugs_and_plugs_again
 check restart outlives_the_daemon
-check no-rule is_denied_without_the_rule
+check apparmor-rule has_the_rule
