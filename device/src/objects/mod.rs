@@ -12,6 +12,7 @@ mod retry;
 mod srq_line;
 mod table;
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use getset::{CopyGetters, Getters, MutGetters};
@@ -153,6 +154,8 @@ pub struct Objects {
     pub(crate) wake_list: Arc<WakeList>,
     pub(crate) batch: SendBatch,
     keys: Names<MrId>,
+    /// Tried first, so that the processor can fetch an MR before it has the WQE's key.
+    latest_mr: Cell<Option<MrId>>,
     qp_numbers: Names<QpId>,
     /// So it is before version 20 of the ABI.
     qp_handles_are_numbers: bool,
@@ -184,6 +187,7 @@ impl Objects {
             wake_list,
             batch: SendBatch::default(),
             keys: Names::default(),
+            latest_mr: Cell::default(),
             qp_numbers: Names::default(),
             qp_handles_are_numbers: false,
             last_epoch: 0,

@@ -110,11 +110,20 @@ impl Objects {
         }
     }
 
+    #[inline(always)]
+    fn mr_with_key(&self, key: u32) -> Option<&Mr> {
+        let with_key = |id| self.mrs.get(id).filter(|mr| mr.key == key);
+        self.latest_mr.get().and_then(with_key).or_else(|| {
+            self.latest_mr.set(self.keys.find(key >> TAG_BITS));
+            with_key(self.latest_mr.get()?)
+        })
+    }
+
     /// The bytes that `sge` names, if its key is live in `pd`, covers them and grants `access`.
     #[inline]
     pub(crate) fn region(&self, pd: PdId, sge: &Sge, access: Access) -> Option<Region<'_>> {
-        let mr = self.mrs.get(self.keys.find(sge.lkey >> TAG_BITS)?)?;
-        if mr.key != sge.lkey || mr.pd != pd || !mr.is_valid || !mr.access.contains(access) {
+        let mr = self.mr_with_key(sge.lkey)?;
+        if mr.pd != pd || !mr.is_valid || !mr.access.contains(access) {
             return None;
         }
         let len = u64::from(sge.length);

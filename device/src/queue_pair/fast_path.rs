@@ -48,6 +48,7 @@ fn send_all(
     turn: &mut Turn,
 ) {
     while turn.budget > 0 && send_one((local, id), (remote, responder), turn).is_some() {}
+    remote.qps[responder].attributes.rq_psn = local.qps[id].attributes.sq_psn;
 }
 
 #[inline(always)]
@@ -109,7 +110,6 @@ fn send_one(
     }
     let qp = &mut local.qps[id];
     qp.attributes.sq_psn = next_psn(&qp.attributes, bytes);
-    remote.qps[responder].attributes.rq_psn = qp.attributes.sq_psn;
     remote.count_received(bytes);
     turn.spend(u64::from(bytes) + Turn::WQE_COST);
     qp.send.take();
