@@ -438,7 +438,18 @@ impl<'a> SpanMut<'a> {
         };
         // SAFETY: `source` is valid for `last + 1` bytes.
         let byte = unsafe { source.start.add(last).read_volatile() };
-        Self::new(self.start, last).copy_piece(source);
+        if (4..=8).contains(&last) {
+            // A flag or a counter, for which calling `memmove` would cost more than the copy.
+            // SAFETY: both words lie within the first `last` bytes of both spans.
+            unsafe {
+                let read = |at: usize| (at, source.start.add(at).cast::<u32>().read_unaligned());
+                for (at, word) in [read(0), read(last - 4)] {
+                    self.start.add(at).cast::<u32>().write_unaligned(word);
+                }
+            }
+        } else {
+            Self::new(self.start, last).copy_piece(source);
+        }
         fence(Ordering::Release);
         // SAFETY: this span is valid for `last + 1` bytes, and no reference points into it.
         unsafe { self.start.add(last).write_volatile(byte) };
