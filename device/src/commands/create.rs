@@ -151,14 +151,9 @@ impl Device {
         pages: &PageList,
     ) -> Result<CreateCqResponse> {
         let context = self.find_context(request.ctx_handle)?;
-        require(
-            request.cqe <= self.objects.limits.cq_depth,
-            "the CQ is too deep",
-        )?;
-        let shape = CqShape {
-            entries: request.cqe,
-        };
-        let ring = shape.ring(abi.layout, pages.addresses())?;
+        let (entries, limits) = (request.cqe, &self.objects.limits);
+        require(entries <= limits.cq_depth, "the CQ is too deep")?;
+        let ring = CqShape { entries }.ring(abi.layout, pages.addresses())?;
         let epoch = self.objects.next_epoch();
         let id = self.objects.cqs.add(Cq::new(context, epoch, ring))?;
         self.commit(Object::Cq(id))?;
@@ -184,11 +179,9 @@ impl Device {
         if request.srq_type != 0 {
             return Err(Error::Unsupported("this type of SRQ"));
         }
-        require(
-            max_wr <= self.objects.limits.srq_depth,
-            "the SRQ is too deep",
-        )?;
-        require(max_sge <= self.objects.limits.sges, "too many SGEs")?;
+        let limits = &self.objects.limits;
+        require(max_wr <= limits.srq_depth, "the SRQ is too deep")?;
+        require(max_sge <= limits.sges, "too many SGEs")?;
         let ring = SrqShape { max_wr, max_sge }.ring(abi.layout, pages.addresses())?;
         let id = self.objects.srqs.add(Srq {
             context,
@@ -241,26 +234,19 @@ impl Device {
         }
         let find_cq = |handle| {
             let cq = objects.cqs.find(handle)?;
-            require(
-                objects.cqs[cq].context == context,
-                "the CQ is another context's",
-            )
-            .map(|()| cq)
+            let owner = objects.cqs[cq].context;
+            require(owner == context, "the CQ is another context's").map(|()| cq)
         };
-        let (send_cq, recv_cq) = (
-            find_cq(request.send_cq_handle)?,
-            find_cq(request.recv_cq_handle)?,
-        );
+        let send_cq = find_cq(request.send_cq_handle)?;
+        let recv_cq = find_cq(request.recv_cq_handle)?;
 
         let sizes = self.check_sizes(abi, &request)?;
         let (shape, layout) = (QpShape(sizes), abi.layout);
         let (pages, send_chunks) = (pages.addresses(), request.send_chunks.into());
         let receives = if request.is_srq != 0 {
             let srq = objects.srqs.find(request.srq_handle)?;
-            require(
-                objects.srqs[srq].context == context,
-                "the SRQ is another context's",
-            )?;
+            let owner = objects.srqs[srq].context;
+            require(owner == context, "the SRQ is another context's")?;
             Receives::Shared(srq)
         } else {
             let ring = shape.recv_ring(layout, pages, send_chunks)?;
@@ -296,18 +282,12 @@ impl Device {
             (sizes.max_recv_wr, sizes.max_recv_sge) = (0, 0);
         }
         let limits = &self.objects.limits;
-        require(
-            sizes.max_send_wr.max(sizes.max_recv_wr) <= limits.queue_depth,
-            "the QP is too deep",
-        )?;
-        require(
-            sizes.max_send_sge.max(sizes.max_recv_sge) <= limits.sges,
-            "too many SGEs",
-        )?;
-        require(
-            sizes.max_inline_data <= limits.inline_bytes,
-            "too much inline data",
-        )?;
+        let depth = sizes.max_send_wr.max(sizes.max_recv_wr);
+        require(depth <= limits.queue_depth, "the QP is too deep")?;
+        let sges = sizes.max_send_sge.max(sizes.max_recv_sge);
+        require(sges <= limits.sges, "too many SGEs")?;
+        let inline = sizes.max_inline_data;
+        require(inline <= limits.inline_bytes, "too much inline data")?;
         Ok(sizes)
     }
 }

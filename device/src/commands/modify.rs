@@ -122,47 +122,31 @@ impl Device {
     }
 
     fn check_values(&self, attributes: &QpAttributes, mask: Mask) -> Result<()> {
-        let check =
-            |bit, is_valid: bool, otherwise| require(!mask.contains(bit) || is_valid, otherwise);
-        let path = &attributes.path;
-        let mtu = attributes.path_mtu.bytes();
-        let reads = attributes.max_rd_atomic.max(attributes.max_dest_rd_atomic);
-        check(
-            Mask::PORT,
-            attributes.port_num == PORT,
-            "there is only port 1",
-        )?;
-        check(
-            Mask::PATH,
-            path.ah_flags & PATH_HAS_GRH != 0,
-            "a RoCE path needs a GRH",
-        )?;
-        check(
-            Mask::PATH,
-            self.objects.gid(path.sgid_index).is_some(),
-            "the path's source GID is not bound",
-        )?;
-        if mask.contains(Mask::PATH) && !self.objects.reach.contains(path.dgid) {
-            return Err(Error::Forbidden(path.dgid, "reach"));
+        let (path, limits) = (&attributes.path, &self.objects.limits);
+        if mask.contains(Mask::PORT) {
+            require(attributes.port_num == PORT, "there is only port 1")?;
         }
-        check(
-            Mask::PATH_MTU,
-            mtu.is_some() && mtu <= self.objects.limits.mtu.bytes(),
-            "the port cannot do that MTU",
-        )?;
+        if mask.contains(Mask::PATH) {
+            require(path.ah_flags & PATH_HAS_GRH != 0, "a RoCE path needs a GRH")?;
+            let source = self.objects.gid(path.sgid_index);
+            require(source.is_some(), "the path's source GID is not bound")?;
+            if !self.objects.reach.contains(path.dgid) {
+                return Err(Error::Forbidden(path.dgid, "reach"));
+            }
+        }
+        if mask.contains(Mask::PATH_MTU) {
+            let mtu = attributes.path_mtu.bytes();
+            let is_possible = mtu.is_some() && mtu <= limits.mtu.bytes();
+            require(is_possible, "the port cannot do that MTU")?;
+        }
         require(attributes.pkey_index == 0, "there is only P_Key index 0")?;
-        require(
-            attributes.dest_qp_num <= MAX_24_BITS,
-            "a QP number has 24 bits",
-        )?;
-        require(
-            attributes.timeout.max(attributes.min_rnr_timer) <= MAX_TIMER,
-            "a timer has 5 bits",
-        )?;
-        require(
-            reads <= self.objects.limits.outstanding_reads,
-            "too many outstanding reads",
-        )
+        let peer = attributes.dest_qp_num;
+        require(peer <= MAX_24_BITS, "a QP number has 24 bits")?;
+        let timer = attributes.timeout.max(attributes.min_rnr_timer);
+        require(timer <= MAX_TIMER, "a timer has 5 bits")?;
+        let reads = attributes.max_rd_atomic.max(attributes.max_dest_rd_atomic);
+        let is_in_range = reads <= limits.outstanding_reads;
+        require(is_in_range, "too many outstanding reads")
     }
 
     pub(super) fn modify_srq(&mut self, request: ModifySrq) -> Result<()> {
