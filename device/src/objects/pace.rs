@@ -18,6 +18,8 @@ const REST: Duration = Duration::from_nanos(600);
 #[derive(Default)]
 pub(crate) struct Pace {
     streak: u32,
+    /// At the last test the guest was two groups ahead, and both were fetched.
+    is_behind: bool,
     rest_until: Option<Instant>,
 }
 
@@ -35,8 +37,12 @@ impl Pace {
     pub fn rests(&mut self, queue: &Consumer<SendHeader>, ram: &GuestRam, now: Instant) -> bool {
         if self.streak >= GROUP {
             self.streak = 0;
-            if queue.is_published(ram, 2 * GROUP - 1) {
-                (0..2 * GROUP).for_each(|ahead| queue.prefetch(ram, ahead, 128));
+            let fetched = if self.is_behind { GROUP } else { 0 };
+            self.is_behind = queue.is_published(ram, 2 * GROUP - 1);
+            if self.is_behind {
+                (fetched..2 * GROUP).for_each(|ahead| queue.prefetch(ram, ahead, 128));
+                // The next test of a stamp would otherwise wait for its line.
+                queue.prefetch(ram, 3 * GROUP - 1, 64);
             } else if queue.ring().layout() == Layout::Stamped {
                 self.rest_until = Some(now + REST);
             }

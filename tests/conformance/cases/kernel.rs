@@ -374,8 +374,9 @@ fn fast_registration_keeps_to_its_limits(a: &mut End, b: &mut End) -> Result<()>
     old_key.rkey ^= 1;
     renewed.expect_closed_to_writes(a, b, old_key)?;
 
-    let spoilers: [fn(&mut FastRegisterOperands); 6] = [
+    let spoilers: [fn(&mut FastRegisterOperands); 7] = [
         |operands| operands.page_list_len = 5,
+        |operands| operands.page_shift = 13,
         |operands| operands.length += 1,
         |operands| operands.access_flags |= Access::ZERO_BASED,
         |operands| operands.access_flags = Access::REMOTE_WRITE,
