@@ -12,13 +12,19 @@ use pvrdma_ring::abi::{GSI_QKEY, GSI_QPN, Status};
 
 use crate::directory::{Datagram, Member};
 
+/// What each end spends of its turn on a datagram, whose trip through the directory takes as long as
+/// several WQEs.
+const DATAGRAM_COST: u64 = 4 * Turn::WQE_COST;
+
 /// Sends a request that is addressed to some guest's QP1.
 pub(crate) fn send(
     member: &Member,
     requester: &Requester<'_>,
     work: &SendWork,
     request: &Request,
+    turn: &mut Turn,
 ) -> Reply {
+    turn.spend(DATAGRAM_COST);
     let envelope = match request.service {
         Service::Datagram(envelope) if request.to == GSI_QPN && envelope.qkey == GSI_QKEY => {
             envelope
@@ -87,7 +93,7 @@ pub(crate) fn receive(
             member.put_back(datagram);
             return sends;
         }
-        turn.spend(Turn::WQE_COST);
+        turn.spend(DATAGRAM_COST);
     }
     Progress::Busy
 }

@@ -104,7 +104,7 @@ impl Local {
                     return Some(Reply::LOST);
                 };
                 if request.to == GSI_QPN {
-                    return Some(gsi::send(member, requester, work, request));
+                    return Some(gsi::send(member, requester, work, request, turn));
                 } else if !member.may_send_as(envelope.source) {
                     return Some(Reply::LOST);
                 }

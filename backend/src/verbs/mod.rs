@@ -110,8 +110,8 @@ impl Verbs {
     fn serve_gsi(&mut self, objects: &mut Objects, qp: QpId, turn: &mut Turn) -> Progress {
         let (member, work) = (&mut self.shared.addresses.member, &mut self.shared.send);
         let sends = objects.requester(qp, turn.now).map(|mut requester| {
-            send_each(&mut requester, work, turn, |requester, work, request, _| {
-                Some(gsi::send(member, requester, work, request))
+            send_each(&mut requester, work, turn, |qp1, work, request, turn| {
+                Some(gsi::send(member, qp1, work, request, turn))
             })
         });
         gsi::receive(member, objects, qp, sends.unwrap_or_else(|idle| idle), turn)
