@@ -19,7 +19,7 @@ floating_address() {
         start_server
     fi
     lab-barrier
-    if is_third; then rping_client $SHARED; elif is_server; then wait $server; fi
+    if is_third; then rping_client $SHARED; elif is_server; then wait "$server"; fi
     lab-barrier
     if is_client; then
         add_address $SHARED 24
@@ -33,7 +33,7 @@ floating_address() {
         lab-resume 1
         [ -z "${failed-}" ] || fail 'the address did not follow'
     elif is_client; then
-        wait $server
+        wait "$server"
     fi
     lab-barrier
     is_third || remove_address $SHARED 24
@@ -73,7 +73,7 @@ rebooted_holder() {
         start_server
     fi
     lab-barrier
-    if is_third; then rping_client $SHARED; elif is_server; then wait $server; fi
+    if is_third; then rping_client $SHARED; elif is_server; then wait "$server"; fi
     lab-barrier
     if is_client; then
         [ "$(lab-counter messages_received)" = "$received" ] || fail 'the wrong guest got messages'
