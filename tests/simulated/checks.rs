@@ -3,7 +3,8 @@
 use pvrdma_device::Tuning;
 use pvrdma_driver::abi::{GRH_SIZE, QpType, Sge, Status};
 use pvrdma_driver::{
-    Connection, Layout, Node, Placement, Qp, QpConfig, RecvWr, Result, SendWr, datagram_transitions,
+    Connection, Context, Layout, Node, Placement, Qp, QpConfig, RecvWr, Result, SendWr,
+    datagram_transitions,
 };
 use pvrdma_testkit::expect_errno;
 
@@ -65,6 +66,26 @@ fn a_paused_guest_takes_no_datagram() -> Result<()> {
 
         scene.peer.guest.post_send(from, datagram)?;
         assert_eq!(scene.drain()?, [Status::SUCCESS]);
+        Ok(())
+    })
+}
+
+#[test]
+fn only_a_kernel_invalidates_its_own_keys_and_only_on_a_connection() -> Result<()> {
+    on_both_layouts(|scene| {
+        let local = SendWr::local_invalidate(0x1234);
+        scene.ours.guest.post_send(scene.qp, local)?;
+        assert_eq!(scene.drain()?, [Status::LOCAL_QP_OPERATION]);
+
+        scene.ours.pd = scene.ours.guest.create_pd(Context::KERNEL)?;
+        scene.ours.cq = scene.ours.guest.create_cq(Context::KERNEL, 16)?;
+        let address = scene.ours.pd.address_of(scene.peer.gid);
+        let remote = SendWr::send(NOTHING).invalidating(0x1234);
+        for request in [local, remote.to(address, 2, QKEY)] {
+            let qp = datagram_qp(&mut scene.ours)?;
+            scene.ours.guest.post_send(qp, request)?;
+            assert_eq!(scene.drain()?, [Status::LOCAL_QP_OPERATION]);
+        }
         Ok(())
     })
 }
