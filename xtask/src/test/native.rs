@@ -11,10 +11,18 @@ use crate::{host, workspace};
 pub fn run(filters: &[String], tally: &mut Tally) -> Result<()> {
     host::install(host::RUST_BUILD)?;
     host::install_promtool()?;
+    if filters.is_empty() {
+        return run_cargo(None, tally);
+    }
+    // The conformance suite's harness takes only one filter.
+    (filters.iter()).try_for_each(|filter| run_cargo(Some(filter), tally))
+}
+
+fn run_cargo(filter: Option<&String>, tally: &mut Tally) -> Result<()> {
     let mut cargo = Command::new("cargo")
         .current_dir(workspace::path(""))
         .args(["test", "--workspace", "--no-fail-fast", "--"])
-        .args(filters)
+        .args(filter)
         .stdout(Stdio::piped())
         .spawn()?;
     let failed_before = tally.failed.len();
