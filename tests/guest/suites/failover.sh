@@ -12,8 +12,8 @@ start_server() {
     await cm_listens
 }
 
-# The first guest hangs, and the second takes over.
-floating_address() {
+# The first guest takes the address, and the third connects to it there.
+third_reaches_first() {
     if is_server; then
         add_address $SHARED 24
         start_server
@@ -21,6 +21,11 @@ floating_address() {
     lab-barrier
     if is_third; then rping_client $SHARED; elif is_server; then wait "$server"; fi
     lab-barrier
+}
+
+# The first guest hangs, and the second takes over.
+floating_address() {
+    third_reaches_first
     if is_client; then
         add_address $SHARED 24
         start_server
@@ -68,13 +73,7 @@ rebooted_holder() {
         kill -KILL $!
     fi
     lab-barrier
-    if is_server; then
-        add_address $SHARED 24
-        start_server
-    fi
-    lab-barrier
-    if is_third; then rping_client $SHARED; elif is_server; then wait "$server"; fi
-    lab-barrier
+    third_reaches_first
     if is_client; then
         [ "$(lab-counter messages_received)" = "$received" ] || fail 'the wrong guest got messages'
     fi
