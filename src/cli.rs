@@ -117,6 +117,9 @@ pub struct ServeArgs {
     /// How long a worker may spin on an empty send queue; 0 is never
     #[arg(long, value_name = "MICROSECONDS", default_value_t = Tuning::default().linger.as_micros() as u32)]
     spin_time: u32,
+    /// How long a connection waits for a guest that is paused, migrating or not yet restored
+    #[arg(long, value_name = "SECONDS", default_value_t = Tuning::default().pause_limit.as_secs() as u32)]
+    pause_limit: u32,
     /// off, error, warn, info, debug or trace [default: RUST_LOG, or info]
     #[arg(long, value_name = "LEVEL", value_parser = parse_level)]
     log_level: Option<LevelFilter>,
@@ -216,6 +219,7 @@ impl ServeArgs {
             tuning: Tuning {
                 empty_poll_warn: self.empty_poll_warn,
                 linger: Duration::from_micros(self.spin_time.into()),
+                pause_limit: Duration::from_secs(self.pause_limit.into()),
             },
             log_level: self.log_level,
             places: None,

@@ -60,6 +60,7 @@ fn exit_on_panic() {
         if trace.status() == BacktraceStatus::Captured {
             report += &format!("\n{trace}");
         }
+        pvrdmad::transport::blame_served_guest();
         logging::finish(Some(report));
         std::process::abort();
     }));

@@ -49,7 +49,7 @@ pub fn reload(daemon: &ChangeArgs) -> Result<String> {
     Ok(lines.join("\n"))
 }
 
-/// Of all that the daemon would open, this opens only the peers' key.
+/// Of all that the daemon would open, this opens only the peers' key and the files for etcd.
 pub fn check(file: &Path) -> Result<String> {
     let mut flag = OsString::from("--config=");
     flag.push(file);
@@ -58,6 +58,7 @@ pub fn check(file: &Path) -> Result<String> {
     let wrong = |key, error: anyhow::Error| Mistake::new(key, format!("{error:#}"));
     let key = config.peers.read_key();
     key.map_err(|error| config.locate(wrong("peer-key", error)))?;
+    (config.peers.etcd.check_files()).map_err(|mistake| config.locate(mistake))?;
     let mut lines = vec!["The file is valid.".to_owned()];
     for (index, device) in config.devices.iter().enumerate() {
         let mut words = vec![device.name.to_string()];

@@ -76,6 +76,7 @@ pub(crate) fn receive(
             }),
             op: Op::Send(SendExtra::None),
             is_solicited: true,
+            is_repeat: false,
             total: datagram.payload.len() as u32,
             offset: 0,
             len: datagram.payload.len() as u32,

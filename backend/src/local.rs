@@ -1,26 +1,48 @@
 //! The local backend: one copy, from the sender's pages straight into the receiver's.
 //!
 //! The sender's worker does all of a request, holding both devices' locks, one request at a time
-//! and in order. So fences hold by themselves.
+//! and in order. So fences hold by themselves. What is for a guest of another host goes to [`tcp`]. Only the bulk of a long copy may follow with no lock.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pvrdma_device::{
-    AddressChange, Backend, Clash, Limits, Objects, Progress, QpId, Reply, Request, Requester,
-    SendWork, Service, Turn,
+    AddressChange, Backend, Clash, Destination, Limits, Objects, Path, Progress, QpId, Reply,
+    Request, Requester, SendWork, Service, Turn,
 };
-use pvrdma_ring::abi::{GSI_QPN, Gid, QpType};
+use pvrdma_ring::abi::{GSI_QPN, Gid, MULTICAST_QPN, QpType};
 
 use crate::directory::{Directory, Member, Recipient};
-use crate::gsi;
 use crate::shared_device::{Attachment, Fabric};
+use crate::tcp::{self, Hosts};
+use crate::{gsi, multicast};
 
 /// The guests of one daemon. Each network has its own directory, so that none disturbs another.
 #[derive(Default)]
 pub struct LocalFabric {
+    /// A daemon with peers has one directory for all networks instead, which is theirs.
+    hosts: Option<Arc<Hosts>>,
     networks: Mutex<HashMap<Arc<str>, Arc<Directory>>>,
+}
+
+impl LocalFabric {
+    pub fn with_peers(hosts: Arc<Hosts>) -> Self {
+        Self {
+            hosts: Some(hosts),
+            ..Self::default()
+        }
+    }
+
+    pub fn hosts(&self) -> Option<&Arc<Hosts>> {
+        self.hosts.as_ref()
+    }
+
+    /// The directory that the link keeps in step, if there are peers.
+    pub fn directory(&self) -> Option<&Arc<Directory>> {
+        self.hosts.as_ref().map(|hosts| &hosts.directory)
+    }
 }
 
 impl Fabric for LocalFabric {
@@ -28,11 +50,12 @@ impl Fabric for LocalFabric {
         let mut networks = self.networks.lock();
         // Those whose devices have all been removed.
         networks.retain(|_, directory| Arc::strong_count(directory) > 1);
-        let directory = networks
-            .entry(attachment.identity.network.clone())
-            .or_default();
+        let network = attachment.identity.network.clone();
+        let directory = (self.directory()).unwrap_or_else(|| networks.entry(network).or_default());
+        let member = Member::attach(directory, attachment, Gid::default());
         Box::new(Local {
-            member: Member::attach(directory, attachment, Gid::default()),
+            tcp: (self.hosts.clone()).map(|hosts| tcp::Sender::new(hosts, member.id())),
+            member,
             work: SendWork::default(),
         })
     }
@@ -40,6 +63,7 @@ impl Fabric for LocalFabric {
 
 struct Local {
     member: Member,
+    tcp: Option<tcp::Sender>,
     work: SendWork,
 }
 
@@ -52,15 +76,27 @@ impl Backend for Local {
         self.member.change_address(change);
     }
 
+    fn change_group(&mut self, group: Gid, is_member: bool) {
+        self.member.change_group(group, is_member);
+    }
+
     fn clashes(&self) -> Vec<Clash> {
         self.member.clashes()
+    }
+
+    fn path(&self, destination: Destination) -> Option<(Path, Option<IpAddr>)> {
+        self.member.path(destination)
+    }
+
+    fn tcp_bytes(&self) -> u64 {
+        self.tcp.as_ref().map_or(0, |tcp| tcp.bytes)
     }
 
     fn serve(&mut self, objects: &mut Objects, qp: QpId, turn: &mut Turn) -> Progress {
         let kind = objects.qps()[qp].kind();
         let progress = match objects.requester(qp, turn.now) {
             Err(progress) => progress,
-            Ok(requester) if kind == QpType::RC => self.send_connected(requester, turn),
+            Ok(requester) if kind.is_connected() => self.send_connected(requester, turn),
             Ok(requester) => self.send_datagrams(requester, turn),
         };
         match kind {
@@ -73,7 +109,17 @@ impl Backend for Local {
 impl Local {
     #[inline(never)]
     fn send_connected(&mut self, mut requester: Requester<'_>, turn: &mut Turn) -> Progress {
-        self.member.look_up(requester.qp().peer());
+        let destination = requester.qp().peer();
+        self.member.look_up(destination);
+        if self.member.recipient().is_none() {
+            requester.await_restart(self.member.host_hung_up(destination), turn.now);
+        }
+        if let (Some(tcp), None) = (&mut self.tcp, self.member.recipient())
+            && let Some(peer) = self.member.remote_recipient(destination)
+        {
+            return tcp.send_connected(peer, &mut requester, &mut self.work, turn);
+        }
+        requester.close_pipeline();
         let (member, work) = (&self.member, &mut self.work);
         match member.recipient().filter(|_| requester.needs_responder()) {
             Some(Recipient::Other { own, peer }) => {
@@ -94,7 +140,7 @@ impl Local {
     }
 
     fn send_datagrams(&mut self, mut requester: Requester<'_>, turn: &mut Turn) -> Progress {
-        let member = &mut self.member;
+        let (member, tcp) = (&mut self.member, &mut self.tcp);
         send_each(
             &mut requester,
             &mut self.work,
@@ -107,6 +153,9 @@ impl Local {
                     return Some(gsi::send(member, requester, work, request, turn));
                 } else if !member.may_send_as(envelope.source) {
                     return Some(Reply::LOST);
+                } else if request.to == MULTICAST_QPN {
+                    let datagram = (request, *envelope);
+                    return multicast::send((member, tcp), requester, work, datagram, turn);
                 }
                 member.look_up(envelope.destination);
                 match member.recipient() {
@@ -124,7 +173,13 @@ impl Local {
                         let payload = requester.own_payload(work);
                         Some(requester.respond(request, payload, |_| true, turn.now))
                     }
-                    None => Some(Reply::LOST),
+                    None => match (&mut *tcp, member.remote_recipient(envelope.destination)) {
+                        (Some(tcp), Some(peer)) => {
+                            let (peers, datagram) = ([(peer, Vec::new())], (request, *envelope));
+                            tcp.send_datagram(&peers, requester, work, datagram, turn.now)
+                        }
+                        _ => Some(Reply::LOST),
+                    },
                 }
             },
         )
@@ -145,17 +200,19 @@ fn exchange(
         if let Some(remote) = &mut remote {
             requester.run_fast_path(remote, leads_here, turn);
         }
-        let request = match requester.next_request(work, turn) {
+        let mut request = match requester.next_request(work, turn) {
             Ok(request) => request,
             Err(progress) => return progress,
         };
-        let reply = match &mut remote {
-            Some(remote) => remote.respond(&request, requester.payload(work), leads_here, turn.now),
+        let now = turn.now;
+        let respond = |requester: &mut Requester<'_>, request: &Request| match &mut remote {
+            Some(remote) => remote.respond(request, requester.payload(work), leads_here, now),
             None => {
                 let payload = requester.own_payload(work);
-                requester.respond(&request, payload, leads_here, turn.now)
+                requester.respond(request, payload, leads_here, now)
             }
         };
+        let reply = requester.with_unlocked_copy(work, &mut request, turn, respond);
         if let Some(progress) = requester.on_reply(work, &request, reply, turn) {
             if let (Reply::NotReady(_), Progress::Stalled(next_try)) = (reply, progress) {
                 requester.await_receive(remote, next_try, turn);

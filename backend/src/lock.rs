@@ -4,8 +4,9 @@
 //!
 //! 1. A transport's own lock, held through a whole command.
 //! 2. A device's lock. A second one is taken only by [`DeviceLock::try_lock_peer`], which gives up.
-//! 3. Leaves, none of which is held while a device's lock is taken: the directory, then a QP1
-//!    backlog or a peer's outbox, then a wake list; a transport's event queue; the log's queue.
+//! 3. Leaves, none of which is held while a device's lock is taken: a TCP stream's frames; the
+//!    directory, then a QP1 backlog or a peer's outbox, then a wake list; a transport's event queue;
+//!    the log's queue.
 //!
 //! # Fairness
 //!
@@ -13,12 +14,18 @@
 //! that thread shares the worker's CPU, spinning would only keep it from finishing until the
 //! scheduler's next tick, so the worker then sleeps for it, briefly and once. In turn, peers stand
 //! back for a device's own worker once that has been kept out for a while.
+//!
+//! # Copies with no lock
+//!
+//! [`DeviceLock::lock`] also waits for those. So a command, a pause or a new memory map finds the
+//! device as still as if they had held it.
 
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use pvrdma_device::{Device, Turn};
+use pvrdma_device::{Device, Objects, Turn};
 
 use crate::last_cpu::LastCpu;
 
@@ -26,8 +33,10 @@ use crate::last_cpu::LastCpu;
 const PEER_SPINS: u32 = 1000;
 /// About how many bytes could have been copied during one spin.
 const SPIN_COST: u64 = 512;
+/// How long a device's own worker waits for a peer, which is enough unless that one streams.
+const WORKER_SPINS: u32 = 48;
 /// After so many tries in a row, the device's own worker goes first.
-const WORKER_MISSES: u32 = 16;
+const WORKER_MISSES: u32 = 4;
 /// Enough for a command or a slice of an inspection. A longer hold must not delay other devices.
 const SAME_CPU_TIMEOUT: Duration = Duration::from_micros(100);
 
@@ -38,33 +47,40 @@ pub struct DeviceLock {
     blocking: Mutex<()>,
     /// Where the last such caller ran, until a worker has slept for it.
     blocking_cpu: LastCpu,
-    device: Mutex<Device>,
+    device: Mutex<Apart>,
 }
 
+/// Keeps the device out of the cache lines that waiters spin on.
+#[repr(align(128))]
+struct Apart(Device);
+
 /// Notifies the guest of new completions as it is dropped.
-#[derive(derive_more::Deref, derive_more::DerefMut)]
 pub struct DeviceGuard<'a> {
     // Dropped first, so that whoever awaits the other finds this one free.
-    #[deref(forward)]
-    #[deref_mut(forward)]
-    device: MutexGuard<'a, Device>,
+    device: MutexGuard<'a, Apart>,
     _blocking: Option<MutexGuard<'a, ()>>,
 }
 
-impl<'a> From<MutexGuard<'a, Device>> for DeviceGuard<'a> {
+impl Deref for DeviceGuard<'_> {
+    type Target = Device;
+
     #[inline]
-    fn from(device: MutexGuard<'a, Device>) -> Self {
-        Self {
-            device,
-            _blocking: None,
-        }
+    fn deref(&self) -> &Device {
+        &self.device.0
+    }
+}
+
+impl DerefMut for DeviceGuard<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Device {
+        &mut self.device.0
     }
 }
 
 impl Drop for DeviceGuard<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.device.notify();
+        self.notify();
     }
 }
 
@@ -75,7 +91,7 @@ impl DeviceLock {
             worker_misses: AtomicU32::new(0),
             blocking: Mutex::new(()),
             blocking_cpu: LastCpu::default(),
-            device: Mutex::new(device),
+            device: Mutex::new(Apart(device)),
         }
     }
 
@@ -86,6 +102,7 @@ impl DeviceLock {
         self.waiters.fetch_add(1, Relaxed);
         let device = self.device.lock();
         self.waiters.fetch_sub(1, Relaxed);
+        device.0.await_copies();
         DeviceGuard { device, _blocking }
     }
 
@@ -94,9 +111,8 @@ impl DeviceLock {
     pub fn try_lock_as_worker(&self) -> Option<DeviceGuard<'_>> {
         let misses = self.worker_misses.load(Relaxed);
         let guard = match misses < WORKER_MISSES {
-            true => self.try_lock(),
-            false => (self.device.try_lock().map(Into::into))
-                .or_else(|| self.lock_after_blocking_thread()),
+            true => self.try_lock().or_else(|| self.spin_as_worker()),
+            false => (self.lock_if_free()).or_else(|| self.lock_after_blocking_thread()),
         };
         let misses_now = guard.as_ref().map_or(WORKER_MISSES.min(misses + 1), |_| 0);
         if misses_now != misses {
@@ -117,7 +133,25 @@ impl DeviceLock {
         if self.is_wanted() {
             return None;
         }
-        self.device.try_lock().map(Into::into)
+        self.lock_if_free()
+    }
+
+    #[inline]
+    fn lock_if_free(&self) -> Option<DeviceGuard<'_>> {
+        Some(DeviceGuard {
+            device: self.device.try_lock()?,
+            _blocking: None,
+        })
+    }
+
+    /// Queues with the peers, ahead of them, and never for a thread that blocks.
+    #[cold]
+    fn spin_as_worker(&self) -> Option<DeviceGuard<'_>> {
+        let misses = self.worker_misses.swap(WORKER_MISSES, Relaxed);
+        let spins = (0..WORKER_SPINS).take_while(|_| !self.blocking.is_locked());
+        let guard = (spins.inspect(|_| std::hint::spin_loop())).find_map(|_| self.lock_if_free());
+        self.worker_misses.store(misses, Relaxed);
+        guard
     }
 
     #[cold]
@@ -148,22 +182,38 @@ impl DeviceLock {
         result
     }
 
+    /// The same, for a worker that brings a request from another host, and holds no device's lock.
+    #[inline]
+    pub fn try_lock_for_host<T>(
+        &self,
+        turn: &mut Turn,
+        transfer: impl FnOnce(&mut Objects, &mut Turn) -> T,
+    ) -> Option<T> {
+        self.try_lock_peer(self, turn, |device, turn| {
+            transfer(device.objects_mut(), turn)
+        })
+    }
+
     #[cold]
     fn spin_beside(&self, own: &Self) -> (Option<DeviceGuard<'_>>, u32) {
         // Of two devices that want each other, always the same one gives way.
         let gives_way = std::ptr::from_ref(own).addr() > std::ptr::from_ref(self).addr();
         let (mut guard, mut spins) = (None, 0);
         self.waiters.fetch_add(1, Relaxed);
-        while guard.is_none() && spins < PEER_SPINS && !(spins > 0 && gives_way && own.is_wanted())
-        {
+        while guard.is_none() && !(spins > 0 && gives_way && own.is_wanted()) {
+            // The worker that it is kept for may be this one, or busy with other devices.
+            let is_kept = self.is_kept_for_worker();
+            if spins >= if is_kept { WORKER_SPINS } else { PEER_SPINS } {
+                break;
+            }
             std::hint::spin_loop();
             spins += 1;
-            if !self.is_kept_for_worker() {
-                guard = self.device.try_lock();
+            if !is_kept {
+                guard = self.lock_if_free();
             }
         }
         self.waiters.fetch_sub(1, Relaxed);
-        (guard.map(Into::into), spins)
+        (guard, spins)
     }
 
     #[inline]
@@ -238,10 +288,11 @@ mod tests {
         let (lock, own) = (new_lock(), new_lock());
         // With two busy senders, one of them is waiting whenever the other lets go.
         lock.waiters.fetch_add(1, Relaxed);
+        assert!(lock.try_lock_as_worker().is_some());
         for _ in 0..2 {
             for _ in 0..WORKER_MISSES {
-                assert!(lock.try_lock_peer(&own, &mut turn(), |_, _| ()).is_some());
-                assert!(lock.try_lock_as_worker().is_none());
+                let miss = |_: &mut Device, _: &mut Turn| lock.try_lock_as_worker().is_none();
+                assert_eq!(lock.try_lock_peer(&own, &mut turn(), miss), Some(true));
             }
             assert!(lock.try_lock_peer(&own, &mut turn(), |_, _| ()).is_none());
             assert!(lock.try_lock_as_worker().is_some());

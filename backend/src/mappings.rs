@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 
 /// So many mappings stay free, for the allocator and for the stacks of new threads.
 const SPARE: usize = 512;
+/// A region leaves free as many again as it takes, up to one in so many of all.
+const KEPT_FROM_REGIONS: usize = 8;
 /// A crowd of VMMs that arrive together shares one count.
 const RECENT: Duration = Duration::from_secs(1);
 
@@ -40,8 +42,20 @@ pub fn start_counting() {
 }
 
 pub fn claim(count: usize) -> Result<Claim, NoRoom> {
+    claim_with(count, Ledger::claim)
+}
+
+/// Like [`claim`], for one region's scattered pages, which must leave room for everybody else.
+pub fn claim_for_region(count: usize) -> Result<Claim, NoRoom> {
+    claim_with(count, Ledger::claim_for_region)
+}
+
+fn claim_with(
+    count: usize,
+    enter: fn(&mut Ledger, usize) -> Result<(), NoRoom>,
+) -> Result<Claim, NoRoom> {
     match &mut *LEDGER.lock() {
-        Some(ledger) => ledger.claim(count).map(|()| Claim(count)),
+        Some(ledger) => enter(ledger, count).map(|()| Claim(count)),
         None => Ok(Claim(0)),
     }
 }
@@ -94,8 +108,20 @@ impl Ledger {
     }
 
     fn claim(&mut self, count: usize) -> Result<(), NoRoom> {
+        self.claim_leaving(count, |_| SPARE)
+    }
+
+    fn claim_for_region(&mut self, count: usize) -> Result<(), NoRoom> {
+        self.claim_leaving(count, |limit| SPARE + count.min(limit / KEPT_FROM_REGIONS))
+    }
+
+    fn claim_leaving(
+        &mut self,
+        count: usize,
+        spare: impl Fn(usize) -> usize,
+    ) -> Result<(), NoRoom> {
         let limit = self.limit().unwrap_or(usize::MAX);
-        let fits = |ledger: &Self| ledger.estimate + count + SPARE <= limit;
+        let fits = |ledger: &Self| ledger.estimate + count + spare(limit) <= limit;
         if !fits(self) {
             self.recount();
         }
@@ -132,6 +158,18 @@ mod tests {
         assert!(matches!(ledger.claim(5000), Err(NoRoom(10_000))));
         limit.write_all_at(b"20000", 0)?;
         assert!(ledger.claim(5000).is_ok());
+        Ok(())
+    }
+
+    #[test]
+    fn the_largest_region_leaves_room_for_others() -> io::Result<()> {
+        let mut limit = File::from(memfd_create("limit", MFdFlags::MFD_CLOEXEC)?);
+        limit.write_all(b"80000")?;
+        let mut ledger = Ledger::new(limit)?;
+        let mut sizes = (1..80).rev().map(|thousands| thousands * 1000);
+        let largest = sizes.find(|&count| ledger.claim_for_region(count).is_ok());
+        assert!(largest.is_some_and(|count| count > 60_000));
+        assert!(ledger.claim_for_region(64).is_ok() && ledger.claim(9000).is_ok());
         Ok(())
     }
 }

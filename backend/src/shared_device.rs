@@ -1,18 +1,19 @@
 //! A device as the daemon's threads use it: each call holds its lock for as short a time as it can.
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pvrdma_device::{
-    Activity, Ages, Backend, Device, DeviceStatus, GuestChannel, Identity, Inspection,
-    NegotiatedAbi, PendingCommand, Policy, Queues, Response, Result, StockDoorbell, Teardown,
-    Tuning, WakeList,
+    Activity, Ages, Backend, Device, DeviceStatus, GuestChannel, HostWork, Identity, Inspection,
+    NegotiatedAbi, PendingCommand, Policy, Queues, Response, Result, Resumed, StockDoorbell,
+    Teardown, Tuning, WakeList,
 };
-use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::Capabilities;
+use pvrdma_ring::{CopyPlan, GuestRam};
 
 use crate::lock::{DeviceGuard, DeviceLock};
 
@@ -41,6 +42,21 @@ pub trait Pace {
     fn slice_ended(&mut self, began: Instant, is_last: bool);
 }
 
+thread_local! {
+    /// The address of the device whose guest this thread is working for, or 0.
+    static SERVED: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Ends that work.
+struct Serving;
+
+impl Drop for Serving {
+    #[inline]
+    fn drop(&mut self) {
+        SERVED.set(0);
+    }
+}
+
 pub struct SharedDevice {
     name: Arc<str>,
     device: Arc<DeviceLock>,
@@ -49,7 +65,10 @@ pub struct SharedDevice {
     is_kicked: AtomicBool,
     /// A bit for each of the backend's descriptors that has become readable.
     readable: AtomicU8,
+    /// The pages of the guest that exist can be told from the others.
+    may_prefault: AtomicBool,
     yield_to_worker: Box<dyn Fn() + Send + Sync>,
+    is_beside_worker: Box<dyn Fn() -> bool + Send + Sync>,
 }
 
 impl SharedDevice {
@@ -75,13 +94,20 @@ impl SharedDevice {
             wake_list,
             is_kicked: AtomicBool::new(false),
             readable: AtomicU8::new(0),
+            may_prefault: AtomicBool::new(false),
             yield_to_worker: Box::new(|| {}),
+            is_beside_worker: Box::new(|| false),
         }
     }
 
     /// A transport's thread calls it before each step of a guest's request, with no lock held.
     pub fn set_yield_to_worker(&mut self, yield_to_worker: impl Fn() + Send + Sync + 'static) {
         self.yield_to_worker = Box::new(yield_to_worker);
+    }
+
+    /// `is_beside` says whether the calling thread is on the core of the device's busy worker.
+    pub fn set_is_beside_worker(&mut self, is_beside: impl Fn() -> bool + Send + Sync + 'static) {
+        self.is_beside_worker = Box::new(is_beside);
     }
 
     pub fn name(&self) -> &str {
@@ -91,6 +117,20 @@ impl SharedDevice {
     /// One turn, in which about `budget` bytes may be copied. A locked device is left alone.
     #[inline]
     pub fn run(&self, now: Instant, budget: u64) -> Activity {
+        self.run_and_plan(now, budget, None, &mut CopyPlan::default())
+    }
+
+    /// The same, but a copy of `unlocked_from` bytes or more is left in `plan`. The caller is to run
+    /// that before it locks any device.
+    #[inline]
+    pub fn run_and_plan(
+        &self,
+        now: Instant,
+        budget: u64,
+        unlocked_from: Option<u32>,
+        plan: &mut CopyPlan,
+    ) -> Activity {
+        let _serving = self.serving();
         let Some(mut device) = self.device.try_lock_as_worker() else {
             return Activity::Watching;
         };
@@ -104,7 +144,8 @@ impl SharedDevice {
             }
             has_more_doorbells = device.take_doorbells(now);
         }
-        let activity = device.run(now, budget);
+        let activity = device.run(now, budget, unlocked_from);
+        device.take_planned_copy(plan);
         if has_more_doorbells {
             self.kick();
             return Activity::Worked;
@@ -114,14 +155,46 @@ impl SharedDevice {
 
     /// Carries out the command in `request`, a private copy.
     pub fn execute(&self, request: &[u8], now: Instant) -> Response {
-        let mut command = PendingCommand::new(request);
+        let (_serving, mut command) = (self.serving(), PendingCommand::new(request));
         loop {
             (self.yield_to_worker)();
-            if let Some(response) = self.device.lock().execute(&mut command, now) {
+            let mut device = self.device.lock();
+            let (response, work) = (device.execute(&mut command, now), device.take_host_work());
+            drop(device);
+            self.run_host_work(work);
+            if let Some(response) = response {
                 return response;
             }
             command.work_unlocked(&self.yield_to_worker);
         }
+    }
+
+    fn run_host_work(&self, mut next: Option<HostWork>) {
+        while let Some(work) = next {
+            work();
+            next = self.device.lock().take_host_work();
+        }
+    }
+
+    /// Maps some pages of a new MR, unless that `is_interrupted`. Returns whether to go on.
+    pub fn prefault(&self, is_interrupted: impl Fn() -> bool) -> bool {
+        // On a busy worker's core this would only do its page faults for it, at a higher cost.
+        let is_interrupted = || is_interrupted() || (self.is_beside_worker)();
+        let is_wanted = self.may_prefault.load(Ordering::Relaxed) && !is_interrupted();
+        let Some(batch) = is_wanted
+            .then(|| self.device.lock().next_prefault())
+            .flatten()
+        else {
+            return false;
+        };
+        for &(address, count) in &batch.runs {
+            if is_interrupted() {
+                return false;
+            }
+            batch.ram.prefault(address, count);
+        }
+        self.device.lock().finish_prefault(&batch);
+        true
     }
 
     /// A write to doorbell page `page`. The work that it announces is begun before this returns.
@@ -132,6 +205,11 @@ impl SharedDevice {
 
     pub fn set_policy(&self, policy: Policy) {
         self.device.lock().set_policy(policy);
+    }
+
+    /// How long an empty queue stays watched.
+    pub fn spin_time(&self) -> Duration {
+        self.device.lock().spin_time()
     }
 
     pub fn max_contexts(&self) -> u32 {
@@ -183,6 +261,7 @@ impl SharedDevice {
 
     /// Once this returns, nothing uses the old memory map but a command that is under way.
     pub fn set_memory(&self, ram: GuestRam) {
+        (self.may_prefault).store(ram.shows_existing_pages(), Ordering::Relaxed);
         let _unmapped_with_no_lock = self.device.lock().replace_memory(ram);
     }
 
@@ -205,15 +284,48 @@ impl SharedDevice {
         let mut teardown = Teardown::default();
         loop {
             let mut device = self.device.lock();
-            if device.tear_down(&mut teardown) {
+            let (is_empty, work) = (device.tear_down(&mut teardown), device.take_host_work());
+            if is_empty && work.is_none() {
                 return device;
             }
+            drop(device);
+            self.run_host_work(work);
         }
     }
 
     /// Once this returns, the guest's memory is left alone until [`Self::thaw`].
     pub fn freeze(&self) {
         self.device.lock().set_frozen(true);
+    }
+
+    /// See [`Device::resume`]. A panic in here counts against the state without the panic hook.
+    pub fn resume(&self, root: u64, now: Instant) -> Resumed {
+        let is_unchanged = self.device.lock().is_saved_at(root);
+        let resumed = match is_unchanged {
+            true => self.device.lock().resume(root, now),
+            false => self.lock_when_empty().resume(root, now),
+        };
+        self.kick_and_wake();
+        resumed
+    }
+
+    pub fn saved_root(&self) -> Option<u64> {
+        self.device.lock().saved_root()
+    }
+
+    pub fn can_save(&self) -> bool {
+        self.device.lock().can_save()
+    }
+
+    #[inline]
+    fn serving(&self) -> Serving {
+        SERVED.set(std::ptr::from_ref(self).addr());
+        Serving
+    }
+
+    /// Whether this thread is in one of the device's turns or commands.
+    pub fn is_served_by_this_thread(&self) -> bool {
+        SERVED.get() == std::ptr::from_ref(self).addr()
     }
 
     pub fn thaw(&self) {

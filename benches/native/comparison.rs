@@ -8,7 +8,9 @@ use pvrdma_testkit::method::{Figures, MIB, median_round, sum_of_rounds};
 use serde::Serialize;
 
 use crate::testbed::{Gauge, Subject};
-use crate::{flood, latency, scale, throughput, watching};
+use crate::{
+    cold, flood, large_regions, latency, many_qps, scale, tcp, throughput, watching, workers,
+};
 
 /// How some rows are compared.
 struct Plan {
@@ -35,7 +37,7 @@ const PLANS: &[Plan] = &[
     Plan { rows: &["message_rate_8b"], seconds: 30.0,
         trial: |both| in_turns(both, 11, throughput::rate_gauge) },
     Plan { rows: &["wakeups_per_message"], seconds: 10.0,
-        trial: |both| in_turns(both, 9, wakeups_per_message) },
+        trial: |both| in_turns(both, 9, |it| quotient(throughput::wakeup_counter(it.clone())?)) },
     Plan { rows: &["bandwidth_64k"], seconds: 20.0,
         trial: |both| in_turns(both, 11, |it| throughput::bandwidth_gauge(it, 64 << 10, Adjacent)) },
     Plan { rows: &["bandwidth_1m"], seconds: 20.0,
@@ -43,9 +45,51 @@ const PLANS: &[Plan] = &[
     Plan { rows: &["bandwidth_1m_scattered"], seconds: 20.0,
         trial: |both| in_turns(both, 11, |it| throughput::bandwidth_gauge(it, MIB, Scattered)) },
     Plan { rows: &["bandwidth_two_workers"], seconds: 30.0,
-        trial: |both| in_turns(both, 7, |it| throughput::two_flows_gauge(it, 2)) },
+        trial: |both| in_turns(both, 7, |it| workers::two_flows_gauge(it, 2)) },
+    Plan { rows: &["latency_behind_bulk"], seconds: 25.0,
+        trial: |both| in_turns(both, 3, many_qps::behind_bulk_gauge) },
+    Plan { rows: &["rate_1000_qps"], seconds: 20.0,
+        trial: |both| in_turns(both, 5, many_qps::rate_gauge) },
+    Plan { rows: &["wakeups_1000_qps"], seconds: 10.0,
+        trial: |both| in_turns(both, 3, |it| quotient(many_qps::wakeup_counter(it.clone())?)) },
+    Plan { rows: &["bandwidth_cold"], seconds: 40.0,
+        trial: |both| in_turns(both, 3, cold::gauge) },
+    Plan { rows: &["bandwidth_first_pass"], seconds: 20.0,
+        trial: |both| in_turns(both, 1, |it| first_pass(it, false)) },
+    Plan { rows: &["bandwidth_first_pass_at_once"], seconds: 20.0,
+        trial: |both| in_turns(both, 1, |it| first_pass(it, true)) },
+    Plan { rows: &["bandwidth_incast"], seconds: 15.0,
+        trial: |both| in_turns(both, 5, |it| workers::incast_gauge(it, 2)) },
+    Plan { rows: &["bandwidth_all_to_all"], seconds: 15.0,
+        trial: |both| in_turns(both, 5, |it| workers::all_to_all_gauge(it, 2)) },
+    Plan { rows: &["bandwidth_one_qp_two_workers"], seconds: 40.0,
+        trial: |both| in_turns(both, 3, cold::two_workers_gauge) },
+    Plan { rows: &["rate_incast"], seconds: 15.0,
+        trial: |both| in_turns(both, 5, |it| workers::small_incast_gauge(it, 2)) },
+    Plan { rows: &["latency_incast_receiver"], seconds: 20.0,
+        trial: |both| in_turns(both, 3, |it| workers::receiver_latency_gauge(it, 2)) },
+    Plan { rows: &["connect_vs_tcp"], seconds: 15.0,
+        trial: |both| in_turns(both, 5, scale::connect_gauge) },
+    Plan { rows: &["register_beside_traffic"], seconds: 15.0,
+        trial: |both| in_turns(both, 5, scale::register_beside_traffic_gauge) },
     Plan { rows: &["register_1g"], seconds: 15.0,
         trial: |both| in_turns(both, 15, scale::register_gauge) },
+    Plan { rows: &["register_64g"], seconds: 15.0,
+        trial: |both| in_turns(both, 15, large_regions::registration_gauge) },
+    Plan { rows: &["memory_per_huge_gib"], seconds: 5.0,
+        trial: |[x, y]| Ok(vec![[large_regions::bytes_per_gibibyte(x)?, large_regions::bytes_per_gibibyte(y)?].into()]) },
+    Plan { rows: &["latency_large_mr"], seconds: 20.0,
+        trial: |both| in_turns(both, 21, large_regions::latency_gauge) },
+    Plan { rows: &["tcp_latency_64b"], seconds: 15.0,
+        trial: |both| in_turns(both, 11, tcp::latency_gauge) },
+    Plan { rows: &["tcp_bandwidth_1m"], seconds: 20.0,
+        trial: |both| in_turns(both, 7, tcp::bandwidth_gauge) },
+    Plan { rows: &["tcp_plain_bandwidth_1m_vs_ucx"], seconds: 20.0,
+        trial: |both| in_turns(both, 7, tcp::plain_bandwidth_gauge) },
+    Plan { rows: &["tcp_message_rate_8b_vs_ucx"], seconds: 15.0,
+        trial: |both| in_turns(both, 7, tcp::rate_gauge) },
+    Plan { rows: &["tcp_latency_behind_bulk"], seconds: 20.0,
+        trial: |both| in_turns(both, 3, tcp::behind_bulk_gauge) },
     Plan { rows: &["idle_cpu"], seconds: 45.0, trial: idle_cpu },
     Plan { rows: &["setup_30000_qps"], seconds: 80.0, trial: setup },
     Plan { rows: &["memory_per_qp"], seconds: 10.0,
@@ -55,7 +99,7 @@ const PLANS: &[Plan] = &[
 /// Rows that differ only in their reference share one measurement.
 fn measured_as(row: &str) -> &str {
     match row {
-        "latency_64b_vs_tcp" | "latency_64b_vs_ucx" => "latency_64b",
+        "latency_64b_vs_bare" | "latency_64b_vs_tcp" | "latency_64b_vs_ucx" => "latency_64b",
         "bandwidth_1m_vs_ucx" => "bandwidth_1m",
         _ => row,
     }
@@ -70,10 +114,16 @@ fn in_turns(
     Ok(vec![median_round(rounds, || Ok([first()?, second()?]))?])
 }
 
-fn wakeups_per_message(subject: &Subject) -> Result<Gauge> {
-    let mut count = throughput::wakeup_counter(subject.clone())?;
+fn quotient(mut count: impl FnMut() -> Result<[f64; 2]> + 'static) -> Result<Gauge> {
     Ok(Box::new(move || {
         count().map(|[wakeups, messages]| wakeups / messages)
+    }))
+}
+
+fn first_pass(subject: &Subject, sends_at_once: bool) -> Result<Gauge> {
+    let subject = subject.clone();
+    Ok(Box::new(move || {
+        Ok(cold::first_and_later_pass(&subject, sends_at_once)?[0])
     }))
 }
 

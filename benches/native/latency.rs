@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use pvrdma_driver::{Buffer, Mr, Payload, Placement, Qp, RecvWr, SendWr, pattern};
+use pvrdma_testkit::Daemon;
 use pvrdma_testkit::method::{Cores, Figures, Samples, median_round, timed};
 
 use crate::testbed::{Gauge, Pair, Subject, complete, settle};
@@ -87,6 +88,10 @@ impl Probe {
 pub fn gauge(subject: &Subject, idle_connections: usize) -> Result<Gauge> {
     let (daemon, mut pair) = subject.two_guests()?;
     pair.add_idle_connections(idle_connections)?;
+    gauge_of(daemon, pair)
+}
+
+pub fn gauge_of(daemon: Daemon, pair: Pair) -> Result<Gauge> {
     let mut probe = Probe::new(pair, SIZE)?;
     settle(&daemon)?;
     Ok(Box::new(move || {
@@ -115,6 +120,10 @@ fn beside(cores: Cores, rounds: usize, reference: impl Fn() -> Result<f64>) -> R
 
 pub fn beside_cache_line(cores: Cores) -> Result<Figures> {
     beside(cores, 201, || references::cache_line(cores, SAMPLES))
+}
+
+pub fn beside_bare_send(cores: Cores) -> Result<Figures> {
+    beside(cores, 201, || references::bare_send(cores, SAMPLES))
 }
 
 pub fn beside_tcp(cores: Cores) -> Result<Figures> {

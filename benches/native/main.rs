@@ -3,17 +3,23 @@
 //! One thread drives the guests from one core, and the daemon has another. A reference is laid out
 //! on the same two cores, and takes turns with ours in short rounds.
 
+mod cold;
 mod comparison;
 mod flood;
+mod large_regions;
 mod latency;
+mod many_qps;
 mod references;
+mod restoring;
 mod scale;
 mod sweep;
+mod tcp;
 mod testbed;
 mod throughput;
 mod ucx;
 mod vmm;
 mod watching;
+mod workers;
 
 use std::path::PathBuf;
 
@@ -34,27 +40,57 @@ type Benchmark = (
     fn(Cores) -> Result<Figures>,
 );
 
+const NEEDS_ROOT: &str = "tcp_bandwidth_delayed";
+
 #[rustfmt::skip]
 const BENCHMARKS: &[Benchmark] = &[
     ("latency_64b", "us", "a cache line's round trip", latency::beside_cache_line),
+    ("latency_64b_vs_bare", "us", "the same cache lines with no device", latency::beside_bare_send),
     ("latency_64b_vs_tcp", "us", "TCP loopback, one way", latency::beside_tcp),
     ("latency_64b_vs_ucx", "us", "UCX tag latency, shared memory", latency::beside_ucx),
     ("latency_after_idle", "us", "an eventfd wake-up, one way", latency::after_idle),
     ("latency_3000_idle_qps", "us", "the same with one QP", latency::among_idle_qps),
     ("latency_beside_flood", "us", "memcpy of 256 KiB", flood::worst_99th_percentile),
+    ("latency_behind_bulk", "us", "memcpy of 256 KiB", many_qps::behind_bulk),
     ("latency_while_watched", "us", "the same, not watched", watching::latency),
     ("rate_while_watched", "M/s", "the same, not watched", watching::rate),
     ("message_rate_8b", "M/s", "a bare ring of 128-byte entries", throughput::message_rate),
     ("wakeups_per_message", "count", "messages", throughput::wakeups),
+    ("rate_1000_qps", "M/s", "the same on one QP", many_qps::rate),
+    ("wakeups_1000_qps", "count", "messages", many_qps::wakeups),
     ("bandwidth_64k", "MiB/s", "memcpy over the same buffers", throughput::at_64k),
     ("bandwidth_1m", "MiB/s", "memcpy over the same buffers", throughput::at_1m),
     ("bandwidth_1m_scattered", "MiB/s", "memcpy of one block", throughput::scattered),
     ("bandwidth_1m_vs_ucx", "MiB/s", "UCX tag bandwidth, shared memory", throughput::beside_ucx),
-    ("bandwidth_two_workers", "MiB/s", "the same with one worker", throughput::two_workers),
+    ("bandwidth_cold", "MiB/s", "the best memcpy of the same buffers", cold::bandwidth),
+    ("bandwidth_first_pass", "MiB/s", "the next pass", cold::first_pass),
+    ("bandwidth_first_pass_at_once", "MiB/s", "the next pass", cold::first_pass_at_once),
+    ("bandwidth_two_workers", "MiB/s", "one worker, a flow at a time", workers::two_flows),
+    ("bandwidth_incast", "MiB/s", "the same with one worker", workers::incast),
+    ("bandwidth_all_to_all", "MiB/s", "the same with one worker", workers::all_to_all),
+    ("bandwidth_one_qp_two_workers", "MiB/s", "the best memcpy on one core", cold::two_workers),
+    ("rate_incast", "M/s", "the same with one worker", workers::small_incast),
+    ("latency_incast_receiver", "us", "the same with one worker", workers::receiver_latency),
+    ("connect_vs_tcp", "us", "a TCP connect and accept", scale::connect_beside_tcp),
     ("register_1g", "ms", "memcpy of 1 GiB", scale::register_gibibyte),
+    ("register_beside_traffic", "ms", "the same when idle", scale::register_beside_traffic),
+    ("register_64g", "ms", "1 GiB in scattered 4 KiB pages", large_regions::registration),
+    ("memory_per_huge_gib", "bytes", "16 KiB", large_regions::memory),
+    ("latency_large_mr", "us", "the same to a small region", large_regions::latency),
+    ("tcp_latency_64b", "us", "a bare TCP exchange", tcp::latency),
+    ("tcp_bandwidth_1m", "MiB/s", "a bare TCP stream under the same cipher", tcp::bandwidth),
+    ("tcp_plain_bandwidth_1m_vs_ucx", "MiB/s", "UCX tag bandwidth, TCP", tcp::plain_bandwidth_beside_ucx),
+    ("tcp_message_rate_8b_vs_ucx", "M/s", "UCX tag message rate, TCP", tcp::rate_beside_ucx),
+    ("tcp_latency_behind_bulk", "us", "256 KiB on that link", tcp::behind_bulk),
+    (NEEDS_ROOT, "MiB/s", "a bare TCP stream on that link", tcp::delayed_bandwidth),
     ("idle_cpu", "cores", "one core", scale::idle_cpu),
     ("setup_30000_qps", "ms", "the same for 3000", scale::setup),
     ("memory_per_qp", "bytes", "2 KiB", scale::memory_per_qp),
+    ("restore_30000_qps", "ms", "the time to set them up", restoring::restore),
+    ("restart_blackout", "ms", "an empty daemon's first answer", restoring::blackout),
+    ("bandwidth_while_logging", "MiB/s", "the same with no dirty log", restoring::bandwidth_while_logging),
+    ("latency_while_saving", "us", "the same with no saved state", restoring::latency_while_saving),
+    ("rate_while_saving", "M/s", "the same with no saved state", restoring::rate_while_saving),
 ];
 
 #[derive(Parser)]
@@ -65,7 +101,7 @@ struct Options {
     /// Make this other pvrdmad the reference of every row
     #[arg(long, value_name = "PATH")]
     against: Option<PathBuf>,
-    /// About how long the comparison may take [default: ten minutes for all rows]
+    /// About how long the comparison may take [default: a quarter of an hour for all rows]
     #[arg(long, value_name = "N", requires = "against")]
     seconds: Option<u32>,
     /// Instead, draw latency and bandwidth by message size into this SVG file
@@ -121,6 +157,12 @@ fn beside_daemon(chosen: &[&Benchmark], other: &Subject, seconds: Option<u32>) -
     Ok(chosen.iter().zip(outcomes).map(row).collect())
 }
 
+fn is_comparable(name: &str) -> bool {
+    !(large_regions::ROWS.contains(&name)
+        || restoring::ROWS.contains(&name)
+        || name.starts_with("tcp_"))
+}
+
 fn main() -> Result<()> {
     let Options {
         names,
@@ -133,8 +175,15 @@ fn main() -> Result<()> {
     if let Some(file) = plot {
         return sweep::draw(cores, &file);
     }
-    let is_chosen = |it: &&Benchmark| names.is_empty() || names.iter().any(|name| name == it.0);
-    let chosen: Vec<_> = BENCHMARKS.iter().filter(is_chosen).collect();
+    let is_chosen = |it: &&Benchmark| match names.is_empty() {
+        true => against.is_none() || is_comparable(it.0),
+        false => names.iter().any(|name| name == it.0),
+    };
+    let mut chosen: Vec<_> = BENCHMARKS.iter().filter(is_chosen).collect();
+    if names.is_empty() && against.is_none() && !nix::unistd::geteuid().is_root() {
+        eprintln!("{NEEDS_ROOT}: skipped, since its network namespaces need root");
+        chosen.retain(|it| it.0 != NEEDS_ROOT);
+    }
     let rows = match against {
         Some(program) => beside_daemon(&chosen, &Subject { program, cores }, seconds)?,
         None => (chosen.iter().map(|it| beside_reference(it, cores))).collect::<Result<_>>()?,

@@ -40,6 +40,46 @@ pub fn cache_line(cores: Cores, samples: Samples) -> Result<f64> {
     median_with_partner(cores, samples, answer, ask)
 }
 
+/// The median time, in microseconds, for 64 bytes to take the cache lines that an inline send takes:
+/// a WQE, the receiver's buffer and a CQE. Nothing is looked up, checked or locked.
+pub fn bare_send(cores: Cores, samples: Samples) -> Result<f64> {
+    const SLOTS: usize = 128;
+    const PAYLOAD: usize = 10;
+    let wqes: Vec<Apart<[AtomicU64; 32]>> = (0..SLOTS).map(|_| Apart::default()).collect();
+    let cqes: Vec<Apart<AtomicU64>> = (0..SLOTS).map(|_| Apart::default()).collect();
+    let buffer = Apart::<[AtomicU64; 8]>::default();
+    let slots = |n: u64| (&wqes[n as usize % SLOTS].0, &cqes[n as usize % SLOTS].0);
+    let device = || {
+        for n in 1..=samples.total() as u64 {
+            let (wqe, cqe) = slots(n);
+            await_value(&wqe[0], n)?;
+            for (word, source) in buffer.0.iter().zip(&wqe[PAYLOAD..]) {
+                word.store(source.load(Relaxed), Relaxed);
+            }
+            cqe.store(n, Release);
+        }
+        Ok(())
+    };
+    let mut n = 0;
+    let send = || {
+        n += 1;
+        let (wqe, cqe) = slots(n);
+        let time = timed(|| {
+            (wqe[PAYLOAD..][..8].iter()).for_each(|word| word.store(n, Relaxed));
+            wqe[0].store(n, Release);
+            await_value(cqe, n)
+        });
+        let is_whole = buffer.0.iter().all(|word| word.load(Relaxed) == n);
+        ensure!(is_whole, "the payload differs");
+        // As a guest does, this takes a later slot back from the device ahead of time.
+        for word in slots(n + 4).0[8..24].iter().step_by(8) {
+            word.swap(0, Relaxed);
+        }
+        time
+    };
+    cores.with_partner(device, || samples.median(send))
+}
+
 fn median_with_partner(
     cores: Cores,
     samples: Samples,
@@ -72,6 +112,28 @@ pub fn tcp(cores: Cores, samples: Samples) -> Result<f64> {
         Ok(near.read_exact(&mut message)?)
     };
     Ok(median_with_partner(cores, samples, echo, ask)? / 2.0)
+}
+
+/// The mean time of `count` connections in a row, each with its accept, in microseconds.
+pub fn tcp_connect(cores: Cores, count: usize) -> Result<f64> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let (address, accepted) = (listener.local_addr()?, Apart(AtomicU64::new(0)));
+    let (mut near, mut far) = (Vec::new(), Vec::new());
+    let accept = || {
+        for turn in 1..=count as u64 {
+            far.push(listener.accept()?);
+            accepted.0.store(turn, Release);
+        }
+        Ok(())
+    };
+    let connect = || {
+        (1..=count as u64).try_for_each(|turn| {
+            near.push(TcpStream::connect(address)?);
+            await_value(&accepted.0, turn)
+        })
+    };
+    let time = cores.with_partner(accept, || timed(connect))?;
+    Ok(time.as_secs_f64() * 1e6 / count as f64)
 }
 
 /// From a write to the first store of a thread that slept for `idle`, in microseconds.

@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::time::clock_getcpuclockid;
-use pvrdma_driver::{FULL_ACCESS, Payload, Placement, SendWr};
+use pvrdma_driver::{Buffer, FULL_ACCESS, Payload, Placement, Qp, SendWr};
 use pvrdma_testkit::Daemon;
-use pvrdma_testkit::method::{Cores, Figures, Samples, median_round, sum_of_rounds};
+use pvrdma_testkit::method::{Cores, Figures, MIB, Samples, median_round, sum_of_rounds};
 
 use crate::latency::IDLE_CONNECTIONS;
-use crate::references::Blocks;
-use crate::testbed::{Gauge, Subject, complete, settle};
+use crate::references::{Blocks, tcp_connect};
+use crate::testbed::{Gauge, Pair, Subject, complete, reap, settle};
 
 const GIB: usize = 1 << 30;
 pub const MANY_CONNECTIONS: usize = 30_000;
@@ -22,30 +22,104 @@ fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
 
-/// Scattered pages. The time includes the guest's writing of the page directory.
-pub fn register_gauge(subject: &Subject) -> Result<Gauge> {
-    let (daemon, mut pair) = subject.two_guests()?;
-    let (qp, _) = pair.connect(1, 8)?;
-    let buffer = pair.receiver.guest.alloc(GIB, Placement::Scattered)?;
-    let mut round = 0u64;
-    Ok(Box::new(move || {
-        let (sender, receiver) = (&mut pair.sender, &mut pair.receiver);
+/// A guest with 1 GiB of scattered pages to register, and a peer that can check the result.
+struct Registrar {
+    pair: Pair,
+    qp: Qp,
+    buffer: Buffer,
+    rounds: u64,
+}
+
+impl Registrar {
+    fn new(mut pair: Pair) -> Result<Self> {
+        Ok(Self {
+            qp: pair.connect(1, 8)?.0,
+            buffer: pair.receiver.guest.alloc(GIB, Placement::Scattered)?,
+            pair,
+            rounds: 0,
+        })
+    }
+
+    /// In milliseconds, which include the guest's writing of the page directory.
+    fn time(&mut self) -> Result<f64> {
+        let Pair { sender, receiver } = &mut self.pair;
         let start = Instant::now();
-        let mr = receiver.guest.register(receiver.pd, &buffer, FULL_ACCESS)?;
+        let mr = (receiver.guest).register(receiver.pd, &self.buffer, FULL_ACCESS)?;
         let time = start.elapsed();
 
-        round += 1;
-        let word = round.to_le_bytes();
+        self.rounds += 1;
+        let word = self.rounds.to_le_bytes();
         let write = SendWr::write(Payload::Inline(&word), mr.remote(GIB - 8));
-        sender.guest.post_send(qp, write)?;
+        sender.guest.post_send(self.qp, write)?;
         complete(sender)?;
-        ensure!(
-            receiver.guest.read(&buffer, GIB - 8, 8)? == word,
-            "the payload differs"
-        );
+        let arrived = receiver.guest.read(&self.buffer, GIB - 8, 8)?;
+        ensure!(arrived == word, "the payload differs");
         receiver.guest.deregister(mr)?;
-        settle(&daemon).map(|()| milliseconds(time))
+        Ok(milliseconds(time))
+    }
+}
+
+pub fn register_gauge(subject: &Subject) -> Result<Gauge> {
+    let (daemon, pair) = subject.two_guests()?;
+    let mut registrar = Registrar::new(pair)?;
+    Ok(Box::new(move || {
+        let time = registrar.time()?;
+        settle(&daemon).map(|()| time)
     }))
+}
+
+/// The same, while two other guests keep the daemon's one core busy with writes of 1 MiB.
+pub fn register_beside_traffic_gauge(subject: &Subject) -> Result<Gauge> {
+    const BACKLOG: usize = 16384;
+    let daemon = subject.pinned_daemon(4)?;
+    let mut registrar = Registrar::new(Pair::on(&daemon, 0, 1)?)?;
+    let mut neighbours = Pair::on(&daemon, 2, 3)?;
+    let (_, from) = neighbours.sender.registered(MIB, Placement::Adjacent)?;
+    let (_, into) = neighbours.receiver.registered(MIB, Placement::Adjacent)?;
+    let write = SendWr::write(from.sge(0, MIB), into.remote(0));
+    Ok(Box::new(move || {
+        let (qp, _) = neighbours.connect(BACKLOG, 0)?;
+        let sender = &mut neighbours.sender;
+        let writes = (1..=BACKLOG).map(|n| write.signalled(n == 1 || n == BACKLOG));
+        sender.guest.post_sends(qp, writes)?;
+        complete(sender)?;
+        let time = registrar.time()?;
+        ensure!(reap(sender, 1)? == 0, "the traffic has ended too soon");
+        sender.guest.destroy_qp(qp)?;
+        settle(&daemon).map(|()| time)
+    }))
+}
+
+pub fn register_beside_traffic(cores: Cores) -> Result<Figures> {
+    let subject = Subject::ours(cores);
+    let mut busy = register_beside_traffic_gauge(&subject)?;
+    let mut idle = register_gauge(&subject)?;
+    median_round(11, || Ok([busy()?, idle()?]))
+}
+
+const BURST: usize = 200;
+
+/// The mean time to create and connect a QP in each of two guests, in microseconds.
+pub fn connect_gauge(subject: &Subject) -> Result<Gauge> {
+    let (daemon, mut pair) = subject.two_guests()?;
+    Ok(Box::new(move || {
+        let start = Instant::now();
+        let burst = (0..BURST).map(|_| pair.connect(128, 0));
+        let connections = burst.collect::<Result<Vec<_>>>()?;
+        let time = start.elapsed();
+        // The next burst gets these rings' pages, which exist by then, as those of a guest do.
+        for qps in connections {
+            pair.greet(qps)?;
+            pair.sender.guest.destroy_qp(qps.0)?;
+            pair.receiver.guest.destroy_qp(qps.1)?;
+        }
+        settle(&daemon).map(|()| time.as_secs_f64() * 1e6 / BURST as f64)
+    }))
+}
+
+pub fn connect_beside_tcp(cores: Cores) -> Result<Figures> {
+    let mut ours = connect_gauge(&Subject::ours(cores))?;
+    median_round(15, || Ok([ours()?, tcp_connect(cores, BURST)?]))
 }
 
 pub fn register_gibibyte(cores: Cores) -> Result<Figures> {
@@ -124,7 +198,7 @@ pub fn memory_per_qp(cores: Cores) -> Result<Figures> {
 }
 
 /// Resident memory that is neither guest RAM nor the program's file.
-fn anonymous_bytes(daemon: &Daemon) -> Result<f64> {
+pub fn anonymous_bytes(daemon: &Daemon) -> Result<f64> {
     let status = fs::read_to_string(daemon.proc_path("status"))?;
     let line = status
         .lines()

@@ -29,7 +29,7 @@ impl Subject {
         Self { program, cores }
     }
 
-    pub fn start(&self, cores: &[usize], devices: usize, workers: usize) -> Result<Daemon> {
+    fn start(&self, cores: &[usize], devices: usize, workers: usize) -> Result<Daemon> {
         let (command, workers) = (Command::new(&self.program), format!("--workers={workers}"));
         let launch = || Daemon::launch(command, &vec![""; devices], &[&workers]);
         let daemon = self.cores.visit(cores, launch);
@@ -39,6 +39,10 @@ impl Subject {
     /// A daemon with one worker, on its own core.
     pub fn pinned_daemon(&self, devices: usize) -> Result<Daemon> {
         self.start(&[self.cores.daemon], devices, 1)
+    }
+
+    pub fn daemon_on_both_cores(&self, devices: usize, workers: usize) -> Result<Daemon> {
+        self.start(&[self.cores.guests, self.cores.daemon], devices, workers)
     }
 
     /// The usual set-up.
@@ -136,4 +140,15 @@ pub fn reap(node: &mut Node, limit: usize) -> Result<usize> {
 #[inline]
 pub fn complete(node: &mut Node) -> Result<()> {
     spin_until(|| Ok(reap(node, 1)? == 1))
+}
+
+/// Sleeps until there is one successful completion.
+pub fn await_completion(node: &mut Node) -> Result<()> {
+    loop {
+        node.guest.arm(node.cq, false)?;
+        if reap(node, 1)? == 1 {
+            return Ok(());
+        }
+        node.guest.wait_notification()?;
+    }
 }

@@ -15,10 +15,11 @@ const DEPTH: usize = 256;
 const ROUNDS: usize = 31;
 /// The messages in a round of the message rate.
 const COUNT: usize = 1 << 16;
+pub const WAKEUP_COUNTERS: [&str; 2] = ["wakeups", "messages_sent"];
 
 /// Writes from one buffer to one other.
 pub struct Stream {
-    qp: Qp,
+    pub qp: Qp,
     from: (Buffer, Mr),
     into: (Buffer, Mr),
     payload: Vec<u8>,
@@ -36,20 +37,20 @@ impl Stream {
         })
     }
 
-    fn request(&self) -> SendWr<'static> {
+    pub fn request(&self) -> SendWr<'static> {
         SendWr::write(
             self.from.1.sge(0, self.payload.len()),
             self.into.1.remote(0),
         )
     }
 
-    fn refill(&mut self, pair: &Pair) -> Result<()> {
+    pub fn refill(&mut self, pair: &Pair) -> Result<()> {
         self.refills += 1;
         self.payload = pattern(self.refills, self.payload.len());
         Ok(pair.sender.guest.write(&self.from.0, 0, &self.payload)?)
     }
 
-    fn verify(&self, pair: &Pair) -> Result<()> {
+    pub fn verify(&self, pair: &Pair) -> Result<()> {
         let arrived = pair
             .receiver
             .guest
@@ -124,8 +125,12 @@ fn pump<'a, const BATCH: usize>(
 
 /// Inline writes that each go to the next word of a page. Every 32nd is signalled.
 pub fn rate_gauge(subject: &Subject) -> Result<Gauge> {
+    let (daemon, pair) = subject.two_guests()?;
+    rate_gauge_of(pair, move || settle(&daemon))
+}
+
+pub fn rate_gauge_of(mut pair: Pair, settle: impl Fn() -> Result<()> + 'static) -> Result<Gauge> {
     const PAGE: usize = 4096;
-    let (daemon, mut pair) = subject.two_guests()?;
     let (qp, _) = pair.connect(DEPTH, 8)?;
     let (target, mr) = pair.receiver.registered(PAGE, Placement::Adjacent)?;
     let mut seed = 0;
@@ -142,7 +147,7 @@ pub fn rate_gauge(subject: &Subject) -> Result<Gauge> {
             pair.receiver.guest.read(&target, 0, PAGE)? == words,
             "the payload differs"
         );
-        settle(&daemon).map(|()| millions_per_second(time))
+        settle().map(|()| millions_per_second(time))
     }))
 }
 
@@ -159,13 +164,12 @@ pub fn message_rate(cores: Cores) -> Result<Figures> {
 /// Each call gives the wake-ups and the messages of a stream of small writes, which the daemon can
 /// finish as fast as they come.
 pub fn wakeup_counter(subject: Subject) -> Result<impl FnMut() -> Result<[f64; 2]>> {
-    const COUNTERS: [&str; 2] = ["wakeups", "messages_sent"];
     let (daemon, mut pair) = subject.two_guests()?;
     let mut stream = Stream::new(&mut pair, 64, Placement::Adjacent)?;
     Ok(move || {
-        let before = subject.counters(&daemon, COUNTERS)?;
+        let before = subject.counters(&daemon, WAKEUP_COUNTERS)?;
         stream.bandwidth(&mut pair)?;
-        let after = subject.counters(&daemon, COUNTERS)?;
+        let after = subject.counters(&daemon, WAKEUP_COUNTERS)?;
         Ok([after[0] - before[0], after[1] - before[1]])
     })
 }
@@ -218,52 +222,10 @@ pub fn beside_ucx(cores: Cores) -> Result<Figures> {
         warm_up: 32,
         timed: 256,
     };
-    median_round(11, || Ok([ours()?, ucx::bandwidth(cores, MIB, samples)?]))
-}
-
-/// Two pairs of guests, on a daemon that has both cores.
-pub fn two_flows_gauge(subject: &Subject, workers: usize) -> Result<Gauge> {
-    let daemon = subject.start(&[subject.cores.guests, subject.cores.daemon], 4, workers)?;
-    let mut flows = Vec::new();
-    // Devices go to the workers in turn, so with two each pair has a worker to itself.
-    for first in [0, 1] {
-        let mut pair = Pair::on(&daemon, first, first + 2)?;
-        flows.push((Stream::new(&mut pair, MIB, Placement::Adjacent)?, pair));
-    }
-    Ok(Box::new(move || {
-        let bandwidth = asleep_on_events(&mut flows)?;
-        settle(&daemon).map(|()| bandwidth)
-    }))
-}
-
-pub fn two_workers(cores: Cores) -> Result<Figures> {
-    let subject = Subject::ours(cores);
-    let (mut two, mut one) = (two_flows_gauge(&subject, 2)?, two_flows_gauge(&subject, 1)?);
-    median_round(15, || Ok([two()?, one()?]))
-}
-
-/// The bandwidth of all `flows` together, while this thread sleeps until each queue is done.
-fn asleep_on_events(flows: &mut [(Stream, Pair)]) -> Result<f64> {
-    flows
-        .iter_mut()
-        .try_for_each(|(stream, pair)| stream.refill(pair))?;
-    let time = timed(|| {
-        for (stream, Pair { sender, .. }) in flows.iter_mut() {
-            let requests = (1..=DEPTH).map(|n| stream.request().signalled(n == DEPTH));
-            sender.guest.arm(sender.cq, false)?;
-            sender.guest.post_sends(stream.qp, requests)?;
-        }
-        for (_, Pair { sender, .. }) in flows.iter_mut() {
-            sender.guest.wait_notification()?;
-            ensure!(
-                reap(sender, 1)? == 1,
-                "a notification came without its completion"
-            );
-        }
-        Ok(())
-    })?;
-    flows
-        .iter()
-        .try_for_each(|(stream, pair)| stream.verify(pair))?;
-    Ok(mebibytes_per_second(flows.len() * DEPTH * MIB, time))
+    median_round(11, || {
+        Ok([
+            ours()?,
+            ucx::bandwidth(cores, ucx::Medium::SharedMemory, MIB, samples)?,
+        ])
+    })
 }

@@ -1,4 +1,4 @@
-//! The host's `ucx_perftest` over shared memory, on the same two cores.
+//! The host's `ucx_perftest`, on the same two cores.
 
 use std::fs;
 use std::net::{Ipv4Addr, TcpListener};
@@ -10,22 +10,54 @@ use pvrdma_testkit::method::{Cores, Samples};
 
 const PROGRAM: &str = "ucx_perftest";
 
+#[derive(Clone, Copy)]
+pub enum Medium {
+    SharedMemory,
+    /// On loopback.
+    Tcp,
+}
+
 /// The median one-way latency, in microseconds.
 pub fn latency(cores: Cores, size: usize, samples: Samples) -> Result<f64> {
-    run(cores, "tag_lat", size, samples, "50.0_percentile_lat")
+    run(
+        cores,
+        Medium::SharedMemory,
+        "tag_lat",
+        size,
+        samples,
+        "50.0_percentile_lat",
+    )
 }
 
 /// In MiB/s, which UCX calls MB/s.
-pub fn bandwidth(cores: Cores, size: usize, samples: Samples) -> Result<f64> {
-    run(cores, "tag_bw", size, samples, "overall_bw")
+pub fn bandwidth(cores: Cores, medium: Medium, size: usize, samples: Samples) -> Result<f64> {
+    run(cores, medium, "tag_bw", size, samples, "overall_bw")
 }
 
-fn run(cores: Cores, test: &str, size: usize, samples: Samples, column: &str) -> Result<f64> {
-    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?
+/// In millions per second.
+pub fn message_rate(cores: Cores, medium: Medium, size: usize, samples: Samples) -> Result<f64> {
+    Ok(run(cores, medium, "tag_bw", size, samples, "overall_mr")? / 1e6)
+}
+
+fn run(
+    cores: Cores,
+    medium: Medium,
+    test: &str,
+    size: usize,
+    samples: Samples,
+    column: &str,
+) -> Result<f64> {
+    // The server listens on every address, so the port must be free on all of them.
+    let port = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0))?
         .local_addr()?
         .port();
     let place = |command: &mut Command, core: usize| {
-        command.env("UCX_TLS", "sm,self");
+        match medium {
+            Medium::SharedMemory => command.env("UCX_TLS", "sm,self"),
+            Medium::Tcp => command
+                .env("UCX_TLS", "tcp,self")
+                .env("UCX_NET_DEVICES", "lo"),
+        };
         command.args([format!("-p{port}"), format!("-c{core}")]);
     };
     let mut server = Command::new(PROGRAM);

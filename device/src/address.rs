@@ -53,9 +53,20 @@ pub struct Destination {
     pub mac: Mac,
 }
 
+/// How a guest shows that it is the one that has left another device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Token {
+    /// Only the guest and its devices know it.
+    pub secret: [u8; 16],
+    /// How often it has been restored.
+    pub epoch: u64,
+}
+
 /// What a device says of its addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AddressChange {
+    /// The addresses that it uses, now and later, are for the guest with this token.
+    Identify(Option<Token>),
     /// It uses the address. `is_granted` if the operator's `mac=` or `addresses=` names it.
     Claim { address: Address, is_granted: bool },
     /// It has stopped using the address for now, as in a reboot, and nobody else is to get it.

@@ -1,19 +1,24 @@
 //! What a device needs of whatever moves its data.
 
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 
-use pvrdma_ring::abi::{QpAttrMask, QpAttributes};
+use pvrdma_ring::abi::{Gid, QpAttrMask, QpAttributes};
 
-use crate::address::{AddressChange, Clash};
+use crate::address::{AddressChange, Clash, Destination};
 use crate::error::Result;
 use crate::limits::Limits;
 use crate::objects::{MrId, Object, Objects, QpId};
 use crate::queue_pair::{Progress, Turn};
+use crate::status::Path;
 
 pub const MAX_DESCRIPTORS: usize = 3;
 
 /// Pins an MR's pages, with no lock held. Returns the key by which peers reach them.
 pub type Pinning = Box<dyn FnOnce() -> Result<u32> + Send>;
+
+/// Commands to a device of the host, which are slow, and so run with no lock held.
+pub type HostWork = Box<dyn FnOnce() + Send>;
 
 /// Moves one guest's requests and bytes. The device has checked every argument. The methods with a
 /// default are for a backend that mirrors the guest's objects on a device of the host.
@@ -26,6 +31,18 @@ pub trait Backend: Send {
 
     /// Moves what a QP has to send or receive, and spends the turn's budget on whatever gets done.
     fn serve(&mut self, objects: &mut Objects, qp: QpId, turn: &mut Turn) -> Progress;
+
+    /// The guest's first QP has joined a multicast group, or its last has left.
+    fn change_group(&mut self, _group: Gid, _is_member: bool) {}
+
+    /// How a connection to `destination` goes, if anywhere, and over TCP to which daemon.
+    fn path(&self, _destination: Destination) -> Option<(Path, Option<IpAddr>)> {
+        None
+    }
+
+    fn tcp_bytes(&self) -> u64 {
+        0
+    }
 
     fn is_port_active(&self) -> bool {
         true
@@ -60,6 +77,15 @@ pub trait Backend: Send {
     ) -> Result<()> {
         Ok(())
     }
+
+    /// Asked after each step of a command or a teardown, until there is none. [`Self::create`] and
+    /// [`Self::modify_qp`] can await it with [`crate::Error::Deferred`].
+    fn take_host_work(&mut self, _objects: &mut Objects) -> Option<HostWork> {
+        None
+    }
+
+    /// A command has its response, and will not be tried again.
+    fn command_ended(&mut self) {}
 
     /// Up to [`MAX_DESCRIPTORS`] that the worker is to sleep on, the same for the backend's life.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

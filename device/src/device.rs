@@ -1,16 +1,18 @@
 //! The device as a whole.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pvrdma_ring::Layout;
+use pvrdma_ring::abi::extension::PortCounters;
 
 use crate::address::Address;
 use crate::backend::Backend;
-use crate::objects::{Counters, Objects};
+use crate::objects::{ContextId, Objects};
 use crate::policy::Policy;
+use crate::prefault::Prefaults;
 use crate::schedule::Schedule;
 use crate::wake_list::WakeList;
 use crate::watchdog::Watchdog;
@@ -29,6 +31,8 @@ pub struct Tuning {
     pub empty_poll_warn: u32,
     /// How long an empty send queue stays watched.
     pub linger: Duration,
+    /// How long a QP waits for a peer that is paused, beyond its own timeouts.
+    pub pause_limit: Duration,
 }
 
 impl Default for Tuning {
@@ -36,6 +40,7 @@ impl Default for Tuning {
         Self {
             empty_poll_warn: 2048,
             linger: Duration::from_micros(200),
+            pause_limit: Duration::from_secs(20),
         }
     }
 }
@@ -59,10 +64,13 @@ pub struct Device {
     /// Set from the driver's start to the next reset.
     pub(crate) abi: Option<NegotiatedAbi>,
     /// The daemon's totals when the driver started, from which the guest's own count.
-    pub(crate) counters_at_start: Counters,
+    pub(crate) counters_at_start: PortCounters,
     /// What counts against `Limits::listed_pages`.
     pub(crate) listed_pages: u64,
     pub(crate) schedule: Schedule,
+    /// The contexts whose send bitmaps are read in each turn.
+    pub(crate) watched_bitmaps: VecDeque<ContextId>,
+    pub(crate) prefaults: Prefaults,
     pub(crate) watchdog: Watchdog,
     /// When the worker will come back by itself.
     pub(crate) worker_due: Option<Instant>,
@@ -75,16 +83,20 @@ impl Device {
         backend: Box<dyn Backend>,
         wake_list: Arc<WakeList>,
     ) -> Self {
+        let mut objects = Objects::new(identity.name.clone(), backend.limits(), wake_list);
+        objects.pause_limit = tuning.pause_limit;
         Self {
-            objects: Objects::new(identity.name.clone(), backend.limits(), wake_list),
+            objects,
             identity,
             backend,
             policy: Policy::default(),
             claims: HashMap::new(),
             abi: None,
-            counters_at_start: Counters::default(),
+            counters_at_start: PortCounters::default(),
             listed_pages: 0,
             schedule: Schedule::new(tuning.linger),
+            watched_bitmaps: VecDeque::new(),
+            prefaults: Prefaults::default(),
             watchdog: Watchdog::new(tuning.empty_poll_warn),
             worker_due: None,
         }
@@ -100,6 +112,9 @@ impl Device {
     #[inline]
     pub fn notify(&mut self) {
         self.objects.notify();
+        if let Some(log) = self.objects.ram.store_log() {
+            log.stores_have_ended();
+        }
     }
 
     /// Follows every call in which the backend can learn that the host's device is gone.

@@ -14,10 +14,19 @@ pub enum Error {
     OverQuota(&'static str),
     #[error("{0} is outside the device's {1}=")]
     Forbidden(Gid, &'static str),
+    #[error("a memory window is bound to the MR")]
+    HasWindows,
     #[error("{0} is not supported")]
     Unsupported(&'static str),
     #[error("the driver has not started the device")]
     NotStarted,
+    #[error("the pages for saved state are full")]
+    NoRoomToSave,
+    #[error("its state has format {0}, which needs a newer pvrdmad")]
+    SavedFormat(u32),
+    /// No refusal: the command is tried again once the backend's host work is done.
+    #[error("the host has work to do first")]
+    Deferred,
     #[error(transparent)]
     Memory(#[from] pvrdma_ring::Error),
     #[error("the host cannot {action}: {cause}")]
@@ -38,7 +47,10 @@ impl Error {
             Self::Invalid(_) | Self::NoSuch(..) => libc::EINVAL,
             Self::Exhausted(_) | Self::OverQuota(_) => libc::ENOMEM,
             Self::Forbidden(..) => libc::EACCES,
-            Self::Unsupported(_) => libc::EOPNOTSUPP,
+            Self::HasWindows => libc::EBUSY,
+            Self::Unsupported(_) | Self::SavedFormat(_) => libc::EOPNOTSUPP,
+            Self::NoRoomToSave => libc::ENOBUFS,
+            Self::Deferred => libc::EAGAIN,
             Self::NotStarted => libc::ENODEV,
             Self::Memory(pvrdma_ring::Error::Unmapped(_)) => libc::EFAULT,
             Self::Memory(_) => libc::EINVAL,

@@ -19,30 +19,38 @@ mod limits;
 mod objects;
 mod pending;
 mod policy;
+mod prefault;
 mod queue_pair;
+mod saved;
 mod schedule;
+mod send_bitmaps;
 mod status;
 mod throttle;
 mod turn;
 mod wake_list;
 mod watchdog;
 
-pub use address::{Address, AddressChange, AddressSet, Clash, Destination};
-pub use backend::{Backend, MAX_DESCRIPTORS, Pinning};
+pub use address::{Address, AddressChange, AddressSet, Clash, Destination, Token};
+pub use backend::{Backend, HostWork, MAX_DESCRIPTORS, Pinning};
 pub use commands::{PendingCommand, Response, Teardown};
 pub use device::{Device, Identity, NegotiatedAbi, Tuning};
 pub use error::{Error, Result};
-pub use limits::{Limits, MAX_SGES};
+pub use limits::{Limits, MAX_GROUPS, MAX_SGES};
 pub use objects::{
     ById, Counters, CqId, GuestChannel, Mr, MrId, Object, ObjectCounts, Objects, PdId, Qp, QpId,
     SrqId, Stall,
 };
 pub use policy::{Policy, Quotas};
+pub use prefault::PrefaultBatch;
 pub use queue_pair::{
-    Envelope, Op, Payload, Progress, RecvWork, Remote, Reply, Request, Requester, SendExtra,
-    SendWork, SentRequest, Service, Turn, network_header, packet_type,
+    Answer, Envelope, Halt, Lane, Op, Payload, Progress, RecvWork, Remote, Reply, Request,
+    Requester, SendExtra, SendWork, SentRequest, Service, Ticket, Turn, network_header,
+    packet_type,
 };
-pub use status::{Ages, CqStatus, DeviceState, DeviceStatus, Inspection, PeerQp, QpStatus, Queues};
+pub use saved::{Resumed, blame_saved_state};
+pub use status::{
+    Ages, CqStatus, DeviceState, DeviceStatus, Inspection, Path, PeerQp, QpStatus, Queues,
+};
 pub use throttle::Throttle;
 pub use turn::{Activity, StockDoorbell};
-pub use wake_list::WakeList;
+pub use wake_list::{Wake, WakeList, Waker};

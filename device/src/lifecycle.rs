@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use pvrdma_ring::abi::{Capabilities, EventType, QpType, VERSION_QP_HANDLE};
+use pvrdma_ring::abi::extension::Features;
+use pvrdma_ring::abi::{Capabilities, EventType, VERSION_QP_HANDLE};
 use pvrdma_ring::{GuestRam, Layout};
 
 use crate::address::AddressChange;
@@ -28,7 +29,7 @@ impl Device {
         self.objects.reach = self.policy.reach.clone();
         for id in Vec::from_iter(self.objects.qps.ids()) {
             let qp = &self.objects.qps[id];
-            if qp.kind == QpType::RC
+            if qp.kind.is_connected()
                 && qp.can_receive()
                 && !self.objects.reach.contains(qp.peer().gid)
             {
@@ -49,6 +50,7 @@ impl Device {
         self.reset();
         self.backend.change_address(AddressChange::VmmLeft);
         self.objects.channel = None;
+        self.objects.copies.set_ram(GuestRam::default());
         std::mem::take(&mut self.objects.ram)
     }
 
@@ -60,6 +62,7 @@ impl Device {
 
     /// Returns the old memory map, which the device no longer uses.
     pub fn replace_memory(&mut self, ram: GuestRam) -> GuestRam {
+        self.objects.copies.set_ram(ram.clone());
         let old = std::mem::replace(&mut self.objects.ram, ram);
         self.backend.memory_changed(&self.objects);
         old
@@ -72,9 +75,14 @@ impl Device {
 
     /// While it is frozen, the device leaves the guest's memory alone.
     pub fn set_frozen(&mut self, is_frozen: bool) {
-        self.objects.is_frozen = is_frozen;
+        let was_frozen = std::mem::replace(&mut self.objects.is_frozen, is_frozen);
         if is_frozen {
             self.backend.freeze(&mut self.objects);
+        }
+        match (was_frozen, is_frozen) {
+            (false, true) => self.save_stop(),
+            (true, false) => self.save_start(),
+            _ => {}
         }
     }
 
@@ -93,7 +101,8 @@ impl Device {
         self.objects
             .make_tables(&handles, abi.version < VERSION_QP_HANDLE);
         self.objects.gid_type = capabilities.gid_types;
-        (self.abi, self.counters_at_start) = (Some(abi), self.objects.counters);
+        self.abi = Some(abi);
+        self.restore_counters(Default::default());
         Ok(capabilities)
     }
 
@@ -102,7 +111,8 @@ impl Device {
         let mut teardown = Teardown::default();
         while !self.tear_down(&mut teardown) {}
         self.reset_addresses();
-        self.abi = None;
+        self.end_saved_state();
+        (self.abi, self.objects.features) = (None, Features::empty());
         if let Some(channel) = &self.objects.channel {
             channel.discard_events();
         }

@@ -1,9 +1,14 @@
 //! The most that a guest can have.
 
+use pvrdma_ring::abi::extension::Features;
 use pvrdma_ring::abi::{Mtu, VERSION_MIN};
 
 pub const MAX_SGES: usize = 16;
 pub(crate) const MAX_INLINE_BYTES: usize = 432;
+/// Multicast groups, the QPs in one, and those in all together.
+pub const MAX_GROUPS: u32 = 8192;
+pub(crate) const MAX_GROUP_QPS: u32 = 64;
+pub(crate) const MAX_ATTACHMENTS: u32 = 65536;
 
 /// What one guest may have. Its kernel counts as a context, and QP1 as a QP. Depths are powers of
 /// two.
@@ -24,14 +29,16 @@ pub struct Limits {
     pub message_bytes: u32,
     /// Also the longest datagram.
     pub mtu: Mtu,
-    /// Pages listed by all MRs and rings together, unless a quota says otherwise. Each costs the
-    /// daemon 8 bytes.
+    /// Pages listed by all MRs and rings together, unless a quota says otherwise or twice the
+    /// guest's RAM is more. Each costs the daemon 8 bytes at most.
     pub listed_pages: u64,
     pub atomics: bool,
     /// The most pages in one fast registration, or 0 without that feature.
     pub fast_pages: u32,
     /// The oldest ABI version that a driver may speak.
     pub oldest_abi: u32,
+    /// What our own driver may ask for.
+    pub features: Features,
 }
 
 impl Limits {
@@ -55,5 +62,6 @@ impl Limits {
         atomics: true,
         fast_pages: 128,
         oldest_abi: VERSION_MIN,
+        features: Features::all(),
     };
 }

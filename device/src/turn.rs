@@ -1,10 +1,10 @@
 //! Doorbells, and the turns in which a device's QPs are served.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use pvrdma_ring::Layout;
 use pvrdma_ring::abi::QpState;
 use pvrdma_ring::abi::extension::{Doorbell, DoorbellKind, word};
+use pvrdma_ring::{CopyPlan, Layout};
 
 use crate::backend::MAX_DESCRIPTORS;
 use crate::device::Device;
@@ -13,6 +13,8 @@ use crate::queue_pair::{Progress, Turn};
 
 /// The most QPs looked at in one turn, so that many empty ones cannot hold the worker either.
 const VISITS_PER_TURN: usize = 64;
+/// What a QP may move at a time while others of its device wait with short messages.
+const SHORT_SLICE: u64 = 32 << 10;
 /// The budget of a turn that a transport's thread takes while the guest waits for its answer.
 const INLINE_BUDGET: u64 = 256 << 10;
 
@@ -21,6 +23,8 @@ const INLINE_BUDGET: u64 = 256 << 10;
 pub enum Activity {
     /// It did work, and wants another turn.
     Worked,
+    /// The same, and lately it has had only long runs of work, which do not mind waiting.
+    Streaming,
     /// It found nothing to do, but wants another turn.
     Watching,
     /// Nothing, until it is woken or this time comes.
@@ -38,20 +42,43 @@ pub enum StockDoorbell {
 }
 
 impl Device {
-    /// A worker's turn, in which about `budget` bytes may be copied.
+    /// A worker's turn, in which about `budget` bytes may be copied. A copy of `unlocked_from` bytes
+    /// or more ends it, and is left for [`Self::take_planned_copy`].
     #[inline]
-    pub fn run(&mut self, now: Instant, budget: u64) -> Activity {
+    pub fn run(&mut self, now: Instant, budget: u64, unlocked_from: Option<u32>) -> Activity {
         if self.objects.is_frozen {
             return Activity::Asleep(None);
         }
         if self.watchdog.next_sample().is_some_and(|due| due <= now) {
             self.watchdog.sample(&mut self.objects, now);
         }
-        let activity = self.serve_qps(now, budget);
+        if !self.watched_bitmaps.is_empty() {
+            self.read_bitmaps(now);
+        }
+        let activity = self.serve_qps(now, budget, unlocked_from);
         if let Activity::Asleep(due) = activity {
             self.worker_due = due;
         }
         activity
+    }
+
+    /// Exchanges a clear `plan` for that of the last turn, if it made one. The caller is to unlock the
+    /// device and run it at once: until then, [`Self::await_copies`] waits on both of its devices.
+    #[inline]
+    pub fn take_planned_copy(&mut self, plan: &mut CopyPlan) {
+        if self.objects.copies.is_planned() {
+            std::mem::swap(self.objects.copies.plan.get_mut(), plan);
+        }
+    }
+
+    /// Returns once no copy is touching the guest's memory with no lock held.
+    pub fn await_copies(&self) {
+        self.objects.await_copies();
+    }
+
+    /// How long an empty queue stays watched.
+    pub fn spin_time(&self) -> Duration {
+        self.schedule.linger()
     }
 
     /// Whether [`Self::take_events`] and [`Self::take_doorbells`] may be called. With no VMM there is
@@ -127,6 +154,10 @@ impl Device {
         match kind {
             DoorbellKind::SEND if let Ok(qp) = objects.qps.find(handle) => {
                 match objects.qps[qp].send.ring().layout() {
+                    Layout::Stamped if let Some(context) = objects.bitmap_owner(qp) => {
+                        schedule.enqueue(handle);
+                        self.watch_bitmap(context, now);
+                    }
                     Layout::Stamped => schedule.watch(handle, now),
                     // Its guest rings for every post, watched or not.
                     Layout::Stock => schedule.enqueue(handle),
@@ -157,7 +188,7 @@ impl Device {
         if self.objects.is_frozen {
             return;
         }
-        self.serve_qps(now, INLINE_BUDGET);
+        self.serve_qps(now, INLINE_BUDGET, None);
         let due = self.next_due();
         let is_earlier = due.is_some_and(|due| self.worker_due.is_none_or(|known| due < known));
         if self.schedule.queued() > 0 || is_earlier {
@@ -171,57 +202,117 @@ impl Device {
     }
 
     #[inline]
-    fn serve_qps(&mut self, now: Instant, budget: u64) -> Activity {
+    fn serve_qps(&mut self, now: Instant, budget: u64, unlocked_from: Option<u32>) -> Activity {
         let objects = &self.objects;
         (objects.wake_list).drain(|qp| {
             self.schedule
                 .enqueue(qp.unwrap_or_else(|| objects.gsi_handle()))
         });
         self.schedule.fire_timers(now);
+        let had_bulk = self.schedule.has_bulk();
+        // A planned copy ends the turn, and must not cost the bulk queue its slice.
+        self.objects.copies.unlocked_from = unlocked_from.filter(|_| !had_bulk);
+        let mut spent = self.serve_prompt_qps(now, budget);
+        if had_bulk && let Some(handle) = self.schedule.pop_bulk() {
+            self.objects.copies.unlocked_from = unlocked_from;
+            spent += self.visit(handle, now, self.slice_of(budget, now));
+        }
+        self.objects.copies.unlocked_from = None;
+        if self.schedule.queued() == 0 && self.watched_bitmaps.is_empty() {
+            Activity::Asleep(self.next_due())
+        } else if spent == 0 {
+            Activity::Watching
+        } else if self.schedule.has_bulk() && !self.schedule.has_mixed_work(now) {
+            Activity::Streaming
+        } else {
+            Activity::Worked
+        }
+    }
+
+    #[inline]
+    fn slice_of(&self, budget: u64, now: Instant) -> u64 {
+        match self.schedule.has_mixed_work(now) {
+            true => budget.min(SHORT_SLICE),
+            false => budget,
+        }
+    }
+
+    /// Returns how much of the budget they spent.
+    #[inline]
+    fn serve_prompt_qps(&mut self, now: Instant, budget: u64) -> u64 {
+        let mut spent = 0;
+        for _ in 0..self.schedule.waiting_promptly().min(VISITS_PER_TURN) {
+            if spent >= budget || self.objects.copies.is_planned() {
+                break;
+            }
+            let (has_bulk, Some(handle)) = (self.schedule.has_bulk(), self.schedule.pop()) else {
+                break;
+            };
+            if !has_bulk {
+                spent += self.visit(handle, now, self.slice_of(budget - spent, now));
+            } else if self.objects.next_send_exceeds(handle, SHORT_SLICE) {
+                self.schedule.enqueue_bulk(handle);
+            } else {
+                let slice = SHORT_SLICE.min(budget - spent);
+                let used = self.visit(handle, now, slice);
+                if (1..slice).contains(&used) {
+                    self.schedule.note_mixed_work(now);
+                }
+                spent += used;
+            }
+        }
+        spent
+    }
+
+    /// Serves a QP, and then either keeps it in a queue or parks it. Returns what it spent.
+    #[inline]
+    fn visit(&mut self, handle: u32, now: Instant, budget: u64) -> u64 {
+        let Ok(qp) = self.objects.qps.find(handle) else {
+            return 0;
+        };
         let mut turn = Turn {
             now,
             budget,
             before_sleep: false,
         };
-        for _ in 0..self.schedule.queued().min(VISITS_PER_TURN) {
-            if turn.budget > 0
-                && let Some(handle) = self.schedule.pop()
-                && let Ok(qp) = self.objects.qps.find(handle)
-            {
-                self.visit(qp, &mut turn);
+        if self.serve_or_park(qp, &mut turn) {
+            match turn.budget {
+                0 => self.schedule.enqueue_bulk(handle),
+                _ => self.schedule.enqueue(handle),
             }
         }
-        match (self.schedule.queued(), turn.budget < budget) {
-            (0, _) => Activity::Asleep(self.next_due()),
-            (_, true) => Activity::Worked,
-            (_, false) => Activity::Watching,
-        }
+        budget - turn.budget
     }
 
-    /// Serves a QP, and then either keeps it in the queue or parks it.
+    /// Returns whether the QP needs another turn.
     #[inline]
-    fn visit(&mut self, qp: QpId, turn: &mut Turn) {
+    fn serve_or_park(&mut self, qp: QpId, turn: &mut Turn) -> bool {
         let handle = qp.handle();
         let is_watched = self.schedule.is_watched(handle, turn.now);
-        if self.objects.qps[qp].send_wake.is_asking() {
+        // With a send bitmap a token is never used up, so it can stay.
+        if self.objects.qps[qp].send_wake.is_asking()
+            && (is_watched || self.objects.bitmap_owner(qp).is_none())
+        {
             self.set_send_wake(qp, false);
         }
         let progress = self.serve(qp, turn, false);
         if is_watched || progress == Progress::Busy {
-            return self.schedule.enqueue(handle);
+            return true;
         }
         // A stalled QP has its timer, and needs no doorbell.
-        let asks = progress == Progress::Idle;
-        if asks {
+        let asks = !matches!(progress, Progress::Stalled(_));
+        if asks && !self.objects.qps[qp].send_wake.is_asking() {
             self.set_send_wake(qp, true);
         }
-        match self.serve(qp, turn, true) {
-            Progress::Stalled(until) => self.schedule.park(handle, Some(until)),
-            Progress::Idle if asks && !self.schedule.is_watched(handle, turn.now) => {
-                self.schedule.park(handle, None);
-            }
-            Progress::Idle | Progress::Busy => self.schedule.enqueue(handle),
-        }
+        let timer = match self.serve(qp, turn, true) {
+            Progress::Stalled(until) => Some(until),
+            _ if !asks || self.schedule.is_watched(handle, turn.now) => return true,
+            Progress::Busy => return true,
+            Progress::Awaiting(until) => Some(until),
+            Progress::Idle => None,
+        };
+        self.schedule.park(handle, timer);
+        false
     }
 
     #[inline]
@@ -231,7 +322,7 @@ impl Device {
         let mut progress = self.backend.serve(&mut self.objects, id, turn);
         let qp = &self.objects.qps[id];
         let is_left_to_the_device = match qp.state() {
-            QpState::SQD => (qp.requester.handed_over, qp.requester.offset) == (0, 0),
+            QpState::SQD => qp.requester.handed_over == 0 && !qp.requester.is_midway(),
             QpState::SQE => qp.requester.handed_over == 0,
             QpState::ERR => !self.backend.holds_work(id),
             _ => false,

@@ -94,6 +94,14 @@ impl Watchdog {
         }
     }
 
+    /// See [`WakeRequest::continue_from`].
+    pub fn renew_token(&mut self, objects: &Objects, cq: CqId, token: u32) {
+        if let Some(spin) = self.spins.get_mut(&cq) {
+            spin.wake.continue_from(token);
+        }
+        self.add_cq(objects, cq);
+    }
+
     pub fn remove_cq(&mut self, cq: CqId) {
         if self
             .spins

@@ -88,6 +88,15 @@ impl Connection {
         }
     }
 
+    /// The same moves for a UC QP, which has no timers and reads nothing.
+    pub fn unreliable_transitions(&self) -> [Transition; 3] {
+        let timers = Mask::TIMEOUT | Mask::RETRY_COUNT | Mask::RNR_RETRY | Mask::MIN_RNR_TIMER;
+        self.transitions().map(|transition| Transition {
+            mask: transition.mask - timers - Mask::MAX_RD_ATOMIC - Mask::MAX_DEST_RD_ATOMIC,
+            ..transition
+        })
+    }
+
     /// The moves to INIT, RTR and RTS.
     pub fn transitions(&self) -> [Transition; 3] {
         let attributes = QpAttributes {

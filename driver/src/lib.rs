@@ -40,10 +40,10 @@ mod work;
 use std::time::Duration;
 
 pub use connection::{Connection, Transition, datagram_transitions, transition_to};
-pub use guest::Guest;
+pub use guest::{ChunkListing, Guest, MrChange};
 pub use memory::{Buffer, Memory, Placement, Region};
 pub use node::{Node, numbered_gid, pattern};
-pub use objects::{Context, Cq, FULL_ACCESS, FastMr, Mr, Pd, Qp, QpConfig, Srq};
+pub use objects::{Context, Cq, FULL_ACCESS, FastMr, Mr, Pd, Qp, QpConfig, Srq, Window};
 pub use process::{DaemonProcess, wait_for};
 pub use pvrdma_ring::{GuestRam, Layout, abi};
 pub use work::{Payload, RecvWr, Remote, SendWr};

@@ -269,6 +269,21 @@ impl Memory {
         }
     }
 
+    /// Of each region, the address and the bytes of all that was ever handed out.
+    pub fn snapshot(&self) -> Result<Vec<(u64, Vec<u8>)>> {
+        let copy = |bank: &Bank| {
+            let mut bytes = vec![0; (bank.pristine_from - bank.start()) as usize];
+            (self.ram.span(bank.start(), bytes.len() as u64)?).read_payload(0, &mut bytes)?;
+            Ok((bank.start(), bytes))
+        };
+        self.banks.iter().map(copy).collect()
+    }
+
+    pub fn revert(&mut self, snapshot: &[(u64, Vec<u8>)]) -> Result<()> {
+        let mut regions = snapshot.iter();
+        Ok(regions.try_for_each(|(start, bytes)| self.ram.write(*start, &bytes[..]))?)
+    }
+
     /// A page directory that lists `pages`. Its address is that of the buffer's first page.
     pub fn directory(&mut self, pages: &[u64]) -> Result<Buffer> {
         let tables = guest::table_count(pages.len());

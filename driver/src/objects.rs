@@ -1,6 +1,8 @@
 //! Handles to the device's objects. All fields are public, so that tests can forge them.
 
-use pvrdma_ring::abi::{Access, AddressVector, Gid, KERNEL_CONTEXT, PORT, QpSizes, QpType, Sge};
+use pvrdma_ring::abi::{
+    Access, AddressVector, BindOperands, Gid, KERNEL_CONTEXT, PORT, QpSizes, QpType, Sge,
+};
 
 use crate::{Buffer, Remote};
 
@@ -69,6 +71,35 @@ impl Mr {
             address: self.address + offset as u64,
             rkey: self.rkey,
         }
+    }
+}
+
+/// A memory window, with the key and the address of its latest binding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Window(pub Mr);
+
+impl Window {
+    /// Gives it its next key and `range` of `mr`, to take effect by a
+    /// [`SendWr::bind`](crate::SendWr::bind) of the result.
+    pub fn aim_at(&mut self, mr: Mr, range: std::ops::Range<u64>, access: Access) -> BindOperands {
+        let (window, address) = (&mut self.0, mr.address + range.start);
+        window.rkey = window.rkey & !0xff | window.rkey.wrapping_add(1) & 0xff;
+        window.address = match access.contains(Access::ZERO_BASED) {
+            true => 0,
+            false => address,
+        };
+        BindOperands {
+            address,
+            length: range.end - range.start,
+            rkey: window.rkey,
+            mr_key: mr.lkey,
+            access_flags: access,
+            reserved: 0,
+        }
+    }
+
+    pub fn remote(&self, offset: usize) -> Remote {
+        self.0.remote(offset)
     }
 }
 

@@ -2,8 +2,9 @@
 //! malformed WQE by changing one.
 
 use pvrdma_ring::abi::{
-    AddressVector, AtomicOperands, DatagramOperands, FastRegisterOperands, Opcode, Operands,
-    RdmaOperands, RecvHeader, SendFlags, SendHeader, Sge,
+    AddressVector, AtomicOperands, BindOperands, DatagramOperands, FastRegisterOperands,
+    FlushFlags, FlushOperands, Opcode, Operands, RdmaOperands, RecvHeader, SendFlags, SendHeader,
+    Sge,
 };
 use zerocopy::IntoBytes;
 
@@ -139,6 +140,36 @@ impl<'a> SendWr<'a> {
     pub fn fast_register(operands: FastRegisterOperands) -> Self {
         let operands = Operands::new(operands);
         Self::new(Opcode::FAST_REGISTER, Payload::EMPTY, operands)
+    }
+
+    /// See [`Window::aim_at`](crate::Window::aim_at) for the operands.
+    pub fn bind(operands: BindOperands) -> Self {
+        Self::new(Opcode::BIND_WINDOW, Payload::EMPTY, Operands::new(operands))
+    }
+
+    pub fn atomic_write(word: Remote, value: u64) -> Self {
+        let operands = AtomicOperands {
+            remote_addr: word.address,
+            swap: value,
+            rkey: word.rkey,
+            ..Default::default()
+        };
+        Self::new(
+            Opcode::ATOMIC_WRITE,
+            Payload::EMPTY,
+            Operands::new(operands),
+        )
+    }
+
+    pub fn flush(start: Remote, length: u32, flags: FlushFlags) -> Self {
+        let operands = FlushOperands {
+            remote_addr: start.address,
+            rkey: start.rkey,
+            length,
+            flags,
+            reserved: 0,
+        };
+        Self::new(Opcode::FLUSH, Payload::EMPTY, Operands::new(operands))
     }
 
     #[inline]

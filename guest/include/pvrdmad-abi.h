@@ -77,6 +77,12 @@ struct pvrdmad_event {
 /* 1 GiB that starts anywhere in a page. Its directory runs into a second page. */
 #define PVRDMAD_MAX_PAGES (PVRDMAD_TABLE_ENTRIES * PVRDMAD_TABLE_ENTRIES + 1)
 
+/*
+ * A large MR's directory has one more level: it lists chunks of a table's worth
+ * of pages. With this bit a chunk's entry is its first page, not its table.
+ */
+#define PVRDMAD_CONTIGUOUS_CHUNK 1
+
 /* Byte offsets of the shared words in page 0 of a ring */
 enum {
 	PVRDMAD_SEND_HEAD = 128,
@@ -90,7 +96,14 @@ enum {
 	PVRDMAD_CQ_FIRED = 384,
 	PVRDMAD_CQ_POLL_WAKE = 512,
 	PVRDMAD_CQ_POLL_THRESHOLD = 516,
+
+	/* And in a send bitmap */
+	PVRDMAD_BITMAP_WAKE = 0,
+	PVRDMAD_BITMAP_SUMMARY = 128,
+	PVRDMAD_BITMAP_LEAVES = 2048,
 };
+
+#define PVRDMAD_SEND_BITMAP_BITS 16384
 
 #define PVRDMAD_ARM_SOLICITED 1
 
@@ -107,6 +120,9 @@ enum {
 	PVRDMAD_WR_SEND_INVALIDATE = 8,
 	PVRDMAD_WR_LOCAL_INVALIDATE = 10,
 	PVRDMAD_WR_FAST_REGISTER = 11,
+	PVRDMAD_WR_BIND_WINDOW = 14,
+	PVRDMAD_WR_FLUSH = 0x20,
+	PVRDMAD_WR_ATOMIC_WRITE = 0x21,
 };
 
 enum {
@@ -121,6 +137,15 @@ enum {
 	PVRDMAD_ACCESS_REMOTE_WRITE = 2,
 	PVRDMAD_ACCESS_REMOTE_READ = 4,
 	PVRDMAD_ACCESS_REMOTE_ATOMIC = 8,
+	PVRDMAD_ACCESS_MW_BIND = 16,
+	PVRDMAD_ACCESS_ZERO_BASED = 32,
+	PVRDMAD_ACCESS_FLUSH_GLOBAL = 256,
+};
+
+enum {
+	PVRDMAD_FLUSH_GLOBAL = 1,
+	PVRDMAD_FLUSH_PERSISTENT = 2,
+	PVRDMAD_FLUSH_WHOLE_MR = 4,
 };
 
 struct pvrdmad_sge {
@@ -173,6 +198,23 @@ struct pvrdmad_fast_register_operands {
 	__u32 reserved;
 };
 
+struct pvrdmad_bind_operands {
+	__u64 address;
+	__u64 length;
+	__u32 rkey;
+	__u32 mr_key;
+	__u32 access_flags;
+	__u32 reserved;
+};
+
+struct pvrdmad_flush_operands {
+	__u64 remote_addr;
+	__u32 rkey;
+	__u32 length;
+	__u32 flags;
+	__u32 reserved;
+};
+
 struct pvrdmad_ud_operands {
 	__u32 remote_qpn;
 	__u32 remote_qkey;
@@ -190,6 +232,8 @@ struct pvrdmad_send_wqe {
 		struct pvrdmad_rdma_operands rdma;
 		struct pvrdmad_atomic_operands atomic;
 		struct pvrdmad_fast_register_operands fast_register;
+		struct pvrdmad_bind_operands bind;
+		struct pvrdmad_flush_operands flush;
 		struct pvrdmad_ud_operands ud;
 	};
 };
@@ -202,8 +246,11 @@ enum {
 	PVRDMAD_WC_READ = 2,
 	PVRDMAD_WC_COMPARE_SWAP = 3,
 	PVRDMAD_WC_FETCH_ADD = 4,
+	PVRDMAD_WC_BIND_WINDOW = 5,
 	PVRDMAD_WC_LOCAL_INVALIDATE = 7,
 	PVRDMAD_WC_FAST_REGISTER = 8,
+	PVRDMAD_WC_FLUSH = 0x20,
+	PVRDMAD_WC_ATOMIC_WRITE = 0x21,
 	PVRDMAD_WC_RECV = 128,
 	PVRDMAD_WC_RECV_WRITE_IMM = 129,
 };
@@ -268,6 +315,13 @@ enum {
 	PVRDMAD_CMD_HEARTBEAT = 0x102,
 	PVRDMAD_CMD_SET_LINK = 0x103,
 	PVRDMAD_CMD_QUERY_COUNTERS = 0x104,
+	PVRDMAD_CMD_KEEP_STATE = 0x110,
+	PVRDMAD_CMD_LOAD_MR = 0x120,
+	PVRDMAD_CMD_REREGISTER_MR = 0x121,
+	PVRDMAD_CMD_MOVE_CQ = 0x122,
+	PVRDMAD_CMD_MOVE_SRQ = 0x123,
+	PVRDMAD_CMD_ATTACH_TO_GROUP = 0x124,
+	PVRDMAD_CMD_DETACH_FROM_GROUP = 0x125,
 };
 
 #define PVRDMAD_ACK 0x80000000u
@@ -288,7 +342,7 @@ struct pvrdmad_response_header {
 };
 
 /*
- * The request of CREATE_PD (a context), QUERY_SRQ and every DESTROY but
+ * The request of CREATE_PD (a context), QUERY_SRQ, LOAD_MR and every DESTROY but
  * DESTROY_BIND; the response of CREATE_UC, CREATE_PD and CREATE_SRQ.
  */
 struct pvrdmad_handle {
@@ -299,6 +353,17 @@ struct pvrdmad_handle {
 #define PVRDMAD_FEATURE_FAST_RINGS 1
 #define PVRDMAD_FEATURE_LINK_STATE 2
 #define PVRDMAD_FEATURE_COUNTERS 4
+#define PVRDMAD_FEATURE_SEND_BITMAP 8
+#define PVRDMAD_FEATURE_SAVED_STATE 0x80
+#define PVRDMAD_FEATURE_LARGE_MRS 0x100
+#define PVRDMAD_FEATURE_REREGISTRATION 0x200
+#define PVRDMAD_FEATURE_WINDOWS 0x400
+#define PVRDMAD_FEATURE_RESIZING 0x800
+#define PVRDMAD_FEATURE_UC 0x1000
+#define PVRDMAD_FEATURE_MULTICAST 0x2000
+#define PVRDMAD_FEATURE_FLUSH 0x4000
+#define PVRDMAD_FEATURE_ATOMIC_WRITE 0x8000
+#define PVRDMAD_FEATURE_VERBS 0xff00	/* those eight */
 #define PVRDMAD_ATOMIC_OPS 3		/* compare-swap and fetch-add */
 #define PVRDMAD_BMME_FAST_REGISTER 7	/* with both invalidations */
 #define PVRDMAD_GID_TYPE_ROCE_V2 2
@@ -326,7 +391,12 @@ struct pvrdmad_caps {
 	__u32 reserved1;
 	__u32 max_res_rd_atom;
 	__u32 max_qp_init_rd_atom;
-	__u8 reserved2[36];
+	__u8 reserved2[12];
+	__u32 max_mw;
+	__u8 reserved4[8];
+	__u32 max_mcast_grp;
+	__u32 max_mcast_qp_attach;
+	__u32 max_total_mcast_qp_attach;
 	__u32 max_ah;
 	__u8 reserved3[8];
 	__u32 max_srq;
@@ -388,6 +458,16 @@ struct pvrdmad_set_link {
 	__u32 reserved;
 };
 
+/* The most pages for saved state, and the longest page list that is copied there */
+#define PVRDMAD_MAX_SAVED_PAGES 69632
+#define PVRDMAD_SAVED_PAGE_LIST 26
+
+struct pvrdmad_keep_state {
+	__u64 pdir_dma;
+	__u32 nchunks;
+	__u32 reserved;
+};
+
 /* The response of QUERY_COUNTERS: totals since HELLO */
 struct pvrdmad_port_counters {
 	__u64 messages_sent;
@@ -407,6 +487,9 @@ enum {
 	PVRDMAD_MR_USER = 0,
 	PVRDMAD_MR_DMA = 1,
 	PVRDMAD_MR_FAST = 2,
+	PVRDMAD_MR_CHUNKED = 0x10,
+	PVRDMAD_MR_WINDOW_1 = 0x11,
+	PVRDMAD_MR_WINDOW_2 = 0x12,
 };
 
 struct pvrdmad_create_mr {
@@ -424,6 +507,46 @@ struct pvrdmad_create_mr_response {
 	__u32 lkey;
 	__u32 rkey;
 	__u32 reserved;
+};
+
+struct pvrdmad_destroy_mr {
+	__u32 handle;
+	__u32 unless_bound;
+};
+
+struct pvrdmad_load_mr_response {
+	__u32 is_complete;
+	__u32 reserved;
+};
+
+enum {
+	PVRDMAD_REREGISTER_TRANSLATION = 1,
+	PVRDMAD_REREGISTER_PD = 2,
+	PVRDMAD_REREGISTER_ACCESS = 4,
+};
+
+struct pvrdmad_reregister_mr {
+	__u32 mr_handle;
+	__u32 changes;
+	__u32 pd_handle;
+	__u32 access_flags;
+	__u32 donor_handle;
+	__u32 reserved;
+};
+
+/* The request of MOVE_CQ and MOVE_SRQ */
+struct pvrdmad_resize_queue {
+	__u64 pdir_dma;
+	__u32 handle;
+	__u32 entries;
+	__u32 nchunks;
+	__u32 reserved;
+};
+
+struct pvrdmad_group_attachment {
+	__u32 qp_handle;
+	__u32 reserved;
+	__u8 gid[16];
 };
 
 struct pvrdmad_create_cq {

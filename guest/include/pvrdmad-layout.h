@@ -16,7 +16,8 @@
 
 /* The features that this driver asks the device for */
 #define PVRDMAD_FEATURES (PVRDMAD_FEATURE_FAST_RINGS | PVRDMAD_FEATURE_LINK_STATE | \
-			  PVRDMAD_FEATURE_COUNTERS)
+			  PVRDMAD_FEATURE_COUNTERS | PVRDMAD_FEATURE_SEND_BITMAP | \
+			  PVRDMAD_FEATURE_SAVED_STATE | PVRDMAD_FEATURE_VERBS)
 
 /* One array of entries within a ring's pages */
 struct pvrdmad_array {

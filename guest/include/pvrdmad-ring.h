@@ -49,6 +49,9 @@ struct pvrdmad_wq {
 	__u32 *head;
 	struct pvrdmad_wake wake;
 	const struct pvrdmad_status *status;
+	/* Of a send queue whose process has a send bitmap */
+	void *bitmap;
+	__u32 bit;
 
 	/* For flushing, under the lock of the CQ that it is attached to */
 	__u64 qp_id;
@@ -85,9 +88,9 @@ static inline bool pvrdmad_gone(const struct pvrdmad_status *status)
 }
 
 /* Whether the device asks for a doorbell that it has not yet been given */
-static inline bool pvrdmad_take_token(struct pvrdmad_wake *wake)
+static inline bool pvrdmad_take_token(struct pvrdmad_wake *wake, const __u32 *word)
 {
-	__u32 token = pvrdmad_load(wake->word);
+	__u32 token = pvrdmad_load(word);
 
 	if (!token || token == wake->last_rung)
 		return false;
@@ -113,6 +116,19 @@ static inline void pvrdmad_wq_init(struct pvrdmad_wq *wq, void *page0,
 		.status = status,
 		.flush_opcode = send ? PVRDMAD_WC_SEND : PVRDMAD_WC_RECV,
 	};
+}
+
+/* The device asks for a doorbell in a send bitmap that it has just accepted. */
+static inline bool pvrdmad_bitmap_is_accepted(void *bitmap)
+{
+	return pvrdmad_load(pvrdmad_word(bitmap, PVRDMAD_BITMAP_WAKE));
+}
+
+static inline void pvrdmad_wq_use_bitmap(struct pvrdmad_wq *wq, void *bitmap,
+					 __u32 qp_handle)
+{
+	wq->bitmap = bitmap;
+	wq->bit = qp_handle % PVRDMAD_SEND_BITMAP_BITS;
 }
 
 static inline void *pvrdmad_wq_slot(const struct pvrdmad_wq *wq, __u32 n)
@@ -174,14 +190,34 @@ static inline int pvrdmad_wq_post_recv(struct pvrdmad_wq *wq, __u64 wr_id,
 	return 0;
 }
 
+/* A bit that is still set leaves its cache line shared. */
+static inline void pvrdmad_mark(__u32 *words, __u32 bit)
+{
+	__u32 *word = &words[bit / 32], mask = 1u << bit % 32;
+
+	if (!(pvrdmad_load(word) & mask)) {
+		__atomic_fetch_or(word, mask, __ATOMIC_RELEASE);
+		pvrdmad_fence();
+	}
+}
+
 /*
  * Ends a list of posts, and says whether to ring the doorbell. Once the device
  * is gone, doorbells tell the driver that there is something new to flush.
  */
 static inline bool pvrdmad_wq_end_posts(struct pvrdmad_wq *wq)
 {
+	const __u32 *word = wq->wake.word;
+
 	pvrdmad_fence();
-	return pvrdmad_take_token(&wq->wake) || pvrdmad_gone(wq->status);
+	if (wq->bitmap) {
+		if (!pvrdmad_load(word))
+			return pvrdmad_gone(wq->status);
+		pvrdmad_mark(pvrdmad_word(wq->bitmap, PVRDMAD_BITMAP_LEAVES), wq->bit);
+		pvrdmad_mark(pvrdmad_word(wq->bitmap, PVRDMAD_BITMAP_SUMMARY), wq->bit / 32);
+		word = pvrdmad_word(wq->bitmap, PVRDMAD_BITMAP_WAKE);
+	}
+	return pvrdmad_take_token(&wq->wake, word) || pvrdmad_gone(wq->status);
 }
 
 /* Completion queues */
@@ -286,7 +322,7 @@ static inline bool pvrdmad_cq_end_poll(struct pvrdmad_cq *cq, bool empty)
 
 	threshold = pvrdmad_load(pvrdmad_word(cq->page0, PVRDMAD_CQ_POLL_THRESHOLD));
 	return threshold && cq->empty_polls >= threshold &&
-	       pvrdmad_take_token(&cq->wake);
+	       pvrdmad_take_token(&cq->wake, cq->wake.word);
 }
 
 static inline void pvrdmad_cq_arm(struct pvrdmad_cq *cq, bool solicited_only)

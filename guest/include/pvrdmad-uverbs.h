@@ -40,7 +40,8 @@ struct pvrdmad_alloc_context_out {
 
 /*
  * For creating a CQ, a QP or an SRQ: page-aligned, zeroed memory. Each side
- * works out its size from the command, with pvrdmad-layout.h.
+ * works out its size from the command, with pvrdmad-layout.h. A context may
+ * bring one such page, as its send bitmap.
  */
 struct pvrdmad_create_ring_in {
 	__aligned_u64 address;

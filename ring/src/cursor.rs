@@ -31,6 +31,16 @@ impl<T: Entry> Consumer<T> {
         }
     }
 
+    /// Goes on where an earlier end had retired `count` entries.
+    pub fn resume_at(&mut self, count: u32) {
+        (self.taken, self.retired, self.known_tail) = (count, count, count);
+    }
+
+    /// Goes on in a stamped ring that has a copy of every entry which is not retired.
+    pub fn move_to(&mut self, ring: Ring<T>) {
+        self.ring = ring;
+    }
+
     /// The number of the next entry to be taken.
     #[inline]
     pub fn position(&self) -> u32 {
@@ -56,6 +66,25 @@ impl<T: Entry> Consumer<T> {
                 (self.known_tail != self.taken)
                     .then(|| self.ring.slot(ram, self.taken))
                     .transpose()
+            }
+        }
+    }
+
+    /// Like [`Self::peek`], for the entry that is `ahead` places past the next.
+    #[inline]
+    pub fn peek_ahead<'a>(&mut self, ram: &'a GuestRam, ahead: u32) -> Result<Option<Span<'a>>> {
+        let n = self.taken.wrapping_add(ahead);
+        match self.ring.layout() {
+            _ if ahead >= self.ring.entries() - self.in_flight() => Ok(None),
+            Layout::Stamped => self.stamped(ram, n),
+            Layout::Stock => {
+                if !self.is_published(ram, ahead) {
+                    self.known_tail = self.stock_tail(ram)?;
+                }
+                (self
+                    .is_published(ram, ahead)
+                    .then(|| self.ring.slot(ram, n)))
+                .transpose()
             }
         }
     }
@@ -181,6 +210,30 @@ impl<T: Entry> Producer<T> {
             published: count,
             known_head: count,
         }
+    }
+
+    /// Goes on where an earlier end had published `count` entries, any of which may still wait.
+    pub fn resume_at(&mut self, count: u32) {
+        (self.published, self.known_head) = (count, count.wrapping_sub(self.ring.entries()));
+    }
+
+    /// After [`Self::resume_at`], moves past the next entry if the earlier end has published that too.
+    pub fn skip_if_published(&mut self, ram: &GuestRam) -> Result<bool> {
+        let next = self.published.wrapping_add(1);
+        let is_published = self
+            .ring
+            .slot(ram, self.published)?
+            .load_acquire(T::STAMP)?
+            == next;
+        if is_published {
+            self.resume_at(next);
+        }
+        Ok(is_published)
+    }
+
+    /// Goes on in a stamped ring, and leaves room there for the last `unconsumed` entries.
+    pub fn move_to(&mut self, ring: Ring<T>, unconsumed: u32) {
+        (self.ring, self.known_head) = (ring, self.published.wrapping_sub(unconsumed));
     }
 
     /// The number of the next entry to be published.

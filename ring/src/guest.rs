@@ -6,7 +6,7 @@
 use crate::abi::extension::ARM_SOLICITED_ONLY;
 use crate::abi::{ADDRESSES_PER_PAGE, MAX_PAGES};
 use crate::handshake::Word;
-use crate::{Error, GuestRam, Result};
+use crate::{Entry, Error, GuestRam, Result, Ring};
 
 /// The guest's record of a wake word.
 #[derive(Clone, Copy, Debug, Default)]
@@ -30,6 +30,13 @@ impl Ringer {
     }
 }
 
+/// Called after posting to a queue that has a send bitmap. True if the post must be marked there.
+#[inline]
+pub fn is_unwatched<W: Word>(wake: &W) -> bool {
+    W::full_fence();
+    wake.get() != 0
+}
+
 /// The guest's record of a CQ's arm words.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Armer {
@@ -46,6 +53,28 @@ impl Armer {
         arm.set(self.request);
         W::full_fence();
     }
+}
+
+/// Readies a zeroed ring to take over from one whose oldest entry has the number `head`.
+///
+/// A stamp of 0 is that of entry `u32::MAX`, which the last slot must not seem to hold.
+pub fn prepare_successor<T: Entry>(ram: &GuestRam, ring: &Ring<T>, head: u32) -> Result<()> {
+    ram.write(ring.slot_address(u32::MAX) + T::STAMP as u64, &head)
+}
+
+/// Copies `count` entries, from number `first` on, to their slots in a ring of the same stride.
+pub fn copy_entries<T: Entry>(
+    ram: &GuestRam,
+    from: &Ring<T>,
+    to: &Ring<T>,
+    first: u32,
+    count: u32,
+) -> Result<()> {
+    for number in (0..count).map(|ahead| first.wrapping_add(ahead)) {
+        let mut slot = ram.span_mut(to.slot_address(number), to.stride().into())?;
+        slot.copy_from(from.slot(ram, number)?);
+    }
+    Ok(())
 }
 
 /// How many table pages a directory of `pages` pages needs.

@@ -13,6 +13,10 @@ pub trait Word {
     fn get(&self) -> u32;
     /// Stores with release ordering.
     fn set(&self, value: u32);
+    /// Sets the bits of `mask` in one step, with release ordering.
+    fn set_bits(&self, mask: u32);
+    /// Loads and clears in one step, with acquire ordering.
+    fn take(&self) -> u32;
     /// Orders earlier stores before later loads.
     fn full_fence();
 }
@@ -26,6 +30,16 @@ impl Word for AtomicU32 {
     #[inline]
     fn set(&self, value: u32) {
         self.store(value, Ordering::Release);
+    }
+
+    #[inline]
+    fn set_bits(&self, mask: u32) {
+        self.fetch_or(mask, Ordering::Release);
+    }
+
+    #[inline]
+    fn take(&self) -> u32 {
+        self.swap(0, Ordering::Acquire)
     }
 
     #[inline]
@@ -51,6 +65,12 @@ impl WakeRequest {
         W::full_fence();
     }
 
+    /// For a word that an earlier device has used. A guest rings once for each token, so `token`
+    /// must be far from all that it has had.
+    pub fn continue_from(&mut self, token: u32) {
+        self.token = token;
+    }
+
     /// Tells the guest that no doorbell is needed.
     #[inline]
     pub fn withdraw<W: Word>(&mut self, word: &W) {
@@ -72,6 +92,11 @@ pub struct ArmWatch {
 }
 
 impl ArmWatch {
+    /// Goes on from what an earlier device has left in the word.
+    pub fn resume<W: Word>(&mut self, fired: &W) {
+        self.fired = fired.get();
+    }
+
     /// Called after publishing CQEs, some of them `solicited` or none. True if an event is due.
     #[inline]
     pub fn fire<W: Word>(&mut self, arm: &W, fired: &W, solicited: bool) -> bool {

@@ -6,6 +6,8 @@
 //! Nothing here trusts guest memory: a value is copied out once, and the copy is checked.
 
 pub mod abi;
+mod chunks;
+mod copy_plan;
 mod cursor;
 #[cfg(feature = "guest")]
 pub mod guest;
@@ -13,13 +15,21 @@ pub mod handshake;
 mod pages;
 mod ram;
 mod ring;
+mod send_bitmap;
 mod shape;
+mod store_log;
 
+pub use chunks::{CHUNK_PAGES, ChunkBatch, ChunkDirectory, ChunkList, MAX_CHUNKED_PAGES};
+pub use copy_plan::{CopyPlan, PinnableRam, Stores};
 pub use cursor::{Consumer, Producer};
 pub use pages::PageList;
-pub use ram::{GuestRam, PartialMapping, Readable, Span, SpanMut, Writable};
+pub use ram::{
+    GuestRam, PartialMapping, Readable, Span, SpanKind, SpanMut, StreamingStores, Writable,
+};
 pub use ring::{Entry, Layout, Ring};
+pub use send_bitmap::{BitmapReader, SendBitmap};
 pub use shape::{CqShape, QpShape, SrqShape};
+pub use store_log::StoreLog;
 
 /// What a guest got wrong about its memory or a ring in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

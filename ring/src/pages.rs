@@ -1,7 +1,7 @@
 //! Page directories: how a guest lists the pages of a ring or a memory region.
 
 use crate::abi::{ADDRESSES_PER_PAGE, MAX_PAGES, PAGE_SIZE};
-use crate::{Error, GuestRam, Result, Span};
+use crate::{Error, GuestRam, Result, Span, SpanKind};
 
 /// A private copy of a page directory. Each page was in guest RAM when it was read.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,6 +16,11 @@ impl PageList {
     /// Copies the first `count` pages of the directory at `directory`.
     pub fn read(ram: &GuestRam, directory: u64, count: u64) -> Result<Self> {
         Self::read_in_steps(ram, directory, count, || {})
+    }
+
+    /// The list of these pages, if they are in guest RAM.
+    pub fn copy_of(ram: &GuestRam, pages: &[u64]) -> Result<Self> {
+        check_pages(ram, pages).map(|()| Self(pages.into()))
     }
 
     /// Like [`Self::read`], and calls `pause` between two tables.
@@ -70,29 +75,50 @@ impl PageList {
 
     /// Up to `len` bytes from byte `offset` of the listed pages: as many as are adjacent in RAM.
     #[inline(always)]
-    pub fn span_up_to<'a, K>(
+    pub fn span_up_to<'a, K: SpanKind>(
         &self,
         ram: &'a GuestRam,
         offset: u64,
         len: u64,
     ) -> Result<Span<'a, K>> {
-        let pages = self.0.get((offset / PAGE_SIZE) as usize..);
-        let (first, later) = pages
-            .and_then(<[u64]>::split_first)
-            .ok_or(Error::OutOfBounds)?;
-        let start = first + offset % PAGE_SIZE;
-        let mut adjacent = PAGE_SIZE - offset % PAGE_SIZE;
-        for &next in later {
-            if adjacent >= len || next != start.wrapping_add(adjacent) {
-                break;
-            }
-            adjacent += PAGE_SIZE;
-        }
-        ram.span_up_to(start, adjacent.min(len))
+        span_in(&self.0, ram, offset, len)
     }
 }
 
-fn check_pages(ram: &GuestRam, addresses: &[u64]) -> Result<()> {
+#[inline(always)]
+pub(crate) fn span_in<'a, K: SpanKind>(
+    pages: &[u64],
+    ram: &'a GuestRam,
+    offset: u64,
+    len: u64,
+) -> Result<Span<'a, K>> {
+    const GROUP: usize = 8;
+    let pages = pages.get((offset / PAGE_SIZE) as usize..);
+    let (first, mut later) = pages
+        .and_then(<[u64]>::split_first)
+        .ok_or(Error::OutOfBounds)?;
+    let start = first + offset % PAGE_SIZE;
+    let mut adjacent = PAGE_SIZE - offset % PAGE_SIZE;
+    // A long run is compared in groups, which the compiler turns into vector instructions.
+    while adjacent + GROUP as u64 * PAGE_SIZE <= len
+        && let Some((group, rest)) = later.split_first_chunk::<GROUP>()
+        && let expected = start.wrapping_add(adjacent)
+        && group[0] == expected
+        && let places = (0..).map(|index| expected.wrapping_add(index * PAGE_SIZE))
+        && (group.iter().zip(places)).fold(0, |odd, (page, place)| odd | page ^ place) == 0
+    {
+        (adjacent, later) = (adjacent + GROUP as u64 * PAGE_SIZE, rest);
+    }
+    for &next in later {
+        if adjacent >= len || next != start.wrapping_add(adjacent) {
+            break;
+        }
+        adjacent += PAGE_SIZE;
+    }
+    ram.span_up_to(start, adjacent.min(len))
+}
+
+pub(crate) fn check_pages(ram: &GuestRam, addresses: &[u64]) -> Result<()> {
     // Most tables lie within one region, which their extremes show at a fraction of the cost.
     let (low, high, bits) = addresses
         .iter()
@@ -109,7 +135,7 @@ fn check_pages(ram: &GuestRam, addresses: &[u64]) -> Result<()> {
 }
 
 #[inline]
-fn page(ram: &GuestRam, address: u64) -> Result<Span<'_>> {
+pub(crate) fn page(ram: &GuestRam, address: u64) -> Result<Span<'_>> {
     if !address.is_multiple_of(PAGE_SIZE) {
         return Err(Error::Misaligned(address));
     }

@@ -4,6 +4,11 @@
 //! aside), and what the device acts on is read with loads that the compiler cannot repeat.
 #![allow(unsafe_code)]
 
+mod prefault;
+mod streaming;
+
+use std::any::Any;
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::Arc;
@@ -15,7 +20,8 @@ use vm_memory::{
 };
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{Error, Result};
+pub use self::streaming::StreamingStores;
+use crate::{Error, Result, StoreLog};
 
 #[derive(Clone, Copy, Debug)]
 struct Region {
@@ -45,6 +51,9 @@ pub struct GuestRam {
     memory: GuestMemoryMmap,
     windows: Vec<PartialMapping>,
     is_lost: Arc<AtomicBool>,
+    store_log: Option<Arc<dyn StoreLog>>,
+    /// Declared last, so that it goes after the views of its mappings.
+    _owner: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 // SAFETY: the pointers lead into mappings that `memory` and `windows` keep alive, and which are
@@ -96,6 +105,23 @@ impl GuestRam {
         Self { is_lost, ..self }
     }
 
+    /// For mappings that are only views of those which `owner` has.
+    pub fn kept_alive_by(self, owner: Arc<dyn Any + Send + Sync>) -> Self {
+        let _owner = Some(owner);
+        Self { _owner, ..self }
+    }
+
+    /// `log` is told of each [`SpanMut`] that this map, or a clone of it, hands out.
+    pub fn with_store_log(self, log: Arc<dyn StoreLog>) -> Self {
+        let store_log = Some(log);
+        Self { store_log, ..self }
+    }
+
+    #[inline(always)]
+    pub fn store_log(&self) -> Option<&dyn StoreLog> {
+        self.store_log.as_deref()
+    }
+
     /// Unless this holds, every earlier access of this thread has reached the guest's own pages.
     #[inline(always)]
     pub fn is_lost(&self) -> bool {
@@ -103,6 +129,11 @@ impl GuestRam {
         compiler_fence(Ordering::SeqCst);
         fence(Ordering::Acquire);
         self.is_lost.load(Ordering::Relaxed)
+    }
+
+    /// In bytes.
+    pub fn size(&self) -> u64 {
+        self.regions.iter().map(|region| region.len).sum()
     }
 
     /// Every mapping, those of windows included.
@@ -132,7 +163,7 @@ impl GuestRam {
 
     /// Up to `len` bytes at `address`: fewer where its region ends.
     #[inline(always)]
-    pub fn span_up_to<K>(&self, address: u64, len: u64) -> Result<Span<'_, K>> {
+    pub fn span_up_to<K: SpanKind>(&self, address: u64, len: u64) -> Result<Span<'_, K>> {
         // Most guests have a region or two, where a scan beats a search.
         let candidates = match self.regions.len() {
             0..=4 => &self.regions[..],
@@ -141,15 +172,30 @@ impl GuestRam {
         for region in candidates.iter().rev() {
             let offset = address.wrapping_sub(region.start);
             if offset < region.len {
+                let len = len.min(region.len - offset);
+                if K::IS_WRITABLE
+                    && let Some(log) = &self.store_log
+                {
+                    announce_store(log, address, len);
+                }
                 return Ok(Span {
                     // SAFETY: the offset lies inside the region's mapping.
                     start: unsafe { region.host.add(offset as usize) },
-                    len: len.min(region.len - offset) as usize,
+                    len: len as usize,
                     memory: PhantomData,
                 });
             }
         }
         Err(Error::Unmapped(address))
+    }
+
+    /// The guest address of a span that came from this map, or from a clone of it.
+    #[inline]
+    pub fn address_of<K>(&self, span: &Span<'_, K>) -> Option<u64> {
+        self.regions.iter().find_map(|region| {
+            let offset = span.start.addr().wrapping_sub(region.host.addr()) as u64;
+            (offset < region.len).then(|| region.start + offset)
+        })
     }
 
     fn last_region_from(&self, address: u64) -> &[Region] {
@@ -169,7 +215,7 @@ impl GuestRam {
     }
 
     #[inline]
-    fn whole_span<K>(&self, address: u64, len: u64) -> Result<Span<'_, K>> {
+    fn whole_span<K: SpanKind>(&self, address: u64, len: u64) -> Result<Span<'_, K>> {
         let span = self.span_up_to(address, len)?;
         if span.len as u64 == len {
             Ok(span)
@@ -195,6 +241,25 @@ impl GuestRam {
         self.span_mut(address, size_of_val(value) as u64)?
             .write(0, value)
     }
+}
+
+#[cold]
+#[inline(never)]
+fn announce_store(log: &Arc<dyn StoreLog>, address: u64, len: u64) {
+    log.before_store(address, len);
+}
+
+/// [`Readable`] or [`Writable`].
+pub trait SpanKind {
+    const IS_WRITABLE: bool;
+}
+
+impl SpanKind for Readable {
+    const IS_WRITABLE: bool = false;
+}
+
+impl SpanKind for Writable {
+    const IS_WRITABLE: bool = true;
 }
 
 /// The kind of [`Span`] that can only be read.
@@ -227,6 +292,13 @@ impl<'a> From<&'a mut [u8]> for SpanMut<'a> {
     #[inline]
     fn from(bytes: &'a mut [u8]) -> Self {
         Self::new(bytes.as_mut_ptr(), bytes.len())
+    }
+}
+
+impl<'a> From<&'a [Cell<u8>]> for SpanMut<'a> {
+    #[inline]
+    fn from(bytes: &'a [Cell<u8>]) -> Self {
+        Self::new(bytes.as_ptr().cast_mut().cast(), bytes.len())
     }
 }
 
@@ -384,6 +456,13 @@ impl<'a> SpanMut<'a> {
         Ok(unsafe { AtomicU32::from_ptr(self.aligned(offset)?) })
     }
 
+    /// Each of its whole `u32`s.
+    #[inline]
+    pub fn words(self) -> Result<&'a [AtomicU32]> {
+        // SAFETY: they are in bounds, aligned, and valid for `'a`.
+        Ok(unsafe { std::slice::from_raw_parts(self.aligned(0)?, self.len / 4) })
+    }
+
     #[inline]
     pub fn double_word(&mut self, offset: usize) -> Result<&'a AtomicU64> {
         // SAFETY: the word is in bounds, aligned, and valid for `'a`.
@@ -412,16 +491,17 @@ impl<'a> SpanMut<'a> {
         len
     }
 
-    /// Like [`Self::copy_from`], and faster in a stream of copies of a page or more.
+    /// Like [`Self::copy_from`], and faster in a stream of copies of about a page.
     ///
-    /// For those `memmove` uses a string instruction, which is slow to start and to end.
+    /// For those `memmove` uses a string instruction, which is slow to start and to end. On longer
+    /// ones it wins, since it need not fetch the lines that it overwrites.
     #[inline(always)]
     pub fn copy_piece(&mut self, source: Span<'_>) -> usize {
         #[cfg(all(target_arch = "x86_64", not(miri)))]
         {
             let len = self.len.min(source.len);
             let apart = self.start.addr().abs_diff(source.start.addr()) >= len;
-            if len >= 1024 && apart && is_x86_feature_detected!("avx") {
+            if (1024..16 << 10).contains(&len) && apart && is_x86_feature_detected!("avx") {
                 // SAFETY: both are valid for the length, they do not overlap, and AVX is there.
                 unsafe { copy_by_vectors(source.start, self.start, len) };
                 return len;

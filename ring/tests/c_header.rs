@@ -96,6 +96,8 @@ fn check_rings(checks: &mut Checks) {
         fast_register_operands: FastRegisterOperands {
             iova_start, pdir_dma = pl_pdir_dma, page_shift, page_list_len, length, access_flags, rkey
         }
+        bind_operands: BindOperands { address, length, rkey, mr_key, access_flags }
+        flush_operands: FlushOperands { remote_addr, rkey, length, flags }
         ud_operands: DatagramOperands { remote_qpn, remote_qkey, av = address }
         cqe: Cqe {
             wr_id, opcode, status, byte_len, imm_or_rkey = immediate, src_qp, wc_flags, vendor_err,
@@ -117,6 +119,8 @@ fn check_rings(checks: &mut Checks) {
         ("rdma", size_of::<RdmaOperands>()),
         ("atomic", size_of::<AtomicOperands>()),
         ("fast_register", size_of::<FastRegisterOperands>()),
+        ("bind", size_of::<BindOperands>()),
+        ("flush", size_of::<FlushOperands>()),
         ("ud", size_of::<DatagramOperands>()),
     ] {
         checks.field("send_wqe", field, offset_of!(SendHeader, operands), size);
@@ -125,13 +129,17 @@ fn check_rings(checks: &mut Checks) {
     numbers! { checks;
         WR: Opcode {
             WRITE, WRITE_IMM = WRITE_WITH_IMM, SEND, SEND_IMM = SEND_WITH_IMM, READ, COMPARE_SWAP,
-            FETCH_ADD, SEND_INVALIDATE = SEND_WITH_INV, LOCAL_INVALIDATE = LOCAL_INV, FAST_REGISTER
+            FETCH_ADD, SEND_INVALIDATE = SEND_WITH_INV, LOCAL_INVALIDATE = LOCAL_INV, FAST_REGISTER,
+            BIND_WINDOW, FLUSH, ATOMIC_WRITE
         }
         SEND: SendFlags { FENCE, SIGNALED = SIGNALLED, SOLICITED, INLINE }
-        ACCESS: Access { LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ, REMOTE_ATOMIC }
+        ACCESS: Access {
+            LOCAL_WRITE, REMOTE_WRITE, REMOTE_READ, REMOTE_ATOMIC, MW_BIND, ZERO_BASED, FLUSH_GLOBAL
+        }
+        FLUSH: FlushFlags { GLOBAL, PERSISTENT, WHOLE_MR }
         WC: CqeOpcode {
             SEND, WRITE, READ, COMPARE_SWAP, FETCH_ADD, LOCAL_INVALIDATE = LOCAL_INV, FAST_REGISTER,
-            RECV, RECV_WRITE_IMM = RECV_WRITE_WITH_IMM
+            BIND_WINDOW, FLUSH, ATOMIC_WRITE, RECV, RECV_WRITE_IMM = RECV_WRITE_WITH_IMM
         }
         WC: CqeFlags { GRH, WITH_IMM = IMMEDIATE, WITH_INVALIDATE = INVALIDATE, WITH_VLAN = VLAN }
         STATUS: Status { FLUSHED }
@@ -140,6 +148,9 @@ fn check_rings(checks: &mut Checks) {
         ("PAGE_SIZE", PAGE_SIZE),
         ("TABLE_ENTRIES", ADDRESSES_PER_PAGE),
         ("MAX_PAGES", MAX_PAGES),
+        ("MAX_SAVED_PAGES", MAX_SAVED_PAGES as u64),
+        ("SAVED_PAGE_LIST", SAVED_PAGE_LIST as u64),
+        ("CONTIGUOUS_CHUNK", CONTIGUOUS_CHUNK),
         ("SEND_HEAD", word::SEND_HEAD),
         ("SEND_WAKE", word::SEND_WAKE),
         ("RECV_HEAD", word::RECV_HEAD),
@@ -150,6 +161,10 @@ fn check_rings(checks: &mut Checks) {
         ("CQ_FIRED", word::CQ_FIRED),
         ("CQ_POLL_WAKE", word::CQ_POLL_WAKE),
         ("CQ_POLL_THRESHOLD", word::CQ_POLL_THRESHOLD),
+        ("BITMAP_WAKE", word::BITMAP_WAKE),
+        ("BITMAP_SUMMARY", word::BITMAP_SUMMARY),
+        ("BITMAP_LEAVES", word::BITMAP_LEAVES),
+        ("SEND_BITMAP_BITS", extension::SEND_BITMAP_BITS.into()),
         ("ARM_SOLICITED", ARM_SOLICITED_ONLY.into()),
     ] {
         checks.constant(name, value);
@@ -166,7 +181,10 @@ fn check_virtio_device(checks: &mut Checks) {
     }
     numbers! { checks;
         DOORBELL: DoorbellKind { SEND, RECV, SRQ, CQ }
-        FEATURE: Features { FAST_RINGS, LINK_STATE, COUNTERS }
+        FEATURE: Features { FAST_RINGS, LINK_STATE, COUNTERS, SEND_BITMAP, SAVED_STATE }
+        FEATURE: Features {
+            LARGE_MRS, REREGISTRATION, WINDOWS, RESIZING, UC, MULTICAST, FLUSH, ATOMIC_WRITE, VERBS
+        }
         EVENT: EventType {
             CQ_ERROR, QP_FATAL, QP_REQUEST_ERROR, QP_ACCESS_ERROR,
             COMM_ESTABLISHED = COMMUNICATION_ESTABLISHED, SQ_DRAINED, DEVICE_FATAL, PORT_ACTIVE,
@@ -193,7 +211,8 @@ fn check_attributes(checks: &mut Checks) {
             vendor_part_id, hw_ver, max_qp, max_qp_wr, device_cap_flags, max_sge, max_sge_rd,
             max_cq, max_cqe, max_mr, max_pd, max_qp_rd_atom, max_res_rd_atom, max_qp_init_rd_atom,
             max_ah, max_srq, max_srq_wr, max_srq_sge, max_uar, gid_tbl_len, max_pkeys, local_ca_ack_delay,
-            phys_port_cnt, mode, atomic_ops, bmme_flags, gid_types, max_fast_reg_page_list_len
+            phys_port_cnt, mode, atomic_ops, bmme_flags, gid_types, max_fast_reg_page_list_len,
+            max_mw, max_mcast_grp, max_mcast_qp_attach, max_total_mcast_qp_attach
         }
         port_attr: PortAttributes {
             state, max_mtu, active_mtu, gid_tbl_len, port_cap_flags, max_msg_sz, bad_pkey_cntr,
@@ -232,6 +251,11 @@ fn check_commands(checks: &mut Checks) {
             start, length, pdir_dma, pd_handle, access_flags, flags = kind, nchunks
         }
         create_mr_response: CreateMrResponse { mr_handle, lkey, rkey }
+        destroy_mr: DestroyMr { handle, unless_bound }
+        load_mr_response: LoadMrResponse { is_complete }
+        reregister_mr: ReregisterMr { mr_handle, changes, pd_handle, access_flags, donor_handle }
+        resize_queue: ResizeQueue { pdir_dma, handle, entries, nchunks }
+        group_attachment: GroupAttachment { qp_handle, gid }
         create_cq: CreateCq { pdir_dma, ctx_handle, cqe, nchunks }
         create_cq_response: CreateCqResponse { cq_handle, cqe }
         create_qp: CreateQp {
@@ -244,6 +268,7 @@ fn check_commands(checks: &mut Checks) {
         create_bind: CreateBind { mtu, vlan, index, gid, gid_type }
         create_bind_with_mac: CreateBindWithMac { bind, mac }
         set_link: SetLink { is_up }
+        keep_state: KeepState { pdir_dma, nchunks }
         port_counters: PortCounters {
             messages_sent, bytes_sent, messages_received, bytes_received, dropped_datagrams,
             error_completions, doorbells
@@ -257,9 +282,13 @@ fn check_commands(checks: &mut Checks) {
             QUERY_PORT, CREATE_PD, DESTROY_PD, CREATE_MR, DESTROY_MR, CREATE_CQ, DESTROY_CQ,
             CREATE_QP, MODIFY_QP, QUERY_QP, DESTROY_QP, CREATE_UC, DESTROY_UC, CREATE_BIND,
             DESTROY_BIND, CREATE_SRQ, MODIFY_SRQ, QUERY_SRQ, DESTROY_SRQ, HELLO, GOODBYE, HEARTBEAT,
-            SET_LINK, QUERY_COUNTERS
+            SET_LINK, QUERY_COUNTERS, KEEP_STATE
         }
-        MR: MrKind { USER, DMA, FAST }
+        CMD: Command {
+            LOAD_MR, REREGISTER_MR, MOVE_CQ, MOVE_SRQ, ATTACH_TO_GROUP, DETACH_FROM_GROUP
+        }
+        MR: MrKind { USER, DMA, FAST, CHUNKED, WINDOW_1, WINDOW_2 }
+        REREGISTER: Reregister { TRANSLATION, PD, ACCESS }
     }
     checks.constant("NO_VLAN", NO_VLAN);
     checks.constant("ACK", Command(0).ack());

@@ -1,4 +1,4 @@
-//! Model checks of the two handshakes: under every interleaving and reordering, no wake-up is lost.
+//! Model checks of the handshakes: under every interleaving and reordering, no wake-up is lost.
 
 use std::marker::PhantomData;
 use std::panic::catch_unwind;
@@ -7,6 +7,7 @@ use loom::sync::Arc;
 use loom::sync::atomic::{AtomicU32, Ordering, fence};
 use pvrdma_ring::guest::{Armer, Ringer};
 use pvrdma_ring::handshake::{ArmWatch, WakeRequest, Word};
+use pvrdma_ring::{BitmapReader, SendBitmap};
 
 trait Fence: Send + Sync + 'static {
     fn run();
@@ -35,6 +36,14 @@ impl<F: Fence> Word for Modelled<F> {
 
     fn set(&self, value: u32) {
         self.0.store(value, Ordering::Release);
+    }
+
+    fn set_bits(&self, mask: u32) {
+        self.0.fetch_or(mask, Ordering::Release);
+    }
+
+    fn take(&self) -> u32 {
+        self.0.swap(0, Ordering::Acquire)
     }
 
     fn full_fence() {
@@ -82,6 +91,48 @@ fn posting<F: Fence>() {
     });
 }
 
+/// The guest posts to two queues whose bits share a word, while the worker takes the marks and
+/// tries to sleep.
+fn marking<F: Fence>() {
+    const QPS: [u32; 3] = [0, 1, 0];
+    fn bitmap<W>(words: &[W; 6]) -> SendBitmap<'_, W> {
+        SendBitmap {
+            wake: &words[3],
+            summary: &words[4..5],
+            leaves: &words[5..],
+        }
+    }
+    loom::model(|| {
+        let shared = words::<F, 6>();
+        let theirs = shared.clone();
+        let guest = loom::thread::spawn(move || {
+            let (mut ringers, bitmap) = ([Ringer::default(); 2], bitmap(&theirs));
+            for (count, qp) in (1..).zip(QPS) {
+                theirs[qp as usize].set(count);
+                F::run();
+                bitmap.mark(qp);
+                if ringers[qp as usize].claim(bitmap.wake) {
+                    theirs[2].set(1);
+                }
+            }
+        });
+
+        let (mut reader, bitmap, mut seen) = (BitmapReader::default(), bitmap(&shared), [0; 2]);
+        let mut serve = |reader: &mut BitmapReader| {
+            for qp in reader.take(&bitmap).into_iter().flatten() {
+                seen[qp as usize] = shared[qp as usize].get();
+            }
+        };
+        serve(&mut reader);
+        let sleeps = reader.try_to_sleep(&bitmap);
+        guest.join().unwrap();
+        if !sleeps || shared[2].get() != 0 {
+            serve(&mut reader);
+        }
+        assert!(seen == [3, 2], "a marked post is stranded");
+    });
+}
+
 /// The guest arms and polls, twice if it finds a CQE, while the device completes twice.
 fn arming<F: Fence>() {
     const CQES: u32 = 2;
@@ -119,13 +170,19 @@ fn a_post_is_seen_or_rung_for() {
 }
 
 #[test]
+fn a_marked_post_is_seen_or_rung_for() {
+    marking::<Full>();
+}
+
+#[test]
 fn a_completion_is_polled_or_notified() {
     arming::<Full>();
 }
 
 #[test]
-fn both_handshakes_fail_without_their_fences() {
+fn all_handshakes_fail_without_their_fences() {
     let complaint = |model: fn()| catch_unwind(model).unwrap_err().downcast::<&str>().unwrap();
     assert_eq!(*complaint(posting::<Missing>), "a post is stranded");
+    assert_eq!(*complaint(marking::<Missing>), "a marked post is stranded");
     assert_eq!(*complaint(arming::<Missing>), "a CQE woke nobody");
 }

@@ -5,14 +5,15 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use pvrdma_ring::{Error, GuestRam, Span, SpanMut};
+use pvrdma_ring::{Error, GuestRam, Span, SpanMut, StreamingStores};
 use vm_memory::{GuestAddress, GuestMemoryMmap};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-const COPIES: [fn(SpanMut<'_>, Span<'_>) -> usize; 3] = [
+const COPIES: [fn(SpanMut<'_>, Span<'_>) -> usize; 4] = [
     |mut target, source| target.copy_from(source),
     |mut target, source| target.copy_piece(source),
     |mut target, source| target.copy_last_byte_last(source),
+    |mut target, source| StreamingStores::default().copy(source, &mut target),
 ];
 
 fn numbered(len: usize) -> Vec<u8> {
@@ -21,7 +22,10 @@ fn numbered(len: usize) -> Vec<u8> {
 
 /// On both sides of each length at which a copy changes its method.
 fn lengths() -> impl Iterator<Item = usize> {
-    (0..10).chain(1022..1156).chain(65535..65539)
+    (0..10)
+        .chain(1022..1156)
+        .chain(16383..16450)
+        .chain(65535..65539)
 }
 
 #[test]

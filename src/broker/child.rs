@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::ToSocketAddrs;
-use std::os::fd::AsRawFd;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -21,6 +21,7 @@ struct Child<'a> {
     /// The sockets that the configuration has named.
     configured: HashSet<PathBuf>,
     made: HashMap<PathBuf, SocketFile>,
+    etcd_client: Option<std::process::Child>,
 }
 
 /// Answers until the daemon has gone.
@@ -30,6 +31,7 @@ pub(super) fn serve(config: &Config, read_config: ReadConfig<'_>, daemon: &UnixS
         read_config,
         configured: sockets_of(config),
         made: HashMap::new(),
+        etcd_client: None,
     };
     while child.answer_next(daemon).is_ok() {}
     // The files of a daemon that crashed stay, since its successor may have replaced them already.
@@ -50,17 +52,13 @@ fn find_group(group: Option<String>) -> Result<Option<Gid>> {
 impl Child<'_> {
     fn answer_next(&mut self, daemon: &UnixStream) -> Result<()> {
         let (request, _) = channel::receive(daemon)?;
-        let mut listener = None;
-        let answer = self.carry_out(request, &mut listener);
+        let mut socket = None;
+        let answer = self.carry_out(request, &mut socket);
         let answer = channel::encode(&answer.map_err(|error| format!("{error:#}")))?;
-        channel::send(daemon, &answer, listener.as_ref().map(AsRawFd::as_raw_fd))
+        channel::send(daemon, &answer, socket.as_ref().map(AsRawFd::as_raw_fd))
     }
 
-    fn carry_out(
-        &mut self,
-        request: Request,
-        listener: &mut Option<UnixListener>,
-    ) -> Result<Value> {
+    fn carry_out(&mut self, request: Request, passed: &mut Option<OwnedFd>) -> Result<Value> {
         match request {
             Request::Listen { path, group } => {
                 if !self.configured.contains(&path) {
@@ -69,7 +67,7 @@ impl Child<'_> {
                 ensure!(!self.made.contains_key(&path), "{path:?} is in use");
                 let (made, file) = socket::listen(&path, find_group(group)?)?;
                 self.made.insert(path, file);
-                *listener = Some(made);
+                *passed = Some(made.into());
             }
             Request::SetGroup { path, group } => {
                 let is_first = |device: &DeviceConfig| device.path() == Some(&path);
@@ -87,6 +85,7 @@ impl Child<'_> {
                 let path = (self.config.state_file.as_ref()).context("there is no --state-file")?;
                 store::save(path, &devices)?;
             }
+            Request::StartEtcdClient(attempt) => *passed = Some(self.start_etcd_client(attempt)?),
             Request::LookUp(peer) => {
                 ensure!(
                     self.config.peers.names().any(|name| name == peer),
@@ -96,6 +95,26 @@ impl Child<'_> {
             }
         }
         Ok(Value::Null)
+    }
+
+    fn start_etcd_client(&mut self, attempt: usize) -> Result<OwnedFd> {
+        if let Some(mut last) = self.etcd_client.take() {
+            last.kill()?;
+            last.wait()?;
+        }
+        let mut command = self
+            .config
+            .peers
+            .etcd
+            .client(attempt, self.config.sandbox)?;
+        let (ours, theirs) = UnixStream::pair()?;
+        command
+            .stdin(OwnedFd::from(theirs.try_clone()?))
+            .stdout(OwnedFd::from(theirs));
+        let started = command.spawn();
+        self.etcd_client =
+            Some(started.with_context(|| format!("cannot run {:?}", command.get_program()))?);
+        Ok(ours.into())
     }
 
     fn check_in_folder(&self, path: &Path) -> Result<()> {
@@ -132,6 +151,8 @@ impl Child<'_> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::net::UnixListener;
+
     use super::*;
     use crate::config::SocketSource;
 
@@ -153,6 +174,7 @@ mod tests {
             read_config: &|| unreachable!(),
             configured: HashSet::new(),
             made: HashMap::new(),
+            etcd_client: None,
         };
         let mut is_done = |request| child.carry_out(request, &mut None).is_ok();
         let listen = |path: &Path| Request::Listen {

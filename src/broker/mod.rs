@@ -1,5 +1,5 @@
 //! A child process that does for the daemon what the sandbox forbids: it makes sockets, reads the
-//! configuration again, keeps the added devices and looks up peers' names.
+//! configuration again, keeps the added devices, looks up peers' names and starts the client of etcd.
 //!
 //! A sandbox that let the daemon make Unix sockets would, on the verbs backend, also let it connect
 //! to any on the host. The child does not trust the daemon, and touches only the paths and names
@@ -40,6 +40,8 @@ enum Request {
     ReadConfig,
     SaveDevices(Vec<DeviceConfig>),
     LookUp(String),
+    /// For the attempt with this number.
+    StartEtcdClient(usize),
 }
 
 /// The part of a configuration that a running daemon can take over.
@@ -137,6 +139,14 @@ impl Broker {
 
     pub fn save_devices(&self, devices: &[DeviceConfig]) -> Result<()> {
         self.ask(&Request::SaveDevices(devices.into()))
+    }
+
+    /// Ends the last client of etcd, and returns a socket to a new one.
+    pub fn start_etcd_client(&self, attempt: usize) -> Result<UnixStream> {
+        let ((), socket) = self.ask_for_file(&Request::StartEtcdClient(attempt))?;
+        Ok(socket
+            .ok_or(std::io::Error::from_raw_os_error(libc::EMFILE))?
+            .into())
     }
 
     /// `peer` is a `host:port` of the configuration.

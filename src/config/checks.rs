@@ -16,6 +16,9 @@ impl DeviceConfig {
     ) -> Result<(), Mistake> {
         if self.host_gid.is_some() && config.backend == BackendConfig::Local {
             return Err(Mistake::new("host-gid", "host-gid= needs --backend verbs"));
+        } else if self.traffic_class.is_some() && config.backend == BackendConfig::Local {
+            let message = "traffic-class= needs --backend verbs";
+            return Err(Mistake::new("traffic-class", message));
         } else if let Some(worker) = self.worker.filter(|&it| it >= config.workers.get()) {
             let workers = config.workers;
             let message = format!(

@@ -24,7 +24,14 @@ const DEFAULT_NETWORK: &str = "default";
 /// The keys that take several values.
 pub(super) const LIST_KEYS: [&str; 2] = ["addresses", "reach"];
 /// The keys that cannot change while a VMM is attached. The others apply at once.
-const FIXED_KEYS: [&str; 5] = ["network", "mac", "transport", "host-gid", "worker"];
+const FIXED_KEYS: [&str; 6] = [
+    "network",
+    "mac",
+    "transport",
+    "host-gid",
+    "traffic-class",
+    "worker",
+];
 
 type Setter = fn(&mut DeviceConfig, &str) -> anyhow::Result<()>;
 
@@ -38,6 +45,7 @@ const SETTERS: &[(&str, Setter)] = &[
     ("socket-group", |d, text| { d.socket_group = Some(text.into()); Ok(()) }),
     ("worker", |d, text| parse_count(text).map(|number| d.worker = number)),
     ("host-gid", |d, text| parse_address(text).map(|gid| d.host_gid = Some(gid))),
+    ("traffic-class", |d, text| parse_traffic_class(text).map(|n| d.traffic_class = Some(n))),
     ("addresses", |d, text| parse_subnets(text).map(|set| d.policy.addresses = set)),
     ("reach", |d, text| parse_subnets(text).map(|set| d.policy.reach = set)),
     ("max-contexts", |d, text| parse_count(text).map(|n| d.policy.quotas.contexts = n)),
@@ -76,6 +84,8 @@ pub struct DeviceConfig {
     pub transport: Transport,
     /// An address of the host that the guest may use as its own, on the verbs backend.
     pub host_gid: Option<IpAddr>,
+    /// That of all that the host's adapter sends for the guest.
+    pub traffic_class: Option<u8>,
     pub policy: Policy,
     /// A group's name or number, which takes the place of the daemon's `--socket-group`.
     pub socket_group: Option<String>,
@@ -122,6 +132,7 @@ impl DeviceConfig {
             mac: None,
             transport: Transport::default(),
             host_gid: None,
+            traffic_class: None,
             policy: Policy::default(),
             socket_group: None,
             worker: None,
@@ -213,6 +224,7 @@ impl DeviceConfig {
             ("mac", self.mac != new.mac),
             ("transport", self.transport != new.transport),
             ("host-gid", self.host_gid != new.host_gid),
+            ("traffic-class", self.traffic_class != new.traffic_class),
             ("worker", self.worker != new.worker),
         ];
         let changed = changes.into_iter().filter(|&(_, changed)| changed);
@@ -259,6 +271,10 @@ impl fmt::Display for Transport {
 pub fn value_of<'a>(settings: &'a [Setting], key: &str) -> Option<&'a str> {
     let (_, value) = settings.iter().find(|(other, _)| other == key)?;
     Some(value.as_str()).filter(|value| !value.is_empty())
+}
+
+fn parse_traffic_class(text: &str) -> anyhow::Result<u8> {
+    (text.parse().ok()).context("write it as a number from 0 to 255, which is 4 times the DSCP")
 }
 
 fn check_unique(settings: &[Setting]) -> Result<(), Mistake> {
@@ -331,6 +347,7 @@ mod tests {
             ("socket=a,reach=", "bad reach \"\": write it like"),
             ("socket=a,reach=::1,10.0.0.0/33", "bad reach"),
             ("socket=a,reach=::1,name=a,::2", "\"::2\" is not key=value"),
+            ("socket=a,traffic-class=256", "a number from 0 to 255"),
             ("socket=a,max-qps=-1", "write it as a whole number"),
             ("socket=a,max-registered=lots", "write it like 16GiB"),
             ("socket=a,transport=pci", "use vhost-user"),

@@ -2,6 +2,7 @@
 
 mod checks;
 mod device;
+mod etcd;
 mod file;
 mod peers;
 mod places;
@@ -136,8 +137,6 @@ impl Config {
             );
         } else if self.devices.is_empty() && self.control.is_none() && self.places.is_none() {
             return wrong("socket-folder", "--socket-folder needs --control");
-        } else if !self.peers.is_empty() && self.backend == BackendConfig::Local {
-            return wrong("peer", "--peer needs --backend verbs");
         } else if cpus != 0 && cpus != workers {
             let fix = format!(
                 "give one CPU to each worker: workers is {workers}, and worker-cpus has {cpus}"
@@ -149,7 +148,7 @@ impl Config {
                 "worker-cpus has a CPU twice; give each worker its own",
             );
         }
-        self.peers.check()
+        self.peers.check(self.backend != BackendConfig::Local)
     }
 
     /// Each device's first setting that cannot be what was meant. The first release took these, so
@@ -200,6 +199,7 @@ impl Config {
             ("workers", self.workers != new.workers),
             ("worker-cpus", self.worker_cpus != new.worker_cpus),
             ("spin-time", tuning.linger != new_tuning.linger),
+            ("pause-limit", tuning.pause_limit != new_tuning.pause_limit),
             (
                 "empty-poll-warn",
                 tuning.empty_poll_warn != new_tuning.empty_poll_warn,

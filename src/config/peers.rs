@@ -1,30 +1,40 @@
 //! The link to the daemons of other hosts, as the command line describes it.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
+use clap::builder::BoolishValueParser;
 use parking_lot::Mutex;
+use pvrdma_backend::directory::Directory;
 use pvrdma_backend::link::{Key, Link, PeerAddress};
-use pvrdma_backend::verbs::VerbsFabric;
+use socket2::{Domain, Socket, Type};
 
 use super::Mistake;
+use super::etcd::Etcd;
 
 #[derive(Args, Clone, Debug, Default, PartialEq, Eq)]
 pub struct Peers {
-    /// Link to the daemon of another host, for --backend verbs; repeat for more
+    /// Link to the daemon of another host; repeat for more
     #[arg(long = "peer", value_name = "HOST[:PORT]", value_parser = parse_peer)]
     peers: Vec<PeerSetting>,
     /// The 32 secret bytes that linked daemons share
     #[arg(long = "peer-key", value_name = "FILE")]
     key: Option<PathBuf>,
-    /// The address by which peers know this daemon [default: that of its GID, port 7820]
+    /// The address by which peers know this daemon [default: any, or on the verbs backend that of its
+    /// GID; port 7820]
     #[arg(long = "peer-listen", value_name = "IP[:PORT]", value_parser = parse_address)]
     listen: Option<SocketAddr>,
+    /// Encrypt and authenticate payloads; off, for trusted links, holds where the peer has it too
+    /// [default: on]
+    #[arg(long = "peer-encryption", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    encryption: Option<bool>,
+    #[command(flatten)]
+    pub etcd: Etcd,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,6 +78,25 @@ fn parse_peer(text: &str) -> Result<PeerSetting> {
     )))
 }
 
+/// The address that stands for all of this host's, in both families unless it lacks IPv6.
+fn any_ip() -> IpAddr {
+    match Socket::new(Domain::IPV6, Type::STREAM, None) {
+        Ok(_) => Ipv6Addr::UNSPECIFIED.into(),
+        Err(_) => Ipv4Addr::UNSPECIFIED.into(),
+    }
+}
+
+fn listen(own: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(own), Type::STREAM, None)?;
+    if own.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.bind(&own.into())?;
+    socket.listen(libc::SOMAXCONN)?;
+    Ok(socket.into())
+}
+
 /// Records which peer has which address, because the link tells peers apart by address.
 #[derive(Clone)]
 struct AddressChooser {
@@ -84,7 +113,9 @@ impl AddressChooser {
             return Ok(None);
         }
         let first = addresses.first().context("it has no address")?;
-        let reachable = addresses.iter().find(|it| it.is_ipv4() == own.is_ipv4());
+        let reachable = addresses
+            .iter()
+            .find(|it| it.is_ipv4() == own.is_ipv4() || own.ip() == Ipv6Addr::UNSPECIFIED);
         let address = reachable.with_context(|| {
             format!("the peer {first} cannot be reached from {own}; see --peer-listen")
         })?;
@@ -110,7 +141,20 @@ impl AddressChooser {
 
 impl Peers {
     pub fn is_empty(&self) -> bool {
-        self.peers.is_empty()
+        self.peers.is_empty() && !self.etcd.is_used()
+    }
+
+    pub fn allows_plain_text(&self) -> bool {
+        self.encryption == Some(false)
+    }
+
+    /// None with etcd, where a peer may name any port.
+    pub fn ports(&self) -> Option<Vec<u16>> {
+        let port = |peer: &PeerSetting| match peer {
+            PeerSetting::Address(address) => Some(address.port()),
+            PeerSetting::Name(name) => name.rsplit_once(':')?.1.parse().ok(),
+        };
+        (!self.etcd.is_used()).then(|| self.peers.iter().filter_map(port).collect())
     }
 
     /// Those that need looking up, as `host:port`.
@@ -122,14 +166,25 @@ impl Peers {
     }
 
     /// Not left to the parser of flags, which sees the file's settings one by one.
-    pub fn check(&self) -> Result<(), Mistake> {
+    pub fn check(&self, has_usual_ip: bool) -> Result<(), Mistake> {
+        let is_own_ip_known = self
+            .listen
+            .map_or(has_usual_ip, |it| !it.ip().is_unspecified());
+        let is_fleet = self.etcd.is_used();
         let (key, needed) = match (self.is_empty(), &self.key, self.listen) {
-            (false, None, _) => ("peer", "peer-key"),
-            (true, Some(_), _) => ("peer-key", "peer"),
-            (true, _, Some(_)) => ("peer-listen", "peer"),
-            _ => return Ok(()),
+            (false, None, _) => (if is_fleet { "etcd" } else { "peer" }, "--peer-key"),
+            (true, Some(_), _) => ("peer-key", "--peer or --etcd"),
+            (true, _, Some(_)) => ("peer-listen", "--peer or --etcd"),
+            _ if is_fleet && !is_own_ip_known => (
+                "etcd",
+                "--peer-listen, with the address by which other hosts reach this one",
+            ),
+            _ if is_fleet && self.names().next().is_some() => {
+                ("etcd", "each --peer to be an IP address")
+            }
+            _ => return self.etcd.check(),
         };
-        Err(Mistake::new(key, format!("--{key} needs --{needed}")))
+        Err(Mistake::new(key, format!("--{key} needs {needed}")))
     }
 
     pub fn read_key(&self) -> Result<Option<Key>> {
@@ -143,18 +198,19 @@ impl Peers {
     /// again, so a name server that is down keeps no daemon from starting.
     pub fn open(
         &self,
-        fabric: &VerbsFabric,
+        directory: &Arc<Directory>,
+        usual_ip: Option<IpAddr>,
         look_up: impl Fn(&str) -> Result<Vec<SocketAddr>> + Clone + Send + Sync + 'static,
     ) -> Result<Option<Link>> {
         let Some(key) = self.read_key()? else {
             return Ok(None);
         };
-        let usual = SocketAddr::new(fabric.host_gid().ip(), Link::DEFAULT_PORT);
-        let own = self.listen.unwrap_or(usual);
+        let usual = || SocketAddr::new(usual_ip.unwrap_or_else(any_ip), Link::DEFAULT_PORT);
+        let own = self.listen.unwrap_or_else(usual);
         let peers = self.other_than(own, look_up)?;
-        let listener = TcpListener::bind(own)
+        let listener = listen(own)
             .with_context(|| format!("cannot listen for peers at {own}; see --peer-listen"))?;
-        Ok(Some(Link::new(fabric.directory(), listener, &peers, &key)))
+        Ok(Some(Link::new(directory, listener, &peers, &key)))
     }
 
     fn other_than(

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
+use pvrdma_backend::fleet::FleetState;
 use pvrdma_backend::link::PeerState;
 use pvrdma_device::DeviceStatus;
 use pvrdma_device::Queues;
@@ -24,6 +25,7 @@ pub struct Status {
     pub workers: Vec<WorkerStatus>,
     #[serde(default)]
     pub peers: Vec<PeerState>,
+    pub etcd: Option<FleetState>,
     #[serde(default)]
     pub lost_log_lines: u64,
 }

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use pvrdma_backend::SharedDevice;
+use pvrdma_backend::fleet::Fleet;
 use pvrdma_backend::link::Link;
 
 use super::backend::Backend;
@@ -18,7 +19,7 @@ use crate::config::{Config, DeviceConfig, Mistake};
 use crate::control::{Origin, Pending};
 use crate::limits::{self, Claim};
 use crate::socket::Endpoint;
-use crate::worker::Worker;
+use crate::worker::{Worker, WorkerPool};
 
 /// Why a device is not served.
 #[derive(PartialEq, Eq, derive_more::Display)]
@@ -37,6 +38,7 @@ pub struct Devices {
     pub waiting: BTreeMap<Arc<str>, Obstacle>,
     pub workers: Vec<Worker>,
     pub link: Option<Arc<Link>>,
+    pub fleet: Option<Arc<Fleet>>,
     backend: Backend,
     broker: Option<Arc<Broker>>,
     _workers_claim: Claim,
@@ -53,17 +55,20 @@ impl Devices {
     ) -> Result<Self> {
         let count = config.workers.get();
         let cpu = |number| config.worker_cpus.get(number).copied();
-        let spawn = |number| Worker::spawn(format!("worker{number}"), cpu(number));
+        let pool = Arc::new(WorkerPool::default());
+        let spawn = |number| Worker::spawn(number, cpu(number), &pool, backend.hosts());
         let workers = (0..count).map(spawn).collect::<Result<_, _>>();
         Ok(Self {
             workers: workers.context("cannot start a worker")?,
-            // Each has an alarm, and its event manager an epoll set and an eventfd.
-            _workers_claim: Claim::new(3 * count as u64)?,
+            // Each has an alarm, and its event manager an epoll set and an eventfd. With peers it
+            // has an epoll set for their connections too.
+            _workers_claim: Claim::new((3 + u64::from(backend.hosts().is_some())) * count as u64)?,
             config,
             added,
             served: Vec::new(),
             waiting: BTreeMap::new(),
             link,
+            fleet: None,
             backend,
             broker,
         })
@@ -268,7 +273,10 @@ impl Devices {
     /// Stops all devices, and returns the error of the first that had failed.
     pub fn finish(&mut self) -> Result<()> {
         self.served.iter().for_each(|it| it.job.stopper().stop());
-        (self.served.drain(..)).try_for_each(|mut served| served.job.finish())
+        // No device may go before all are frozen, or its peers would see their requests fail.
+        let finished = (self.served.iter_mut()).try_for_each(|served| served.job.finish());
+        self.served.clear();
+        finished
     }
 }
 

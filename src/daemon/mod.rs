@@ -13,6 +13,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::stat::{Mode, umask};
 use parking_lot::Mutex;
+use pvrdma_backend::fleet::Fleet;
 use pvrdma_backend::link::Link;
 use pvrdma_backend::verbs::keep_payload_out_of_cqes;
 
@@ -53,8 +54,9 @@ pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     limits::raise().context("cannot raise the limits on files, threads and address space")?;
 
     let needs_broker = config.places.is_some() || config.socket_folder.is_some();
-    // A name server can take its time, so names go to a second broker.
-    let needs_resolver = config.peers.names().next().is_some();
+    // A name server can take its time, so names go to a second broker, as does the client of etcd.
+    let needs_resolver = config.peers.names().next().is_some() || config.peers.etcd.is_used();
+    (config.peers.etcd.check_files()).map_err(|mistake| config.locate(mistake))?;
     // SAFETY: the caller has started no thread, and neither has anything above.
     let (broker, resolver) = unsafe {
         let start = || Broker::start(&config, read_config);
@@ -66,6 +68,13 @@ pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     };
     let backend = Backend::open(&config)?;
     let link = backend.link(&config, resolver.as_ref())?.map(Arc::new);
+    let fleet = link
+        .clone()
+        .zip(resolver.clone())
+        .filter(|_| config.peers.etcd.is_used());
+    let fleet = fleet
+        .map(|(link, broker)| open_fleet(link, broker))
+        .transpose()?;
     (config.devices.iter()).try_for_each(|device| backend.admit(device))?;
     let control = (config.control.as_deref()).map(|path| socket::listen(path, None));
     let (control, control_file) = control.transpose()?.unzip();
@@ -81,6 +90,8 @@ pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
         let needs = Needs {
             socket_folders: folders.chain(config.socket_folder.clone()).collect(),
             verbs: config.backend != BackendConfig::Local,
+            peers: link.is_some(),
+            peer_ports: config.peers.ports(),
             later_devices: broker.is_some(),
         };
         sandbox::enter(&needs, || backend.fabric().reopen())
@@ -89,6 +100,7 @@ pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     logging::start_writer().context("cannot start a thread")?;
     let configured = config.devices.clone();
     let mut devices = Devices::new(config, added, backend, link.clone(), broker)?;
+    devices.fleet.clone_from(&fleet);
     let added_sockets = devices.listen_for_added();
     // Whoever connects from now on waits in a socket's queue until it is served.
     notifier.announce();
@@ -98,7 +110,9 @@ pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     }
     devices.reconcile(added_sockets);
     let devices = Arc::new(Mutex::new(devices));
-    let mut jobs = Vec::from_iter(link.map(|link| start_link(link, resolver)).transpose()?);
+    // The fleet's job ends first, so that etcd keeps the claims of a daemon that restarts.
+    let mut jobs = Vec::from_iter(fleet.map(start_fleet).transpose()?);
+    jobs.extend(link.map(|link| start_link(link, resolver)).transpose()?);
     if let Some(listener) = control {
         let devices = devices.clone();
         jobs.push(Job::start("control", move |stopper| {
@@ -195,5 +209,21 @@ fn start_link(link: Arc<Link>, resolver: Option<Arc<Broker>>) -> Result<Job> {
     };
     Job::start("link", move |stopper| {
         Ok(stopper.interruptible(stop, || link.run())?)
+    })
+}
+
+fn open_fleet(link: Arc<Link>, broker: Arc<Broker>) -> Result<Arc<Fleet>> {
+    let connect = move |attempt| {
+        let started = broker.start_etcd_client(attempt);
+        started.map_err(|error| std::io::Error::other(format!("{error:#}")))
+    };
+    Ok(Arc::new(Fleet::new(link, connect)?))
+}
+
+fn start_fleet(fleet: Arc<Fleet>) -> Result<Job> {
+    let stoppable = fleet.clone();
+    Job::start("etcd", move |stopper| {
+        stopper.interruptible(move || stoppable.stop(), || fleet.run());
+        Ok(())
     })
 }

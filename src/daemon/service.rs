@@ -50,6 +50,7 @@ impl Devices {
             waiting: waiting.collect(),
             workers: self.workers.iter().enumerate().map(describe).collect(),
             peers: self.link.iter().flat_map(|it| it.peers()).collect(),
+            etcd: self.fleet.as_ref().map(|it| it.state()),
             lost_log_lines: logging::lost_lines(),
         }
     }

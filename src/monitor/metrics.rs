@@ -2,9 +2,8 @@
 
 use anyhow::Result;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
-use pvrdma_device::Counters;
-use pvrdma_device::DeviceState;
-use pvrdma_device::Queues;
+use pvrdma_backend::link::PeerState;
+use pvrdma_device::{Counters, DeviceState, Path, Queues};
 use pvrdmad::control::{ServedDevice, Status};
 
 use super::text;
@@ -53,6 +52,9 @@ const STATES: [DeviceState; 4] = [
 #[rustfmt::skip]
 const OF_DEVICES: &[Metric<ServedDevice, Option<f64>>] = &[
     ("registered_bytes", "What counts against max-registered.", |d| Some(d.status.registered_bytes as f64)),
+    ("tcp_bytes_total", "Payload of the guest's requests over TCP.", |d| Some(d.status.tcp_bytes as f64)),
+    ("windows", "Memory windows, which also count as MRs.", |d| Some(d.status.windows as f64)),
+    ("multicast_groups", "Groups that a QP of the guest is attached to.", |d| Some(d.status.multicast_groups as f64)),
     ("address_clashes", "Addresses that another device claims too.", |d| Some(d.status.clashes.len() as f64)),
     ("link_down", "1 while the guest says that its NIC is down.", |d| Some(d.status.link_down.into())),
     ("device_worker", "The number of a device's worker.", |d| d.worker.map(|number| number as f64)),
@@ -63,6 +65,15 @@ const OF_DAEMON: &[Metric<Status, f64>] = &[
     ("devices", "Devices that the daemon serves.", |s| s.devices.len() as f64),
     ("waiting_devices", "Devices that it should serve and does not.", |s| s.waiting.len() as f64),
     ("lost_log_lines_total", "Lines that standard error did not take.", |s| s.lost_log_lines as f64),
+];
+
+#[rustfmt::skip]
+const OF_PEERS: &[Metric<PeerState, Option<f64>>] = &[
+    ("peer_up", "1 while a peer is linked in both directions.", |p| Some(p.problem.is_none().into())),
+    ("peer_round_trip_seconds", "The last round trip to a peer.", |p| p.round_trip_seconds),
+    ("peer_sent_bytes_total", "Bytes of guests' traffic to a peer.", |p| Some(p.bytes_sent as f64)),
+    ("peer_received_bytes_total", "Bytes of guests' traffic from a peer.", |p| Some(p.bytes_received as f64)),
+    ("peer_connections", "Open connections for guests' traffic.", |p| Some(p.connections as f64)),
 ];
 
 struct Metrics(Registry);
@@ -127,10 +138,17 @@ fn add_daemon(metrics: &Metrics, status: &Status) -> Result<()> {
         time([&number.to_string()], worker.cpu_seconds);
         devices([&number.to_string()], worker.devices as f64);
     }
-    let help = "1 while a peer is linked in both directions.";
-    let linked = metrics.add("peer_up", help, ["peer"])?;
-    for peer in &status.peers {
-        linked([&peer.name], peer.problem.is_none().into());
+    for &(name, help, value) in OF_PEERS {
+        let set = metrics.add(name, help, ["peer"])?;
+        for peer in &status.peers {
+            value(peer).inspect(|&value| set([&peer.name], value));
+        }
+    }
+    if let Some(etcd) = &status.etcd {
+        let help = "1 while the daemon is in step with etcd.";
+        metrics.add("etcd_up", help, [])?([], etcd.problem.is_none().into());
+        let help = "Other daemons that etcd last listed.";
+        metrics.add("etcd_daemons", help, [])?([], etcd.daemons as f64);
     }
     Ok(())
 }
@@ -151,12 +169,23 @@ fn add_devices(metrics: &Metrics, devices: &[ServedDevice]) -> Result<()> {
     let help = "1 for the state that a device is in.";
     let states = metrics.add("device_state", help, ["device", "state"])?;
     let objects = metrics.add("objects", "Objects that the guest has.", ["device", "kind"])?;
+    let paths = metrics.add(
+        "connected_qps",
+        "QPs whose peer is reached by a path.",
+        ["device", "path"],
+    )?;
     for device in devices {
         let (status, counts) = (&device.status, device.status.objects);
         let name = &*status.name;
         info([name, &status.network, &device.transport.to_string()], 1.0);
         for state in STATES {
             states([name, &text::state(state)], (state == status.state).into());
+        }
+        if let Some(Queues { qps, .. }) = &device.queues {
+            for path in [Path::Local, Path::Tcp, Path::Verbs] {
+                let count = qps.iter().filter(|qp| qp.path == Some(path)).count();
+                paths([name, &path.to_string()], count as f64);
+            }
         }
         for (kind, count) in [
             ("context", counts.contexts),

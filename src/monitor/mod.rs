@@ -1,6 +1,7 @@
 //! The subcommands that show what a running daemon does.
 
 mod metrics;
+mod peers;
 mod settings;
 mod stalls;
 mod status;

@@ -2,7 +2,7 @@
 
 use pvrdmad::control::{ServedDevice, Status};
 
-use super::text::Column::{Number, Text, Word};
+use super::text::Column::{Number, Text};
 use super::text::table;
 
 pub fn render(status: &Status) -> Vec<String> {
@@ -32,19 +32,7 @@ pub fn render(status: &Status) -> Vec<String> {
         ];
         daemon += &format!("\n{}", table(columns, status.devices.iter().map(row)));
     }
-    let peers = status.peers.iter().map(|peer| {
-        let address = peer.address.map_or("-".into(), |it| it.ip().to_string());
-        let state = peer
-            .problem
-            .as_ref()
-            .map_or("linked".into(), |it| format!("down: {it}"));
-        [peer.name.clone(), address, state]
-    });
-    let peers = table([Text("PEER"), Word("ADDRESS"), Text("STATE")], peers);
-    match status.peers.is_empty() {
-        true => vec![daemon],
-        false => vec![daemon, peers],
-    }
+    [vec![daemon], super::peers::render(status)].concat()
 }
 
 fn row(device: &ServedDevice) -> [String; 4] {

@@ -117,6 +117,7 @@ fn qp_list(status: &Status, most: usize) -> Option<String> {
             qp.sends.to_string(),
             qp.srq.map_or(qp.receives.to_string(), |_| "SRQ".into()),
             age(qp.oldest_seconds()),
+            qp.path.map_or("-".into(), |path| path.to_string()),
             qp.peer
                 .map_or("-".into(), |peer| peer_name(status, device, peer)),
         ]
@@ -124,7 +125,7 @@ fn qp_list(status: &Status, most: usize) -> Option<String> {
     #[rustfmt::skip]
     let columns = [
         Text("DEVICE"), Number("QP"), Word("TYPE"), Word("STATE"),
-        Number("SENDS"), Number("RECEIVES"), Number("OLDEST"), Text("PEER"),
+        Number("SENDS"), Number("RECVS"), Number("OLDEST"), Word("PATH"), Text("PEER"),
     ];
     list(columns, rows, most)
 }

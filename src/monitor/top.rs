@@ -48,7 +48,13 @@ impl Reading {
     fn advance(&mut self, options: &Options) -> Result<String> {
         let earlier = std::mem::replace(self, Self::take(options)?);
         let time = self.time - earlier.time;
-        Ok(rates(&earlier.status, &self.status, time))
+        let devices = rates(&earlier.status, &self.status, time);
+        Ok(
+            match super::peers::rates(&earlier.status, &self.status, time) {
+                Some(peers) => format!("{devices}\n\n{peers}"),
+                None => devices,
+            },
+        )
     }
 }
 
@@ -59,6 +65,8 @@ fn rates(earlier: &Status, later: &Status, time: Duration) -> String {
             .devices
             .iter()
             .find(|it| it.status.name == device.name);
+        let tcp_bytes =
+            (device.tcp_bytes).saturating_sub(before.map_or(0, |it| it.status.tcp_bytes));
         let before = before.map(|it| it.status.counters).unwrap_or_default();
         let rate = |counter: fn(&Counters) -> u64| {
             counter(&device.counters).saturating_sub(counter(&before)) as f64 / time.as_secs_f64()
@@ -76,6 +84,7 @@ fn rates(earlier: &Status, later: &Status, time: Duration) -> String {
             amount(rate(|c| c.wakeups)),
             events(|c| c.error_completions + c.dropped_datagrams + c.failed_commands),
             events(|c| c.watchdog_warnings),
+            amount(tcp_bytes as f64 / time.as_secs_f64()),
         ];
         rows.push((rate(|c| c.messages_sent + c.messages_received), row));
     }
@@ -84,7 +93,7 @@ fn rates(earlier: &Status, later: &Status, time: Duration) -> String {
     let columns = [
         Text("\nDEVICE"), Word("\nSTATE"), Number("\nQPS"),
         Number("SENT\nmsg/s"), Number("SENT\nB/s"), Number("RECV\nmsg/s"), Number("RECV\nB/s"),
-        Number("WAKEUPS\n/s"), Number("ERRORS\n/s"), Number("SPINS\n/s"),
+        Number("WAKEUPS\n/s"), Number("ERRORS\n/s"), Number("SPINS\n/s"), Number("BY TCP\nB/s"),
     ];
     table(columns, rows.into_iter().map(|(_, row)| row))
 }

@@ -1,8 +1,8 @@
-//! Landlock: which paths the system calls that are left may name.
+//! Landlock: which paths and TCP ports the system calls that are left may name.
 
 use landlock::{
-    ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError, RulesetStatus,
-    Scope, path_beneath_rules,
+    ABI, Access, AccessFs, AccessNet, NetPort, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    RulesetError, RulesetStatus, Scope, path_beneath_rules,
 };
 
 use super::Needs;
@@ -16,10 +16,15 @@ pub(super) fn restrict(needs: &Needs) -> Result<bool, RulesetError> {
     let readable = needs.verbs.then_some("/sys");
     // Opened once more with the final credentials, and for each device that is added.
     let devices = needs.verbs.then_some("/dev/infiniband");
-    let status = Ruleset::default()
-        .handle_access(AccessFs::from_all(VERSION))?
+    let mut ruleset = Ruleset::default().handle_access(AccessFs::from_all(VERSION))?;
+    if needs.peer_ports.is_some() {
+        ruleset = ruleset.handle_access(AccessNet::ConnectTcp)?;
+    }
+    let allow_port = |&port| Ok::<_, RulesetError>(NetPort::new(port, AccessNet::ConnectTcp));
+    let status = ruleset
         .scope(Scope::from_all(VERSION))?
         .create()?
+        .add_rules(needs.peer_ports.iter().flatten().map(allow_port))?
         .add_rules(path_beneath_rules(
             &needs.socket_folders,
             AccessFs::RemoveFile,

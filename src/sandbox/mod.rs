@@ -14,6 +14,10 @@ pub struct Needs {
     /// Where it has sockets to remove at the end.
     pub socket_folders: Vec<PathBuf>,
     pub verbs: bool,
+    /// It makes TCP connections to other daemons.
+    pub peers: bool,
+    /// The only ports that those go to, if they are known beforehand.
+    pub peer_ports: Option<Vec<u16>>,
     /// Devices may be added, for each of which the verbs backend opens the host's.
     pub later_devices: bool,
 }

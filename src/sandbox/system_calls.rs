@@ -54,6 +54,9 @@ const ALWAYS: &[c_long] = &[
     libc::SYS_madvise,
     libc::SYS_mremap,
     libc::SYS_munmap,
+    // Which pages of a guest exist, and whether the kernel would say.
+    libc::SYS_mincore,
+    libc::SYS_geteuid,
     // The start and end of threads, and hash tables' keys.
     libc::SYS_rseq,
     libc::SYS_set_robust_list,
@@ -77,7 +80,9 @@ const TO_REMOVE_SOCKETS: &[c_long] = &[
     libc::SYS_unlinkat,
 ];
 
-/// For links to peers, and for providers that find a neighbour's MAC address themselves.
+const FOR_PEERS: &[c_long] = &[libc::SYS_bind, libc::SYS_connect, libc::SYS_getpeername];
+
+/// For providers that find a neighbour's MAC address themselves.
 const FOR_VERBS: &[c_long] = &[
     libc::SYS_bind,
     libc::SYS_connect,
@@ -129,6 +134,17 @@ fn conditional(needs: &Needs, has_landlock: bool) -> Vec<(c_long, Vec<SeccompCon
         libc::F_SETFL,
     ];
     calls.extend(commands.map(|command| (libc::SYS_fcntl, vec![is(1, command)])));
+    if needs.peers {
+        let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+        let tcp = |family| {
+            vec![
+                is(0, family),
+                masked(1, !flags, libc::SOCK_STREAM),
+                masked(2, !libc::IPPROTO_TCP, 0),
+            ]
+        };
+        calls.extend([libc::AF_INET, libc::AF_INET6].map(|family| (libc::SYS_socket, tcp(family))));
+    }
     if needs.verbs {
         let changes = libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC;
         let netlink = |protocol| vec![is(0, libc::AF_NETLINK), is(2, protocol)];
@@ -153,6 +169,7 @@ pub(super) fn restrict(needs: &Needs, has_landlock: bool) -> anyhow::Result<()> 
     let groups = [
         (ALWAYS, true),
         (TO_REMOVE_SOCKETS, !needs.socket_folders.is_empty()),
+        (FOR_PEERS, needs.peers),
         (FOR_VERBS, needs.verbs),
     ];
     let needed = groups.into_iter().filter(|&(_, needed)| needed);

@@ -48,22 +48,29 @@ impl LossGuard {
     /// Must be given each memory map before anything touches it. This also keeps the guest's RAM
     /// out of the daemon's core dumps.
     pub fn cover(self: &Arc<Self>, ram: GuestRam) -> GuestRam {
+        ram.mappings()
+            .for_each(|mapping| self.cover_mapping(&mapping));
+        ram.with_loss_flag(self.is_lost.clone())
+    }
+
+    pub fn cover_mapping(self: &Arc<Self>, mapping: &Arc<MmapRegion>) {
+        let (start, weak) = (mapping.as_ptr().addr(), Arc::downgrade(mapping));
         let mut all = GUARDED.lock();
         all.retain(|guarded| guarded.mapping.strong_count() > 0);
-        for mapping in ram.mappings() {
-            let (start, weak) = (mapping.as_ptr().addr(), Arc::downgrade(&mapping));
-            if !all.iter().any(|guarded| guarded.mapping.ptr_eq(&weak)) {
-                if let Err(error) = for_its_page_size(&mapping, exclude_from_dumps) {
-                    log::warn!("a core dump would hold a guest's RAM: madvise: {error}");
-                }
-                all.push(GuardedMapping {
-                    addresses: start..start + mapping.size(),
-                    mapping: weak,
-                    loss_guard: self.clone(),
-                });
+        if !all.iter().any(|guarded| guarded.mapping.ptr_eq(&weak)) {
+            if let Err(error) = for_its_page_size(mapping, exclude_from_dumps) {
+                log::warn!("a core dump would hold a guest's RAM: madvise: {error}");
             }
+            all.push(GuardedMapping {
+                addresses: start..start + mapping.size(),
+                mapping: weak,
+                loss_guard: self.clone(),
+            });
         }
-        ram.with_loss_flag(self.is_lost.clone())
+    }
+
+    pub fn hang_up(&self) {
+        self.stopper.hang_up();
     }
 
     pub fn check(&self) -> anyhow::Result<()> {

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use self::incoming::IncomingVmm;
 use self::lost_memory::LossGuard;
+pub use self::vhost_user::blame_served_guest;
 use crate::config::{DeviceConfig, Transport};
 use crate::limits;
 use crate::socket::{Endpoint, Stopper};
@@ -38,7 +39,11 @@ pub fn serve(
             }
             Transport::VfioUser => vfio_user::serve(&mut incoming, slot, stopper, &loss_guard),
         });
-        slot.device.disconnect();
+        match stopper.is_stopped() {
+            // Its objects go with the device.
+            true => slot.device.freeze(),
+            false => slot.device.disconnect(),
+        }
         match loss_guard.check().and(result).map_err(limits::explain) {
             Ok(()) => log::info!(target: &config.name, "the VMM has left"),
             Err(error) if incoming.is_accepted => {

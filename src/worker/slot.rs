@@ -1,6 +1,6 @@
 //! How other threads reach a worker: by waking it, or by having it wait for a descriptor.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -26,23 +26,32 @@ thread_local! {
     /// The slots that this worker's subscribers have just kicked. They are handed over here because
     /// the event manager passes its subscribers nothing of the caller's, and a lock would cost time.
     pub(super) static KICKED: RefCell<Vec<Arc<DeviceSlot>>> = RefCell::default();
+    pub(super) static IS_NETWORK_READY: Cell<bool> = Cell::default();
 }
 
-/// Waits for one descriptor on behalf of a device: its backend's with the given index, or else its
-/// guest's kick. The alarm's subscriber has no device.
-#[derive(Default)]
-pub(super) struct Subscriber(Weak<DeviceSlot>, Option<usize>);
+/// Waits for one descriptor.
+pub(super) enum Subscriber {
+    Alarm,
+    Network,
+    /// That of the device's backend with the given index, or else its guest's kick.
+    Device(Weak<DeviceSlot>, Option<usize>),
+}
 
 impl MutEventSubscriber for Subscriber {
     fn init(&mut self, _: &mut EventOps<'_>) {}
 
     fn process(&mut self, _: Events, _: &mut EventOps<'_>) {
-        if let Some(slot) = self.0.upgrade() {
-            match self.1 {
-                None => slot.device.kick(),
-                Some(index) => slot.device.note_readable(index),
+        match self {
+            Self::Alarm => {}
+            Self::Network => IS_NETWORK_READY.set(true),
+            Self::Device(slot, index) => {
+                let Some(slot) = slot.upgrade() else { return };
+                match *index {
+                    None => slot.device.kick(),
+                    Some(index) => slot.device.note_readable(index),
+                }
+                KICKED.with_borrow_mut(|kicked| kicked.push(slot));
             }
-            KICKED.with_borrow_mut(|kicked| kicked.push(slot));
         }
     }
 }
@@ -56,6 +65,8 @@ pub(super) struct WorkerShared {
     pub woken: Mutex<Vec<Weak<DeviceSlot>>>,
     pub any_woken: AtomicBool,
     pub asleep: AtomicBool,
+    /// It has an active device.
+    pub is_busy: AtomicBool,
     pub stopping: AtomicBool,
     pub throttle: CommandThrottle,
 }
@@ -69,10 +80,11 @@ impl WorkerShared {
             woken: Mutex::default(),
             any_woken: AtomicBool::new(false),
             asleep: AtomicBool::new(false),
+            is_busy: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             throttle: CommandThrottle::default(),
         };
-        shared.subscribe(manager, shared.alarm.as_raw_fd(), Subscriber::default())?;
+        shared.subscribe(manager, shared.alarm.as_raw_fd(), Subscriber::Alarm)?;
         Ok(shared)
     }
 
@@ -84,7 +96,12 @@ impl WorkerShared {
         }
     }
 
-    fn subscribe(&self, manager: &mut Manager<'_>, fd: RawFd, new: Subscriber) -> io::Result<()> {
+    pub fn subscribe(
+        &self,
+        manager: &mut Manager<'_>,
+        fd: RawFd,
+        new: Subscriber,
+    ) -> io::Result<()> {
         // A backend that loses its adapter closes descriptors unannounced, and numbers are reused.
         self.unsubscribe(manager, fd);
         let id = manager.add_subscriber(new);
@@ -133,6 +150,8 @@ impl DeviceSlot {
             }));
             let worker = shared.clone();
             device.set_yield_to_worker(move || worker.throttle.wait_for_turn());
+            let worker = shared.clone();
+            device.set_is_beside_worker(move || worker.throttle.is_beside_worker());
             Self {
                 device,
                 vmm_process: Mutex::default(),
@@ -146,7 +165,10 @@ impl DeviceSlot {
 
     /// Kicks the device each time that `eventfd` is written.
     pub fn listen(self: &Arc<Self>, eventfd: &impl AsRawFd) -> io::Result<()> {
-        let (fd, subscriber) = (eventfd.as_raw_fd(), Subscriber(Arc::downgrade(self), None));
+        let (fd, subscriber) = (
+            eventfd.as_raw_fd(),
+            Subscriber::Device(Arc::downgrade(self), None),
+        );
         self.on_worker(move |slot, manager| slot.shared.subscribe(manager, fd, subscriber))
     }
 
@@ -162,7 +184,7 @@ impl DeviceSlot {
     pub fn listen_to_backend(self: &Arc<Self>) -> io::Result<()> {
         self.on_worker(|slot, manager| {
             slot.device.for_each_descriptor(|index, fd| {
-                let subscriber = Subscriber(Arc::downgrade(slot), Some(index));
+                let subscriber = Subscriber::Device(Arc::downgrade(slot), Some(index));
                 slot.shared.subscribe(manager, fd.as_raw_fd(), subscriber)
             })
         })
@@ -203,7 +225,7 @@ mod tests {
         for _ in 0..2 {
             let eventfd = EventFd::new()?;
             nix::unistd::dup2(&eventfd, &mut fd)?;
-            shared.subscribe(&mut manager, fd.as_raw_fd(), Subscriber::default())?;
+            shared.subscribe(&mut manager, fd.as_raw_fd(), Subscriber::Alarm)?;
             eventfd.write(1)?;
             assert_eq!(manager.run_with_timeout(0)?, 1);
             assert_eq!(manager.run_with_timeout(0)?, 0);

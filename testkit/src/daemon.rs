@@ -96,6 +96,8 @@ pub struct Daemon {
     pub process: DaemonProcess,
     folder: TempDir,
     command: Command,
+    /// Those of its command line.
+    device_count: usize,
 }
 
 impl Daemon {
@@ -144,6 +146,7 @@ impl Daemon {
             process,
             folder,
             command,
+            device_count: devices.len(),
         })
     }
 
@@ -165,10 +168,17 @@ impl Daemon {
     /// Ends it by `signal`, and starts it again in the same way.
     pub fn restart(&mut self, signal: Signal) -> Result<()> {
         self.process.stop(signal)?;
-        let started =
-            DaemonProcess::start(&mut self.command, &[self.folder.path().join("control")]);
-        self.process = started.with_context(|| self.log())?;
+        self.start_again()?;
         self.ask(&["status"]).map(drop).with_context(|| self.log())
+    }
+
+    /// It has ended. Returns as soon as the new one's sockets can be used.
+    pub fn start_again(&mut self) -> Result<()> {
+        let mut sockets = vec![self.control_socket()];
+        sockets.extend((0..self.device_count).map(|device| self.socket(device)));
+        let started = DaemonProcess::start(&mut self.command, &sockets);
+        self.process = started.with_context(|| self.log())?;
+        Ok(())
     }
 
     /// A file beside its sockets.

@@ -47,6 +47,8 @@ pub struct End {
     pub cq: Cq,
     /// Linux's software device lies beneath, which in a few details is unlike an adapter.
     pub on_rxe: bool,
+    /// The other end has a daemon of its own, which learns of new addresses a moment later.
+    pub is_apart: bool,
     /// A QP in ERR and its CQ, where receives must be settled. See [`Self::settle`].
     echo: Option<(Qp, Cq)>,
     datagram_qps: Vec<Qp>,
@@ -77,6 +79,7 @@ impl End {
             pd,
             cq,
             on_rxe: false,
+            is_apart: false,
             echo: None,
             datagram_qps: Vec::new(),
         })

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use pvrdma_driver::abi::command::SrqAttributes;
-use pvrdma_driver::abi::{Access, Cqe, Event, Gid, QpAttributes};
+use pvrdma_driver::abi::{Access, Cqe, Event, Gid, QpAttributes, QpType};
+use pvrdma_driver::link::VhostUser;
 use pvrdma_driver::{
-    Buffer, Cq, Mr, Node, Pd, Placement, Qp, QpConfig, RecvWr, SendWr, Srq, Transition,
+    Buffer, Cq, Guest, Mr, Node, Pd, Placement, Qp, QpConfig, RecvWr, SendWr, Srq, Transition,
 };
 
 use crate::Daemon;
@@ -58,6 +60,9 @@ pub struct GuestEndpoint {
     /// Its daemon and the number of its device there, if the rig started that daemon.
     pub daemon: Option<(Arc<Daemon>, usize)>,
     buffers: BTreeMap<u64, Buffer>,
+    /// Set if its device is restored before each step: whether either end has made a datagram QP.
+    has_datagrams: Option<Arc<AtomicBool>>,
+    restores_left: u32,
 }
 
 impl GuestEndpoint {
@@ -66,6 +71,43 @@ impl GuestEndpoint {
             node,
             daemon,
             buffers: BTreeMap::new(),
+            has_datagrams: None,
+            restores_left: 0,
+        }
+    }
+
+    /// Has its device made anew from its saved state before each command and post. The pause for that
+    /// would lose datagrams, so once `has_datagrams` is set, it comes only before commands.
+    pub fn restore_before_each_step(&mut self, has_datagrams: &Arc<AtomicBool>) {
+        // The few cases that take more steps would take hours.
+        (self.has_datagrams, self.restores_left) = (Some(has_datagrams.clone()), 100);
+    }
+
+    fn before_command(&mut self) -> Result<&mut Guest> {
+        /// Where the root has the mark by which a device knows that it is as the device left it.
+        const STOP_MARK: u64 = 56;
+        let guest = &mut self.node.guest;
+        let is_running = guest
+            .link::<VhostUser>()
+            .is_some_and(|link| !link.is_paused());
+        if self.restores_left > 0 && is_running {
+            self.restores_left -= 1;
+            guest.pause()?;
+            let mark = guest.saved_pages()[0] + STOP_MARK;
+            guest.ram().write(mark, &!guest.ram().read::<u64>(mark)?)?;
+            guest.resume()?;
+        }
+        Ok(guest)
+    }
+
+    fn before_post(&mut self) -> Result<&mut Guest> {
+        match self
+            .has_datagrams
+            .as_ref()
+            .is_some_and(|has| has.load(Relaxed))
+        {
+            true => Ok(&mut self.node.guest),
+            false => self.before_command(),
         }
     }
 
@@ -111,11 +153,13 @@ impl Endpoint for GuestEndpoint {
     fn register(&mut self, pd: Pd, address: u64, len: usize, access: Access) -> Result<Mr> {
         let (buffer, offset) = self.locate(address)?;
         let range = offset..offset + len;
-        Ok(self.node.guest.register_range(pd, &buffer, range, access)?)
+        Ok(self
+            .before_command()?
+            .register_range(pd, &buffer, range, access)?)
     }
 
     fn deregister(&mut self, mr: Mr) -> Result<()> {
-        Ok(self.node.guest.deregister(mr)?)
+        Ok(self.before_command()?.deregister(mr)?)
     }
 
     fn create_cq(&mut self, entries: u32) -> Result<Cq> {
@@ -123,44 +167,51 @@ impl Endpoint for GuestEndpoint {
     }
 
     fn create_srq(&mut self, pd: Pd, max_wr: u32, max_sge: u32) -> Result<Srq> {
-        Ok(self.node.guest.create_srq(pd, max_wr, max_sge)?)
+        Ok(self.before_command()?.create_srq(pd, max_wr, max_sge)?)
     }
 
     fn set_srq_limit(&mut self, srq: Srq, limit: u32) -> Result<()> {
-        Ok(self.node.guest.set_srq_limit(srq, limit)?)
+        Ok(self.before_command()?.set_srq_limit(srq, limit)?)
     }
 
     fn query_srq(&mut self, srq: Srq) -> Result<SrqAttributes> {
-        Ok(self.node.guest.query_srq(srq)?)
+        Ok(self.before_command()?.query_srq(srq)?)
     }
 
     fn create_qp(&mut self, pd: Pd, config: &QpConfig) -> Result<Qp> {
-        Ok(self.node.guest.create_qp(pd, config)?)
+        if let (Some(has_datagrams), false) = (&self.has_datagrams, config.kind == QpType::RC) {
+            has_datagrams.store(true, Relaxed);
+        }
+        Ok(self.before_command()?.create_qp(pd, config)?)
     }
 
     fn modify_qp(&mut self, qp: Qp, transition: &Transition) -> Result<()> {
-        Ok(self.node.guest.modify_qp(qp, transition)?)
+        Ok(self.before_command()?.modify_qp(qp, transition)?)
     }
 
     fn query_qp(&mut self, qp: Qp) -> Result<QpAttributes> {
-        Ok(self.node.guest.query_qp(qp)?)
+        Ok(self.before_command()?.query_qp(qp)?)
     }
 
     fn destroy_qp(&mut self, qp: Qp) -> Result<()> {
-        Ok(self.node.guest.destroy_qp(qp)?)
+        Ok(self.before_command()?.destroy_qp(qp)?)
     }
 
     fn post_sends(&mut self, qp: Qp, requests: &[SendWr<'_>]) -> Result<()> {
-        Ok(self.node.guest.post_sends(qp, requests.iter().copied())?)
+        Ok(self
+            .before_post()?
+            .post_sends(qp, requests.iter().copied())?)
     }
 
     fn post_recvs(&mut self, qp: Qp, requests: &[RecvWr<'_>]) -> Result<()> {
-        Ok(self.node.guest.post_recvs(qp, requests.iter().copied())?)
+        Ok(self
+            .before_post()?
+            .post_recvs(qp, requests.iter().copied())?)
     }
 
     fn post_srq_recvs(&mut self, srq: Srq, requests: &[RecvWr<'_>]) -> Result<()> {
         let requests = requests.iter().copied();
-        Ok(self.node.guest.post_srq_recvs(srq, requests)?)
+        Ok(self.before_post()?.post_srq_recvs(srq, requests)?)
     }
 
     fn poll(&mut self, cq: Cq) -> Result<Option<Cqe>> {
@@ -168,7 +219,7 @@ impl Endpoint for GuestEndpoint {
     }
 
     fn arm(&mut self, cq: Cq, solicited_only: bool) -> Result<()> {
-        Ok(self.node.guest.arm(cq, solicited_only)?)
+        Ok(self.before_post()?.arm(cq, solicited_only)?)
     }
 
     fn next_notification(&mut self, patience: Duration) -> Result<Option<Cq>> {

@@ -2,20 +2,24 @@
 //!
 //! There are two ways to get a device. A [`Daemon`] is the real program in a temporary folder, and
 //! a [`world::World`] runs devices in this process, on a simulated clock. Both give guests of
-//! `pvrdma_driver`.
+//! `pvrdma_driver`. For two hosts, daemons are [`linked`], and [`two_hosts`]
+//! joins two in one world.
 //!
 //! An [`endpoint::Endpoint`] is anything that offers verbs: such a guest, or a host's RDMA device
 //! ([`native`]). An [`end::End`] adds to one the steps from which conformance cases are written.
 //! [`method`] is how benchmarks pin threads and take medians.
 
+pub mod cable;
 pub mod changes;
 mod daemon;
 pub mod end;
 pub mod endpoint;
 pub mod holdings;
+pub mod linked;
 pub mod method;
 pub mod native;
 mod refusal;
+pub mod two_hosts;
 pub mod world;
 
 pub use daemon::*;

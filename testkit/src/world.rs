@@ -1,5 +1,8 @@
 //! Devices that run only when a test lets time pass, and the link by which guests reach them.
 
+mod crash;
+mod restarts;
+
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
@@ -12,10 +15,12 @@ use pvrdma_device::{Activity, GuestChannel, Identity, NegotiatedAbi, StockDoorbe
 use pvrdma_driver::link::{self, DeviceInfo, MemoryChange};
 use pvrdma_driver::{Error, Guest, Memory, Node, Result, numbered_gid};
 use pvrdma_ring::abi::command::{Command, RequestHeader, ResponseHeader};
-use pvrdma_ring::abi::extension::{Doorbell, DoorbellKind};
+use pvrdma_ring::abi::extension::{Doorbell, DoorbellKind, Features, Hello, HelloResponse};
 use pvrdma_ring::abi::{self, Event};
 use pvrdma_ring::{GuestRam, Layout};
 use zerocopy::IntoBytes;
+
+use self::crash::Crash;
 
 /// How far the clock moves for each round in which a device wants another.
 const TICK: Duration = Duration::from_micros(10);
@@ -45,6 +50,9 @@ pub struct World {
     now: Mutex<Instant>,
     steps: Arc<AtomicU32>,
     devices: Mutex<Vec<Arc<SharedDevice>>>,
+    /// What each device was connected to.
+    guests: Mutex<Vec<(Arc<Queues>, GuestRam)>>,
+    crash: Arc<Crash>,
 }
 
 impl World {
@@ -59,28 +67,40 @@ impl World {
             now: Mutex::new(Instant::now()),
             steps: Arc::default(),
             devices: Mutex::default(),
+            guests: Mutex::default(),
+            crash: Arc::default(),
         })
     }
 
     pub fn boot(self: &Arc<Self>) -> Result<Node> {
+        self.boot_on(&self.fabric, "simulated")
+    }
+
+    pub(crate) fn boot_on(self: &Arc<Self>, fabric: &LocalFabric, network: &str) -> Result<Node> {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         let identity = Identity {
             name: format!("device{}", SERIAL.fetch_add(1, Ordering::Relaxed)).into(),
-            network: "simulated".into(),
+            network: network.into(),
             guid: [1; 8],
         };
-        let mut device = SharedDevice::new(identity, &self.fabric, self.tuning, || {});
+        let mut device = SharedDevice::new(identity, fabric, self.tuning, || {});
         let steps = self.steps.clone();
         device.set_yield_to_worker(move || {
             steps.fetch_add(1, Ordering::Relaxed);
         });
         let device = Arc::new(device);
-        let queues = Arc::new(Queues::default());
+        let queues = Arc::new(Queues {
+            crash: self.crash.clone(),
+            ..Queues::default()
+        });
         let memory = Memory::new(64 << 20)?;
         device.connect(queues.clone());
         device.set_memory(memory.ram().clone());
         let gid = numbered_gid(self.devices.lock().len());
         self.devices.lock().push(device.clone());
+        self.guests
+            .lock()
+            .push((queues.clone(), memory.ram().clone()));
         let world = Arc::downgrade(self);
         Node::new(
             Guest::new(
@@ -89,6 +109,7 @@ impl World {
                     world,
                     device,
                     queues,
+                    commands_sent: 0,
                 },
             )?,
             gid,
@@ -118,10 +139,13 @@ impl World {
             let rounds = devices.iter().chain(devices.iter());
             let wanted = rounds.filter_map(|device| match device.run(now, 1 << 20) {
                 Activity::Asleep(due) => due,
-                Activity::Worked | Activity::Watching => Some(now + TICK),
+                Activity::Worked | Activity::Streaming | Activity::Watching => Some(now + TICK),
             });
             let next = wanted.min().unwrap_or(end).min(end);
-            if now == end {
+            drop(devices);
+            if self.recover() {
+                continue;
+            } else if now == end {
                 return;
             }
             *self.now.lock() = next;
@@ -141,11 +165,14 @@ impl World {
 struct Queues {
     events: Mutex<VecDeque<Event>>,
     doorbells: Mutex<VecDeque<Doorbell>>,
+    crash: Arc<Crash>,
 }
 
 impl GuestChannel for Queues {
     fn raise(&self, _: &GuestRam, event: Event) {
-        self.events.lock().push_back(event);
+        if !self.crash.has_happened() {
+            self.events.lock().push_back(event);
+        }
     }
 
     fn discard_events(&self) {
@@ -164,6 +191,7 @@ struct Wire {
     world: Weak<World>,
     device: Arc<SharedDevice>,
     queues: Arc<Queues>,
+    commands_sent: u64,
 }
 
 impl Wire {
@@ -173,15 +201,31 @@ impl Wire {
 }
 
 impl link::Link for Wire {
-    fn start(&mut self, _: &GuestRam) -> Result<DeviceInfo> {
+    fn start(&mut self, ram: &GuestRam) -> Result<DeviceInfo> {
         let layout = self.world().layout;
         let dialect = NegotiatedAbi {
             layout,
             version: abi::VERSION,
             doorbell_frame: Some(0),
         };
+        if layout == Layout::Stamped {
+            let features = Features::FAST_RINGS
+                | Features::SEND_BITMAP
+                | Features::SAVED_STATE
+                | Features::VERBS;
+            let (hello, mut answer) = (Hello { features }, HelloResponse::default());
+            self.command(ram, Command::HELLO, hello.as_bytes(), answer.as_mut_bytes())?;
+            return Ok(DeviceInfo {
+                layout,
+                features: answer.features,
+                capabilities: answer.capabilities,
+                max_inline_data: 0,
+                doorbell_frame: 0,
+            });
+        }
         Ok(DeviceInfo {
             layout,
+            features: Features::empty(),
             capabilities: self.device.start(dialect).unwrap(),
             max_inline_data: 0,
             doorbell_frame: 0,
@@ -200,13 +244,19 @@ impl link::Link for Wire {
         request: &[u8],
         response: &mut [u8],
     ) -> Result<()> {
+        self.commands_sent += 1;
         let header = RequestHeader {
+            response: self.commands_sent,
             command,
-            ..RequestHeader::default()
+            reserved: 0,
         };
-        let reply = self
-            .device
-            .execute(&[header.as_bytes(), request].concat(), self.world().now());
+        let (world, request) = (self.world(), [header.as_bytes(), request].concat());
+        let reply = loop {
+            let reply = self.device.execute(&request, world.now());
+            if !world.recover() {
+                break reply;
+            }
+        };
         if reply.errno != 0 {
             let errno = reply.errno.into();
             return Err(Error::Refused { command, errno });

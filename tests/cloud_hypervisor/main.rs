@@ -7,13 +7,13 @@ use std::process::Command;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
+use pvrdma_driver::abi::Status;
 use pvrdma_driver::abi::command::{Command as DeviceCommand, RequestHeader, ResponseHeader};
-use pvrdma_driver::abi::{EventType, Status};
-use pvrdma_driver::link::Link;
 use pvrdma_driver::{
-    DaemonProcess, Guest, Memory, Node, Placement, RecvWr, SendWr, TIMEOUT, numbered_gid,
+    DaemonProcess, Guest, Memory, Node, Payload, Placement, RecvWr, SendWr, TIMEOUT, numbered_gid,
 };
-use pvrdma_testkit::{Daemon, Objects, RAM_SIZE, binary, expect_errno, send_between};
+use pvrdma_testkit::{Daemon, Objects, RAM_SIZE, binary, send_between};
+use vhost::vhost_user::VhostUserProtocolFeatures;
 use virtio_bindings::virtio_blk::{VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_RO};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -54,7 +54,11 @@ fn the_device_needs_no_feature_that_is_masked() -> Result<()> {
     let vmm = CloudHypervisor::create(&daemon.socket(0), &mut Memory::new(RAM_SIZE)?)?;
     let for_block_drivers = 1 << VIRTIO_BLK_F_BLK_SIZE | 1 << VIRTIO_BLK_F_RO;
     assert_eq!(vmm.offered_features & !FEATURE_MASK, for_block_drivers);
-    assert_eq!(vmm.protocol, MODELLED);
+    // The log is of use only in a migration, which the model does not play.
+    assert_eq!(
+        vmm.protocol,
+        MODELLED | VhostUserProtocolFeatures::LOG_SHMFD
+    );
     Ok(())
 }
 
@@ -140,7 +144,7 @@ fn plugged_memory_carries_data() -> Result<()> {
 }
 
 #[test]
-fn after_a_reconnect_the_guest_hears_of_its_loss_and_can_start_again() -> Result<()> {
+fn after_a_reconnect_a_connection_goes_on() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let sockets = ["a", "b"].map(|name| folder.path().join(name));
     let start = || {
@@ -151,7 +155,7 @@ fn after_a_reconnect_the_guest_hears_of_its_loss_and_can_start_again() -> Result
     };
     let mut daemon = start()?;
     let (mut first, mut second) = (boot(&sockets[0], 0)?, boot(&sockets[1], 1)?);
-    send_with_event(&mut first, &mut second)?;
+    let (sender, receiver) = first.pair_with(&mut second, |config| config)?;
     daemon.stop(Signal::SIGTERM)?;
 
     // The module sends no other heartbeat until this one is answered.
@@ -168,14 +172,18 @@ fn after_a_reconnect_the_guest_hears_of_its_loss_and_can_start_again() -> Result
     let answer = vmm.driver.next_response(&ram, TIMEOUT)?;
     let answer = answer.expect("the heartbeat is answered");
     let (header, _) = ResponseHeader::read_from_prefix(&answer).expect("it is whole");
-    assert_eq!(header.err, libc::ENODEV as u8);
-    let event = vmm.driver.next_event(&ram, TIMEOUT)?;
-    assert_eq!(event.map(|event| event.kind), Some(EventType::DEVICE_FATAL));
-    expect_errno(first.guest.create_context(), libc::ENODEV);
+    assert_eq!(header.err, 0);
 
     let ram = second.guest.ram().clone();
     vmm_of(&mut second).reconnect(&ram)?;
-    load_driver(&mut first)?;
-    load_driver(&mut second)?;
+    second
+        .guest
+        .post_recv(receiver, RecvWr::new(Payload::EMPTY))?;
+    first
+        .guest
+        .post_send(sender, SendWr::send(Payload::EMPTY))?;
+    for node in [&mut first, &mut second] {
+        assert_eq!(node.guest.wait_completion(node.cq)?.status, Status::SUCCESS);
+    }
     send_with_event(&mut first, &mut second)
 }

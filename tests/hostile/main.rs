@@ -4,6 +4,7 @@
 mod isolation;
 mod known_mistakes;
 mod names;
+mod peers;
 mod quotas;
 mod rewriting;
 mod sandbox;

@@ -14,7 +14,7 @@ use zerocopy::IntoBytes;
 use crate::{Scene, TRANSPORTS};
 
 /// What `docs/security.md` says one guest can cost, with room for stacks and the allocator.
-const MEMORY_CAP_KIB: u32 = 256 << 10;
+const MEMORY_CAP_KIB: u32 = 280 << 10;
 const CPU_CAP_SECONDS: u32 = 120;
 
 /// The kernel ends this daemon if it passes either cap.
@@ -61,7 +61,10 @@ pub fn creations(node: &mut Node) -> Result<[(Command, Vec<u8>); 6]> {
         qp_type: QpType::RC,
         ..Default::default()
     };
-    let doorbell_frame = node.guest.device().doorbell_frame + 2;
+    let doorbell_frame = match node.guest.device().doorbell_frame {
+        0 => 0,
+        first => first + 2,
+    };
     Ok([
         (Command::CREATE_UC, doorbell_frame.as_bytes().into()),
         (Command::CREATE_PD, ctx_handle.as_bytes().into()),

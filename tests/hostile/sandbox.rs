@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io;
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -56,6 +57,7 @@ fn possible(needs: impl FnOnce(&Path) -> Option<Needs>) -> Result<Vec<&'static s
     let (socket, file) = (sockets.path().join("a"), elsewhere.path().join("a"));
     let _listener = UnixListener::bind(&socket)?;
     fs::write(&file, "secret")?;
+    let peer = TcpListener::bind("127.0.0.1:0")?;
     let other = DaemonProcess::start(Command::new("sleep").arg("600"), &[])?;
     let needs = needs(sockets.path());
     let attempt = || -> Result<_> {
@@ -81,6 +83,11 @@ fn possible(needs: impl FnOnce(&Path) -> Option<Needs>) -> Result<Vec<&'static s
                 fs::create_dir(sockets.path().join("b")).is_ok(),
             ),
             ("connect", UnixStream::connect(&socket).is_ok()),
+            (
+                "reach a peer",
+                TcpStream::connect(peer.local_addr()?).is_ok(),
+            ),
+            ("use UDP", UdpSocket::bind("127.0.0.1:0").is_ok()),
             ("run a program", Command::new("true").status().is_ok()),
             ("signal", kill(other.pid(), Signal::SIGCONT).is_ok()),
             ("map code", code.is_ok()),
@@ -102,10 +109,22 @@ fn an_occupant_can_only_remove_its_sockets() -> Result<()> {
                 socket_folders: vec![folder.into()],
                 verbs,
                 later_devices,
+                ..Needs::default()
             })
         }
     };
-    assert_eq!(possible(|_| None)?.len(), 12);
+    assert_eq!(possible(|_| None)?.len(), 14);
+    let linked = Needs {
+        peers: true,
+        ..Needs::default()
+    };
+    assert_eq!(possible(|_| Some(linked))?, ["reach a peer"]);
+    let elsewhere = Needs {
+        peers: true,
+        peer_ports: Some(vec![7820]),
+        ..Needs::default()
+    };
+    assert_eq!(possible(|_| Some(elsewhere))?, [""; 0]);
     assert_eq!(possible(|_| Some(Needs::default()))?, [""; 0]);
     for later_devices in [false, true] {
         assert_eq!(
@@ -114,7 +133,7 @@ fn an_occupant_can_only_remove_its_sockets() -> Result<()> {
         );
         assert_eq!(
             possible(needs(true, later_devices))?,
-            ["read /sys", "remove its socket"]
+            ["read /sys", "reach a peer", "use UDP", "remove its socket"]
         );
     }
     Ok(())

@@ -4,7 +4,8 @@ use std::io::{Seek, Write};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use pvrdma_driver::{Node, Payload, SendWr, wait_for};
+use pvrdma_driver::{Node, Payload, SendWr, numbered_gid, wait_for};
+use pvrdma_testkit::linked::Peering;
 use pvrdma_testkit::{Daemon, MESSAGE_SIZE, send_between};
 use pvrdmad::config::Transport;
 use serde_json::{Value, json};
@@ -72,7 +73,7 @@ fn json_describes_each_queue_and_the_daemon_keeps_ages_by_itself() -> Result<()>
     let expected = json!({
         "qps": [{
             "number": qp.number, "type": "rc", "state": "rts",
-            "peer": {"gid": to.gid.ip(), "qp": peer.number},
+            "peer": {"gid": to.gid.ip(), "qp": peer.number}, "path": "local",
             "send_cq": cq, "recv_cq": cq, "srq": null, "sends": 1, "receives": 0,
             "oldest_send_seconds": null, "oldest_receive_seconds": null,
             "likely_cause": "the peer has no receive posted",
@@ -127,7 +128,7 @@ fn top_shows_rates_and_not_totals() -> Result<()> {
         messages > 0.0 && (bytes / MESSAGE_SIZE as f64 - messages).abs() <= 0.501,
         "{busy:?}"
     );
-    assert_eq!(first_row()?[3..], ["0"; 7]);
+    assert_eq!(first_row()?[3..], ["0"; 8]);
     Ok(())
 }
 
@@ -205,5 +206,47 @@ fn metrics_are_right_and_pass_promtool() -> Result<()> {
     assert!(promtool_accepts(
         &Daemon::extensible(0, &[])?.ask(&["metrics"])?
     )?);
+    Ok(())
+}
+
+#[test]
+fn a_neighbour_is_reached_by_a_copy_and_another_host_over_tcp() -> Result<()> {
+    let peering = Peering::new()?;
+    let (home, away) = (
+        peering.start(0, &["", ""], &[])?,
+        peering.start(1, &[""], &[])?,
+    );
+    let (mut guest, mut distant) = (home.node(0)?, Node::new(away.guest(0)?, numbered_gid(2))?);
+    let mut neighbour = home.node(1)?;
+    send_between(&mut guest, &mut neighbour)?;
+    send_between(&mut guest, &mut distant)?;
+
+    let (status, host) = (home.status_json()?, peering.addresses[1].ip());
+    let (device, qps) = (
+        &status["devices"][0],
+        &status["devices"][0]["queues"]["qps"],
+    );
+    let paths = Vec::from_iter((0..2).map(|n| json!([qps[n]["path"], qps[n]["host"]])));
+    assert_eq!(json!(paths), json!([["local", null], ["tcp", host]]));
+    // The first try may have come before the news of its sender.
+    let bytes = device["tcp_bytes"].as_u64().unwrap_or(0);
+    assert!(
+        bytes > 0 && bytes.is_multiple_of(MESSAGE_SIZE as u64),
+        "{bytes}"
+    );
+
+    assert!(home.ask(&["status"])?.contains(" tcp "));
+    assert!(
+        home.ask(&["top", "--count=1", "--interval=0.1"])?
+            .contains("BY TCP")
+    );
+    let metrics = home.ask(&["metrics"])?;
+    for line in [
+        r#"pvrdmad_connected_qps{device="device0",path="local"} 1"#.into(),
+        r#"pvrdmad_connected_qps{device="device0",path="tcp"} 1"#.into(),
+        format!(r#"pvrdmad_tcp_bytes_total{{device="device0"}} {bytes}"#),
+    ] {
+        assert!(metrics.lines().any(|found| found == line), "{metrics}");
+    }
     Ok(())
 }

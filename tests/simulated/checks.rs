@@ -71,11 +71,16 @@ fn a_paused_guest_takes_no_datagram() -> Result<()> {
 }
 
 #[test]
-fn only_a_kernel_invalidates_its_own_keys_and_only_on_a_connection() -> Result<()> {
+fn keys_are_invalidated_only_by_those_that_can_have_them_and_only_on_a_connection() -> Result<()> {
     on_both_layouts(|scene| {
         let local = SendWr::local_invalidate(0x1234);
         scene.ours.guest.post_send(scene.qp, local)?;
-        assert_eq!(scene.drain()?, [Status::LOCAL_QP_OPERATION]);
+        // Our own driver's processes have windows, of which this key names none.
+        let refusal = match scene.ours.guest.device().layout {
+            Layout::Stock => Status::LOCAL_QP_OPERATION,
+            Layout::Stamped => Status::MEMORY_BIND,
+        };
+        assert_eq!(scene.drain()?, [refusal]);
 
         scene.ours.pd = scene.ours.guest.create_pd(Context::KERNEL)?;
         scene.ours.cq = scene.ours.guest.create_cq(Context::KERNEL, 16)?;

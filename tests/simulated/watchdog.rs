@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pvrdma_device::Tuning;
-use pvrdma_driver::abi::{QpState, Status};
+use pvrdma_driver::abi::{QpState, QpType, Status};
 use pvrdma_driver::{
     Connection, Layout, Node, Placement, QpConfig, RecvWr, Result, SendWr, numbered_gid,
 };
@@ -229,5 +229,29 @@ fn the_threshold_can_be_changed_or_turned_off() -> Result<()> {
         let mut eager = scene(5)?;
         assert_eq!([eager.spin(4)?.len(), eager.spin(1)?.len()], [0, 1]);
     }
+    Ok(())
+}
+
+#[test]
+fn resized_queues_are_still_watched_and_counted() -> Result<()> {
+    let mut scene = Scene::new(Layout::Stamped, Tuning::default())?;
+    let (guest, pd, cq) = (&mut scene.ours.guest, scene.ours.pd, scene.ours.cq);
+    let (srq, config) = (guest.create_srq(pd, 4, 1)?, QpConfig::new(QpType::UC, cq));
+    let qp = guest.create_qp(pd, &config.sharing(srq))?;
+    guest.apply(
+        qp,
+        &Connection::to(scene.peer.gid, 2).unreliable_transitions(),
+    )?;
+    guest.post_srq_recvs(srq, [RecvWr::new(NOTHING); 3])?;
+    scene.post_receives(scene.qp, 2)?;
+    assert_eq!(scene.spin(2047)?, [""; 0]);
+
+    scene.ours.guest.resize_cq(cq, 16)?;
+    scene.ours.guest.resize_srq(srq, 64)?;
+    let line = format!(
+        "CQ {}: 2048 consecutive empty polls, 2 missing CQEs, 3 receives waiting in SRQs",
+        cq.handle
+    );
+    assert_eq!(scene.spin(1)?, [line]);
     Ok(())
 }

@@ -1,8 +1,11 @@
-//! Which device holds a MAC or a GID, where several of one network claim it.
+//! The claims of this daemon's devices on MACs and GIDs, as their guests make and give them up.
 
 use std::collections::{HashMap, VecDeque};
 
 use pvrdma_device::{Address, AddressChange};
+
+use super::claim::{Claim, Stamp, Use};
+use super::moves::Tenant;
 
 /// Twice what a device can have in use: a MAC with each of its GIDs.
 pub(super) const MAX_CLAIMS_PER_DEVICE: usize = 1024;
@@ -10,51 +13,45 @@ pub(super) const MAX_CLAIMS_PER_DEVICE: usize = 1024;
 /// Names a device within its daemon.
 pub(super) type DeviceId = u32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Use {
-    Active,
-    Suspended,
-    /// It stands back for claims with a higher serial number than this.
-    Yielded(u64),
-}
-
-struct Claim {
-    device: DeviceId,
-    /// Rises with each claim, so the latest has the highest.
-    serial: u64,
-    is_granted: bool,
-    usage: Use,
-}
-
 /// The claims of one network.
 #[derive(Default)]
 pub(super) struct AddressBook {
-    /// Each list is in the order in which the devices first claimed the address.
-    claims: HashMap<Address, Vec<Claim>>,
+    claims: HashMap<(DeviceId, Address), Claim>,
     /// Each list has the address of the oldest claim first.
     by_device: HashMap<DeviceId, VecDeque<Address>>,
-    last_serial: u64,
+    tenants: HashMap<DeviceId, Tenant>,
 }
 
 impl AddressBook {
-    /// Returns the addresses whose holder or users may have changed.
-    pub fn apply(&mut self, device: DeviceId, change: AddressChange) -> Vec<Address> {
+    /// Returns the addresses on which the device's claim may have changed.
+    pub fn apply(&mut self, device: DeviceId, change: AddressChange, now: Stamp) -> Vec<Address> {
         match change {
             AddressChange::Claim {
                 address,
                 is_granted,
             } => Vec::from_iter(
-                self.claim(device, address, is_granted)
+                self.claim(device, address, is_granted, now)
                     .into_iter()
                     .chain([address]),
             ),
+            AddressChange::Identify(token) => {
+                let tenant = token.map(Tenant::from);
+                self.tenants.remove(&device);
+                self.tenants.extend(tenant.map(|tenant| (device, tenant)));
+                let used = Vec::from_iter(self.used_by(device));
+                for &address in &used {
+                    (self.claims.entry((device, address)))
+                        .and_modify(|claim| claim.tenant = tenant);
+                }
+                used
+            }
             AddressChange::Suspend(address) => self.stop_using(device, address, Use::Suspended),
             AddressChange::Release(address) => self.stop_using(device, address, Use::Yielded(0)),
             AddressChange::VmmLeft => {
                 let mut macs = self.unused(device);
                 macs.retain(|address| matches!(address, Address::Mac(_)));
                 for &mac in &macs {
-                    self.stop_using(device, mac, Use::Yielded(self.last_serial));
+                    self.stop_using(device, mac, Use::Yielded(now));
                 }
                 macs
             }
@@ -69,32 +66,37 @@ impl AddressBook {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.claims.is_empty()
+        self.claims.is_empty() && self.tenants.is_empty()
     }
 
-    /// The device has been removed. Returns the addresses that it had claimed.
-    pub fn remove(&mut self, device: DeviceId) -> Vec<Address> {
-        let addresses = Vec::from(self.by_device.remove(&device).unwrap_or_default());
-        addresses
-            .iter()
-            .for_each(|&address| self.forget(device, address));
-        addresses
+    /// The device has been removed.
+    pub fn remove(&mut self, device: DeviceId) {
+        self.tenants.remove(&device);
+        for address in self.by_device.remove(&device).unwrap_or_default() {
+            self.forget(device, address);
+        }
     }
 
     /// Returns the address that the device's claims no longer have room for.
-    fn claim(&mut self, device: DeviceId, address: Address, is_granted: bool) -> Option<Address> {
-        self.last_serial += 1;
+    fn claim(
+        &mut self,
+        device: DeviceId,
+        address: Address,
+        is_granted: bool,
+        now: Stamp,
+    ) -> Option<Address> {
+        let earlier = self.claim_of(device, address);
         let claim = Claim {
-            device,
-            serial: self.last_serial,
+            first: earlier.map_or(now, |earlier| earlier.first),
+            last: now,
             is_granted,
             usage: Use::Active,
+            tenant: self.tenants.get(&device).copied(),
         };
-        if let Some(earlier) = self.claim_mut(device, address) {
-            *earlier = claim;
+        self.claims.insert((device, address), claim);
+        if earlier.is_some() {
             return None;
         }
-        self.claims.entry(address).or_default().push(claim);
         let own = self.by_device.entry(device).or_default();
         own.push_back(address);
         if own.len() <= MAX_CLAIMS_PER_DEVICE {
@@ -108,7 +110,7 @@ impl AddressBook {
     }
 
     fn stop_using(&mut self, device: DeviceId, address: Address, usage: Use) -> Vec<Address> {
-        if let Some(claim) = self.claim_mut(device, address) {
+        if let Some(claim) = self.claims.get_mut(&(device, address)) {
             claim.usage = usage;
         }
         vec![address]
@@ -118,21 +120,18 @@ impl AddressBook {
         if let Some(own) = self.by_device.get_mut(&device) {
             own.retain(|&other| other != address);
         }
-        if let Some(claims) = self.claims.get_mut(&address) {
-            claims.retain(|claim| claim.device != device);
-            if claims.is_empty() {
-                self.claims.remove(&address);
-            }
+        self.claims.remove(&(device, address));
+    }
+
+    /// Its guest has held the address since `first`, on another device.
+    pub fn backdate(&mut self, device: DeviceId, address: Address, first: Stamp) {
+        if let Some(claim) = self.claims.get_mut(&(device, address)) {
+            claim.first = claim.first.min(first);
         }
     }
 
-    fn claim_mut(&mut self, device: DeviceId, address: Address) -> Option<&mut Claim> {
-        let mut claims = self.claims.get_mut(&address)?.iter_mut();
-        claims.find(|claim| claim.device == device)
-    }
-
-    fn claims_on(&self, address: Address) -> impl Iterator<Item = &Claim> {
-        self.claims.get(&address).into_iter().flatten()
+    pub fn claim_of(&self, device: DeviceId, address: Address) -> Option<Claim> {
+        self.claims.get(&(device, address)).copied()
     }
 
     fn claimed_by(&self, device: DeviceId) -> impl Iterator<Item = Address> {
@@ -148,37 +147,9 @@ impl AddressBook {
         Vec::from_iter(claimed.filter(|&address| !self.is_used_by(device, address)))
     }
 
-    pub fn users(&self, address: Address) -> impl Iterator<Item = DeviceId> {
-        let active = self
-            .claims_on(address)
-            .filter(|claim| claim.usage == Use::Active);
-        active.map(|claim| claim.device)
-    }
-
     pub fn is_used_by(&self, device: DeviceId, address: Address) -> bool {
-        self.users(address).any(|user| user == device)
-    }
-
-    /// The latest of the granted claims, or else the first of all. It may not be in use now.
-    pub fn holder(&self, address: Address) -> Option<DeviceId> {
-        let stands = |claim: &&Claim| !matches!(claim.usage, Use::Yielded(_));
-        let granted = self
-            .claims_on(address)
-            .filter(stands)
-            .filter(|claim| claim.is_granted);
-        if let Some(latest) = granted.max_by_key(|claim| (claim.usage == Use::Active, claim.serial))
-        {
-            return Some(latest.device);
-        }
-        let mut least_serial = 0;
-        for claim in self.claims_on(address) {
-            match claim.usage {
-                Use::Yielded(serial) => least_serial = least_serial.max(serial),
-                _ if claim.serial > least_serial => return Some(claim.device),
-                _ => {}
-            }
-        }
-        None
+        self.claim_of(device, address)
+            .is_some_and(|claim| claim.usage == Use::Active)
     }
 }
 
@@ -210,13 +181,20 @@ mod tests {
         }
     }
 
+    fn holder_in(book: &AddressBook, address: Address) -> Option<DeviceId> {
+        let claim_of = |device| Some((device, book.claim_of(device, address)?));
+        let mut claims = Vec::from_iter((1..=3).filter_map(claim_of));
+        claims.sort_by_key(|(_, claim)| claim.first);
+        crate::directory::claim::holder(&claims)
+    }
+
     /// Each step is a device, its change, and who holds `address` afterwards.
     #[track_caller]
     fn expect(address: Address, steps: &[(DeviceId, AddressChange, Option<DeviceId>)]) {
         let mut book = AddressBook::default();
         for (index, &(device, change, holder)) in steps.iter().enumerate() {
-            book.apply(device, change);
-            assert_eq!(book.holder(address), holder, "after step {index}");
+            book.apply(device, change, index as Stamp + 1);
+            assert_eq!(holder_in(&book, address), holder, "after step {index}");
         }
     }
 
@@ -269,16 +247,19 @@ mod tests {
     #[test]
     fn a_guest_that_runs_through_addresses_costs_only_its_own_old_claims() {
         let mut book = AddressBook::default();
-        book.apply(1, claim(GID));
-        book.apply(2, claim(MAC));
-        book.apply(2, Suspend(MAC));
+        book.apply(1, claim(GID), 1);
+        book.apply(2, claim(MAC), 1);
+        book.apply(2, Suspend(MAC), 1);
         for number in 0..5000_u32 {
             let address = Address::Gid(IpAddr::from(number.to_be_bytes()).into());
-            book.apply(1, claim(address));
-            book.apply(1, Suspend(address));
+            book.apply(1, claim(address), 1);
+            book.apply(1, Suspend(address), 1);
         }
         assert_eq!(book.claims.len(), MAX_CLAIMS_PER_DEVICE + 1);
-        assert_eq!([GID, MAC].map(|own| book.holder(own)), [Some(1), Some(2)]);
+        assert_eq!(
+            [GID, MAC].map(|own| holder_in(&book, own)),
+            [Some(1), Some(2)]
+        );
         book.remove(1);
         book.remove(2);
         assert!(book.claims.is_empty() && book.by_device.is_empty());

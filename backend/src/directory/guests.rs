@@ -1,17 +1,19 @@
 //! The guests of one daemon, with their GIDs and QP numbers.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 
 use pvrdma_device::Address;
 use pvrdma_ring::abi::Gid;
 
 use super::address_book::MAX_CLAIMS_PER_DEVICE;
+use super::claim::Claim;
 use super::message::{Change, GuestId};
 
 // What a peer may announce: more than a daemon serves, and some hundreds of megabytes at most.
 const MAX_GUESTS: usize = 4096;
 const MAX_GIDS_PER_GUEST: usize = 256;
 const MAX_QPS: usize = 1 << 20;
+const MAX_MEMBERSHIPS: usize = 1 << 20;
 const MAX_NETWORK_BYTES: usize = 64;
 
 pub(crate) struct Guest {
@@ -20,7 +22,7 @@ pub(crate) struct Guest {
     pub host: Gid,
     /// Those that it has bound, in that order.
     pub gids: Vec<Gid>,
-    pub held: HashSet<Address>,
+    pub claims: HashMap<Address, Claim>,
 }
 
 struct Qp {
@@ -28,21 +30,13 @@ struct Qp {
     source: Option<Gid>,
 }
 
-impl Change {
-    pub fn holds(address: Address, holds: bool) -> Self {
-        match address {
-            Address::Gid(gid) => Self::HoldsGid(gid, holds),
-            Address::Mac(mac) => Self::HoldsMac(mac, holds),
-        }
-    }
-}
-
 #[derive(Default)]
 pub(crate) struct GuestTable {
     guests: HashMap<GuestId, Guest>,
-    /// One for each network in which the address is held.
-    holders: HashMap<Address, Vec<GuestId>>,
+    claimants: HashMap<Address, BTreeSet<GuestId>>,
     qps: HashMap<u32, Qp>,
+    /// Multicast groups, each with its members.
+    memberships: BTreeSet<([u8; 16], GuestId)>,
 }
 
 impl GuestTable {
@@ -54,7 +48,7 @@ impl GuestTable {
                     network,
                     host,
                     gids: Vec::new(),
-                    held: HashSet::new(),
+                    claims: HashMap::new(),
                 };
                 self.guests.insert(id, guest);
             }
@@ -62,16 +56,16 @@ impl GuestTable {
         };
         match change {
             Change::Leave => {
-                for address in guest.held.clone() {
-                    self.set_holder(id, address, false);
+                for address in Vec::from_iter(guest.claims.keys().copied()) {
+                    self.set_claim(id, address, None);
                 }
                 self.qps.retain(|_, qp| qp.guest != id);
+                self.memberships.retain(|&(_, member)| member != id);
                 self.guests.remove(&id);
             }
             Change::Bind(gid) if !guest.gids.contains(&gid) => guest.gids.push(gid),
             Change::Unbind(gid) => guest.gids.retain(|&own| own != gid),
-            Change::HoldsGid(gid, holds) => self.set_holder(id, Address::Gid(gid), holds),
-            Change::HoldsMac(mac, holds) => self.set_holder(id, Address::Mac(mac), holds),
+            Change::Claims(address, claim) => self.set_claim(id, address, claim),
             Change::AddQp(number) => {
                 let (guest, source) = (id, None);
                 self.qps.insert(number, Qp { guest, source });
@@ -83,26 +77,33 @@ impl GuestTable {
                 let (guest, source) = (id, Some(gid));
                 self.qps.insert(number, Qp { guest, source });
             }
+            Change::InGroup(group, true) => drop(self.memberships.insert((group.0, id))),
+            Change::InGroup(group, false) => drop(self.memberships.remove(&(group.0, id))),
             _ => {}
         }
     }
 
     /// Like [`Self::apply`], unless the table would grow too large. The error names the excess.
     pub fn apply_bounded(&mut self, id: GuestId, change: Change) -> Result<(), &'static str> {
-        let counts = |guest: &Guest| (guest.gids.len(), guest.held.len());
-        let (gids, held) = self.guest(id).map_or((0, 0), counts);
+        let gids = self.guest(id).map_or(0, |guest| guest.gids.len());
+        let has_no_room_for = |address| {
+            self.guest(id).is_some_and(|guest| {
+                guest.claims.len() >= MAX_CLAIMS_PER_DEVICE && !guest.claims.contains_key(address)
+            })
+        };
         match &change {
             Change::Join { .. } if self.guests.len() >= MAX_GUESTS => Err("too many guests"),
             Change::Join { network, .. } if network.len() > MAX_NETWORK_BYTES => {
                 Err("too long a network name")
             }
             Change::Bind(_) if gids >= MAX_GIDS_PER_GUEST => Err("too many GIDs"),
-            Change::HoldsGid(_, true) | Change::HoldsMac(_, true)
-                if held >= MAX_CLAIMS_PER_DEVICE =>
-            {
+            Change::Claims(address, Some(_)) if has_no_room_for(address) => {
                 Err("too many addresses")
             }
             Change::AddQp(_) if self.qps.len() >= MAX_QPS => Err("too many QPs"),
+            Change::InGroup(_, true) if self.memberships.len() >= MAX_MEMBERSHIPS => {
+                Err("too many members of multicast groups")
+            }
             _ => {
                 self.apply(id, change);
                 Ok(())
@@ -117,11 +118,11 @@ impl GuestTable {
             (id, Change::Join { network, host })
         });
         let addresses = self.guests.iter().flat_map(|(&id, guest)| {
-            let held = guest
-                .held
+            let claims = guest
+                .claims
                 .iter()
-                .map(|&address| Change::holds(address, true));
-            let changes = guest.gids.iter().copied().map(Change::Bind).chain(held);
+                .map(|(&address, &claim)| Change::Claims(address, Some(claim)));
+            let changes = guest.gids.iter().copied().map(Change::Bind).chain(claims);
             changes.map(move |change| (id, change))
         });
         let qps = self.qps.iter().flat_map(|(&number, qp)| {
@@ -129,23 +130,28 @@ impl GuestTable {
             let changes = [Change::AddQp(number)].into_iter().chain(source);
             changes.map(|change| (qp.guest, change))
         });
-        joins.chain(addresses).chain(qps)
+        let groups = self.memberships.iter();
+        let groups = groups.map(|&(group, id)| (id, Change::InGroup(Gid(group), true)));
+        joins.chain(addresses).chain(qps).chain(groups)
     }
 
-    fn set_holder(&mut self, id: GuestId, address: Address, holds: bool) {
+    fn set_claim(&mut self, id: GuestId, address: Address, claim: Option<Claim>) {
         let Some(guest) = self.guests.get_mut(&id) else {
             return;
         };
-        if holds && guest.held.insert(address) {
-            self.holders.entry(address).or_default().push(id);
-        } else if !holds
-            && guest.held.remove(&address)
-            && let Some(holders) = self.holders.get_mut(&address)
-        {
-            holders.retain(|&holder| holder != id);
-            if holders.is_empty() {
-                self.holders.remove(&address);
+        let claimants = self.claimants.entry(address).or_default();
+        match claim {
+            Some(claim) => {
+                guest.claims.insert(address, claim);
+                claimants.insert(id)
             }
+            None => {
+                guest.claims.remove(&address);
+                claimants.remove(&id)
+            }
+        };
+        if claimants.is_empty() {
+            self.claimants.remove(&address);
         }
     }
 
@@ -153,9 +159,26 @@ impl GuestTable {
         self.guests.get(&id)
     }
 
-    pub fn holder(&self, network: &str, address: Address) -> Option<GuestId> {
-        let mut holders = self.holders.get(&address)?.iter().copied();
-        holders.find(|id| self.guests[id].network == network)
+    /// The guests that claim `address`, in all networks.
+    pub fn claims_on(&self, address: Address) -> impl Iterator<Item = (GuestId, &Guest)> {
+        let claimants = self.claimants.get(&address).into_iter().flatten();
+        claimants.map(|id| (*id, &self.guests[id]))
+    }
+
+    pub fn claimed(&self) -> impl Iterator<Item = Address> {
+        self.claimants.keys().copied()
+    }
+
+    pub fn claims(&self) -> impl Iterator<Item = &Claim> {
+        self.guests.values().flat_map(|guest| guest.claims.values())
+    }
+
+    /// In all networks, in the order of their ids.
+    pub fn members(&self, group: Gid) -> impl Iterator<Item = GuestId> {
+        let members = self
+            .memberships
+            .range((group.0, 0)..=(group.0, GuestId::MAX));
+        members.map(|&(_, id)| id)
     }
 
     pub fn has_qp(&self, id: GuestId, number: u32) -> bool {

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::message::{Datagram, GuestId};
+use super::peers::PeerId;
 use crate::lock::DeviceLock;
 
 /// So many of a sender's datagrams may wait even when others have filled the backlog.
@@ -34,8 +35,8 @@ impl Inbox {
     }
 
     /// `peer` is the daemon that has the sender, unless that is this one.
-    pub fn put(&self, peer: Option<usize>, sender: GuestId, datagram: Datagram) -> bool {
-        let host = peer.map_or(0, |peer| peer as u64 + 1);
+    pub fn put(&self, peer: Option<PeerId>, sender: GuestId, datagram: Datagram) -> bool {
+        let host = peer.map_or(0, |peer| u64::from(peer.0) + 1);
         let mut datagrams = self.datagrams.lock();
         let was_empty = datagrams.is_empty();
         let is_taken = datagrams.push(host << 32 | u64::from(sender), datagram);

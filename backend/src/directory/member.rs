@@ -1,15 +1,19 @@
 //! One device's view of the directory.
 
 use std::cell::RefCell;
+use std::net::IpAddr;
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
-use pvrdma_device::{Address, AddressChange, Clash, Destination};
+use pvrdma_device::{Address, AddressChange, AddressSet, Clash, Destination, Path};
 use pvrdma_ring::abi::Gid;
 
 use super::answer_cache::AnswerCache;
+use super::groups::Audience;
 use super::inbox::Inbox;
 use super::lookup::{Directory, Owner, Route, Source};
 use super::message::{Change, Datagram, GuestId};
+use super::peers::PeerId;
 use crate::lock::DeviceLock;
 use crate::shared_device::Attachment;
 
@@ -33,10 +37,14 @@ struct Answers {
     /// None unless it has an address to send from.
     own_device: Option<Arc<DeviceLock>>,
     recipients: AnswerCache<Destination, Option<Arc<DeviceLock>>>,
+    remote_recipients: AnswerCache<Destination, Option<PeerId>>,
+    hang_ups: AnswerCache<Destination, Option<Instant>>,
     is_reached_at: RefCell<AnswerCache<Destination, bool>>,
     /// By address and QP number.
     routes: AnswerCache<(Destination, u32), Route>,
     sources: AnswerCache<(Gid, u32), Source>,
+    /// By group, for a sender with this reach.
+    audiences: (AddressSet, AnswerCache<Gid, Arc<Audience>>),
 }
 
 /// The device of this daemon that a destination leads to.
@@ -79,6 +87,11 @@ impl Member {
         }
     }
 
+    /// What peers know this guest by.
+    pub fn id(&self) -> GuestId {
+        self.id
+    }
+
     pub fn change_address(&mut self, change: AddressChange) {
         self.answers = Answers::default();
         self.directory
@@ -100,6 +113,29 @@ impl Member {
         let used = network.used_by(self.id);
         used.filter_map(|address| network.clash(self.id, address))
             .collect()
+    }
+
+    pub fn change_group(&mut self, group: Gid, is_member: bool) {
+        let change = Change::InGroup(group, is_member);
+        self.directory.change(self.id, change);
+    }
+
+    /// Who gets what this guest sends to a multicast group.
+    pub fn audience(&mut self, group: Gid, reach: &AddressSet) -> Arc<Audience> {
+        self.keep_up();
+        if self.answers.audiences.0 != *reach {
+            self.answers.audiences = (reach.clone(), AnswerCache::default());
+        }
+        let ask = || {
+            let state = self.directory.read();
+            Arc::new(state.network(&self.network).audience(group, reach))
+        };
+        self.answers.audiences.1.get(group, ask).clone()
+    }
+
+    /// None unless it has an address to send from, as of the last look-up.
+    pub(crate) fn own_device(&self) -> Option<&DeviceLock> {
+        self.answers.own_device.as_deref()
     }
 
     /// Announces a host QP that was just made.
@@ -144,13 +180,43 @@ impl Member {
         self.keep_up();
         if self.answers.own_device.is_some() {
             let ask = || {
-                self.directory
-                    .read()
-                    .device_at(&self.network, destination)?
+                let state = self.directory.read();
+                state
+                    .device_of(state.network(&self.network).recipient(destination)?)?
                     .upgrade()
             };
             self.answers.recipients.get(destination, ask);
         }
+    }
+
+    /// The peer that has the guest which `destination` leads to, unless that is no peer's, or this
+    /// guest has no address to send from.
+    #[inline]
+    pub fn remote_recipient(&mut self, destination: Destination) -> Option<PeerId> {
+        self.keep_up();
+        self.answers.own_sources.first()?;
+        let ask = || {
+            let state = self.directory.read();
+            let peer = state.network(&self.network).recipient(destination)?.peer;
+            peer.inspect(|&peer| state.demand(peer))
+        };
+        *self.answers.remote_recipients.get(destination, ask)
+    }
+
+    /// How this guest reaches `destination` without an adapter. This takes the directory's lock.
+    pub fn path(&self, destination: Destination) -> Option<(Path, Option<IpAddr>)> {
+        let recipient = self
+            .directory
+            .read()
+            .network(&self.network)
+            .recipient(destination)?;
+        let over_tcp = |peer| {
+            (
+                Path::Tcp,
+                self.directory.peer_address(peer).map(|it| it.ip()),
+            )
+        };
+        Some(recipient.peer.map_or((Path::Local, None), over_tcp))
     }
 
     /// Where the destination that was last looked up leads.
@@ -162,6 +228,13 @@ impl Member {
             true => Recipient::Own,
             false => Recipient::Other { own, peer },
         })
+    }
+
+    /// When the daemon of the guest at `destination` last ended, as of the last look-up.
+    #[inline]
+    pub(crate) fn host_hung_up(&mut self, destination: Destination) -> Option<Instant> {
+        let ask = || self.directory.read().hung_up(&self.network, destination);
+        *self.answers.hang_ups.get(destination, ask)
     }
 
     /// Whether a peer that aims at `destination` reaches this guest, as of the last look-up.

@@ -1,21 +1,44 @@
 //! What one daemon tells another.
 
+use pvrdma_device::Address;
 use pvrdma_ring::abi::{Gid, Mac};
 use serde::{Deserialize, Serialize};
 
+use super::claim::Claim;
+
 /// Names a guest within its own daemon.
-pub(crate) type GuestId = u32;
+pub type GuestId = u32;
+
+/// A GID is written as an IPv6 address: its bytes on the link, and text in etcd.
+mod wire_gid {
+    use std::net::Ipv6Addr;
+
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    use super::Gid;
+
+    pub fn serialize<S: Serializer>(gid: &Gid, to: S) -> Result<S::Ok, S::Error> {
+        Ipv6Addr::from(gid.0).serialize(to)
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<Gid, D::Error> {
+        Ok(Gid(Ipv6Addr::deserialize(from)?.octets()))
+    }
+}
 
 #[derive(Serialize, Deserialize)]
-#[serde(remote = "Gid")]
-struct WireGid([u8; 16]);
+#[serde(remote = "Address")]
+pub(crate) enum WireAddress {
+    Gid(#[serde(with = "wire_gid")] Gid),
+    Mac(Mac),
+}
 
 /// A message for a guest's QP1.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Datagram {
-    #[serde(with = "WireGid")]
+    #[serde(with = "wire_gid")]
     pub source: Gid,
-    #[serde(with = "WireGid")]
+    #[serde(with = "wire_gid")]
     pub destination: Gid,
     /// What the sender's kernel resolved the destination to.
     pub destination_mac: Mac,
@@ -40,19 +63,20 @@ impl Datagram {
 pub enum Change {
     Join {
         network: String,
-        #[serde(with = "WireGid")]
+        #[serde(with = "wire_gid")]
         host: Gid,
     },
     Leave,
-    Bind(#[serde(with = "WireGid")] Gid),
-    Unbind(#[serde(with = "WireGid")] Gid),
-    /// Of its daemon's guests, it is the one that holds this address, or no longer.
-    HoldsGid(#[serde(with = "WireGid")] Gid, bool),
-    HoldsMac(Mac, bool),
+    Bind(#[serde(with = "wire_gid")] Gid),
+    Unbind(#[serde(with = "wire_gid")] Gid),
+    /// Its claim on this address, if it still has one.
+    Claims(#[serde(with = "WireAddress")] Address, Option<Claim>),
     AddQp(u32),
     RemoveQp(u32),
     /// The GID that a UD QP sends as.
-    SetSource(u32, #[serde(with = "WireGid")] Gid),
+    SetSource(u32, #[serde(with = "wire_gid")] Gid),
+    /// It has a QP in this multicast group, or no longer.
+    InGroup(#[serde(with = "wire_gid")] Gid, bool),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -7,16 +7,29 @@
 
 mod address_book;
 mod answer_cache;
+mod claim;
+mod groups;
 mod guests;
 mod inbox;
+mod listing;
 mod lookup;
 mod member;
 mod message;
+mod moves;
 mod outbox;
+mod peer_view;
+mod peers;
 
+pub use claim::{Claim, Use};
+pub use groups::Audience;
 pub(crate) use guests::GuestTable;
+pub(crate) use listing::{Listing, Seniority};
 pub use lookup::{Directory, Route, Source};
 pub use member::Member;
 pub(crate) use member::Recipient;
-pub use message::{Change, Datagram, Message};
+pub(crate) use message::WireAddress;
+pub use message::{Change, Datagram, GuestId, Message};
+pub use moves::Tenant;
 pub(crate) use outbox::Outbox;
+pub(crate) use peer_view::PeerView;
+pub use peers::{PeerId, PeerTraffic};

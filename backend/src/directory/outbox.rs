@@ -17,6 +17,8 @@ const MAX_CHANGES: usize = 16384;
 pub(crate) struct Outbox {
     queue: Mutex<Queue>,
     changed: Condvar,
+    /// Starts the link, and is there until that has been asked for.
+    start: Mutex<Option<Box<dyn FnOnce() + Send>>>,
 }
 
 #[derive(Default)]
@@ -28,18 +30,39 @@ struct Queue {
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Phase {
+    /// Datagrams wait for the first connection, since they may be what it is made for.
     #[default]
+    New,
     Disconnected,
     InStep,
     Behind,
 }
 
 impl Outbox {
+    pub fn on_demand(&self, start: impl FnOnce() + Send + 'static) {
+        *self.start.lock() = Some(Box::new(start));
+    }
+
+    /// Has the link to the peer made, unless it has been. This waits for nothing.
+    pub fn demand(&self) {
+        if let Some(start) = self.start.lock().take() {
+            start();
+        }
+    }
+
+    pub fn is_demanded(&self) -> bool {
+        self.start.lock().is_none()
+    }
+
     /// Returns false if the message was dropped.
     pub fn put(&self, message: Message) -> bool {
-        let mut queue = self.queue.lock();
         let is_datagram = matches!(message, Message::Datagram(..));
-        if queue.phase != Phase::InStep || is_datagram && queue.datagrams == Datagram::BACKLOG {
+        if is_datagram {
+            self.demand();
+        }
+        let mut queue = self.queue.lock();
+        let is_open = queue.phase == Phase::InStep || queue.phase == Phase::New && is_datagram;
+        if !is_open || is_datagram && queue.datagrams == Datagram::BACKLOG {
             return false;
         }
         queue.datagrams += usize::from(is_datagram);
@@ -48,7 +71,7 @@ impl Outbox {
             queue.restart(Phase::Behind);
         }
         self.changed.notify_one();
-        queue.phase == Phase::InStep
+        queue.phase != Phase::Behind
     }
 
     /// Waits for messages, of which there may be none in the end. `None` asks for the whole table.
@@ -63,7 +86,11 @@ impl Outbox {
 
     /// The caller is about to send the whole table, and keeps it from changing meanwhile.
     pub fn connect(&self) {
-        self.queue.lock().restart(Phase::InStep);
+        let mut queue = self.queue.lock();
+        match queue.phase {
+            Phase::New => queue.phase = Phase::InStep,
+            _ => queue.restart(Phase::InStep),
+        }
     }
 
     pub fn disconnect(&self) {

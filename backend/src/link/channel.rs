@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, TcpStream};
-use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -13,11 +12,10 @@ use pvrdma_ring::abi::Gid;
 use snow::{HandshakeState, TransportState};
 use socket2::SockRef;
 
+use super::version::{LINK_GREETING, Versions};
 use crate::directory::Message;
 
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
-/// Changes with the messages, so that daemons that would misread each other never connect.
-const PROTOCOL: &[u8] = b"pvrdmad link 2";
 const MAX_FRAME: usize = u16::MAX as usize;
 const TAG_BYTES: usize = 16;
 /// As many of the largest messages fit in a frame.
@@ -29,12 +27,22 @@ pub(super) const FRAME_TIMEOUT: Duration = Duration::from_secs(10);
 pub enum Error {
     #[error("the handshake failed; both daemons need the same key, with no NAT between them")]
     Handshake,
+    #[error("it runs pvrdmad 0.1.0, whose link no later release can join; upgrade it")]
+    FirstRelease,
+    #[error(
+        "it speaks versions {theirs} of the protocol, and this daemon {ours}; upgrade the older"
+    )]
+    NoCommonVersion { ours: Versions, theirs: Versions },
+    #[error("it does not speak as pvrdmad does")]
+    Stranger,
     #[error("a message failed authentication")]
     Forged,
     #[error("a message is malformed: {0}")]
     Malformed(#[from] postcard::Error),
     #[error("it announced {0}")]
     Excess(&'static str),
+    #[error("it has too many connections")]
+    Crowded,
     #[error("it fell silent")]
     Silent,
     #[error("it hung up")]
@@ -65,6 +73,10 @@ impl Key {
         Self(bytes)
     }
 
+    pub fn bytes(&self) -> &[u8; Self::BYTES] {
+        &self.0
+    }
+
     pub fn read(path: &Path) -> io::Result<Self> {
         let file = File::open(path)?;
         if file.metadata()?.permissions().mode() & 0o007 != 0 {
@@ -80,8 +92,12 @@ impl Key {
     }
 
     /// The addresses are part of the handshake, so a connection cannot be passed off as another.
-    fn handshake(&self, from: IpAddr, to: IpAddr, initiator: bool) -> HandshakeState {
-        let prologue = [PROTOCOL, &Gid::from(from).0, &Gid::from(to).0].concat();
+    /// So are both ends' versions, so that nobody between them can force an older one.
+    fn handshake(&self, ends: [(IpAddr, Versions); 2], initiator: bool) -> HandshakeState {
+        let mut prologue = LINK_GREETING.to_vec();
+        for (ip, versions) in ends {
+            prologue.extend(Gid::from(ip).0.into_iter().chain(versions.to_bytes()));
+        }
         let build = || {
             let builder = snow::Builder::new(NOISE.parse()?);
             let builder = builder.prologue(&prologue)?.psk(0, &self.0)?;
@@ -148,6 +164,16 @@ impl Frames {
         Ok(())
     }
 
+    fn write_versions(&mut self, versions: Versions) -> Result<()> {
+        self.write(|mut frame| Ok(frame.write(&versions.to_bytes())?))
+    }
+
+    /// Later releases may add to this frame.
+    fn read_versions(&mut self) -> Result<Versions> {
+        let bytes = self.read()?.first_chunk().ok_or(Error::Stranger)?;
+        Ok(Versions::from_bytes(*bytes))
+    }
+
     fn write_handshake(&mut self, noise: &mut HandshakeState) -> Result<()> {
         self.write(|frame| noise.write_message(&[], frame).or(Err(Error::Handshake)))
     }
@@ -162,20 +188,43 @@ impl Frames {
     }
 }
 
+fn agree(ours: Versions, theirs: Versions) -> Result<u16> {
+    (ours.highest_in_common(theirs)).ok_or(Error::NoCommonVersion { ours, theirs })
+}
+
 /// The end that connected.
 pub struct Sender {
     frames: Frames,
     noise: TransportState,
+    /// The one that both ends have agreed on.
+    pub version: u16,
+    /// How long the other end took to answer with its versions.
+    pub round_trip: Duration,
 }
 
 impl Sender {
     pub fn open(stream: TcpStream, key: &Key) -> Result<Self> {
-        let mut noise = key.handshake(stream.local_addr()?.ip(), stream.peer_addr()?.ip(), true);
+        Self::open_speaking(Versions::OURS, stream, key)
+    }
+
+    pub(super) fn open_speaking(ours: Versions, stream: TcpStream, key: &Key) -> Result<Self> {
+        let (from, to) = (stream.local_addr()?.ip(), stream.peer_addr()?.ip());
         let mut frames = Frames::new(stream)?;
+        let start = Instant::now();
+        frames.stream.write_all(&LINK_GREETING)?;
+        frames.write_versions(ours)?;
+        let theirs = frames.read_versions()?;
+        let (version, round_trip) = (agree(ours, theirs)?, start.elapsed());
+        let mut noise = key.handshake([(from, ours), (to, theirs)], true);
         frames.write_handshake(&mut noise)?;
         frames.read_handshake(&mut noise)?;
         let noise = noise.into_transport_mode().or(Err(Error::Handshake))?;
-        Ok(Self { frames, noise })
+        Ok(Self {
+            frames,
+            noise,
+            version,
+            round_trip,
+        })
     }
 
     /// Sends one frame. An empty one shows that we are alive.
@@ -203,6 +252,8 @@ impl Sender {
 /// A handshake can be a replay: only the first frame after it proves that the sender has the key.
 pub(super) struct Receiver {
     frames: Frames,
+    /// Gives way to `handshake` when the versions are known.
+    key: Option<Key>,
     handshake: Option<HandshakeState>,
     /// Takes the place of `handshake` when that is done.
     noise: Option<TransportState>,
@@ -210,19 +261,15 @@ pub(super) struct Receiver {
 }
 
 impl Receiver {
+    /// `stream` does not block, and its greeting has been read.
     pub fn new(stream: TcpStream, key: &Key) -> Result<Self> {
-        stream.set_nonblocking(true)?;
-        let (from, to) = (stream.peer_addr()?.ip(), stream.local_addr()?.ip());
         Ok(Self {
             frames: Frames::new(stream)?,
-            handshake: Some(key.handshake(from, to, false)),
+            key: Some(key.clone()),
+            handshake: None,
             noise: None,
             plain: vec![0; MAX_FRAME - TAG_BYTES],
         })
-    }
-
-    pub fn fd(&self) -> RawFd {
-        self.frames.stream.as_raw_fd()
     }
 
     /// When the connection is to be given up, unless another frame has come.
@@ -232,6 +279,15 @@ impl Receiver {
 
     /// Returns the next frame's messages, or [`Error::Silent`] if that has not all arrived.
     pub fn receive(&mut self) -> Result<Vec<Message>> {
+        if let Some(key) = &self.key {
+            let (ours, theirs) = (Versions::OURS, self.frames.read_versions()?);
+            self.frames.write_versions(ours)?;
+            agree(ours, theirs)?;
+            let stream = &self.frames.stream;
+            let (from, to) = (stream.peer_addr()?.ip(), stream.local_addr()?.ip());
+            self.handshake = Some(key.handshake([(from, theirs), (to, ours)], false));
+            self.key = None;
+        }
         if let Some(handshake) = &mut self.handshake {
             self.frames.read_handshake(handshake)?;
             self.frames.write_handshake(handshake)?;

@@ -3,14 +3,18 @@
 //! `docs/two-hosts.md` is the manual.
 
 mod address;
+mod arrival;
 mod channel;
 mod peer;
+mod receivers;
 mod service;
 mod signal;
 #[cfg(test)]
 mod tests;
+mod version;
 
 pub use address::PeerAddress;
 pub use channel::{Key, Sender};
 pub use peer::PeerState;
 pub use service::Link;
+pub use version::{DATA_GREETING, Versions};

@@ -1,33 +1,39 @@
 //! The link as a whole: one event loop that accepts and reads all peers' connections, and a thread
-//! for each peer that sends to it. That thread may wait for a name server, which has no descriptor.
+//! for each peer in use that sends to it.
+//! That thread may wait for a name server, which has no descriptor.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::net::{IpAddr, TcpListener, TcpStream};
-use std::os::fd::RawFd;
-use std::sync::Arc;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
-use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
+use event_manager::{EventManager, EventSet, Events, SubscriberOps};
+use parking_lot::Mutex;
 use socket2::SockRef;
 
 use super::address::PeerAddress;
 use super::channel::{Error, Key};
-use super::peer::{Inbound, Peer, PeerState};
-use crate::directory::Directory;
+use super::peer::{Membership, Peer, PeerState};
+use super::receivers::Receivers;
+use crate::directory::{Directory, PeerId};
 
 /// How often silent peers are looked for.
-const TICK: Duration = Duration::from_secs(5);
-/// Each connection costs a descriptor and buffers before it has shown that it knows the key.
-const MAX_CONNECTIONS_PER_ADDRESS: usize = 8;
+const TICK: Duration = Duration::from_secs(2);
 
 /// Keeps a directory in step with those of other daemons.
 pub struct Link {
-    listener: TcpListener,
-    peers: Vec<Peer>,
-    stopped: AtomicBool,
+    pub(super) listener: TcpListener,
+    directory: Arc<Directory>,
+    key: Key,
+    pub(super) peers: Mutex<BTreeMap<PeerId, Arc<Peer>>>,
+    /// The peers that need a thread to send to them. `None` ends the one that starts those.
+    demands: mpsc::Sender<Option<PeerId>>,
+    demanded: Mutex<mpsc::Receiver<Option<PeerId>>>,
+    pub(super) stopped: AtomicBool,
+    pub(super) take_data_connection: Box<dyn Fn(PeerId, TcpStream) + Send + Sync>,
 }
 
 impl Link {
@@ -40,23 +46,106 @@ impl Link {
         peers: &[impl Into<PeerAddress> + Clone],
         key: &Key,
     ) -> Self {
-        let peer = |address| Peer::new(address, directory.clone(), key.clone());
-        Self {
+        if let Ok(own) = listener.local_addr() {
+            directory.set_own_ip(own.ip());
+        }
+        let (demands, demanded) = mpsc::channel();
+        let link = Self {
             listener,
-            peers: peers.iter().cloned().map(peer).collect(),
+            directory: directory.clone(),
+            key: key.clone(),
+            peers: Mutex::default(),
+            demands,
+            demanded: Mutex::new(demanded),
             stopped: AtomicBool::new(false),
+            take_data_connection: Box::new(|_, _| {}),
+        };
+        for address in peers {
+            link.add(address.clone().into()).outbox.demand();
+        }
+        link
+    }
+
+    fn add(&self, address: PeerAddress) -> Arc<Peer> {
+        let peer = Arc::new(Peer::new(address, self.directory.clone(), self.key.clone()));
+        let (demands, id) = (self.demands.clone(), peer.id);
+        peer.outbox.on_demand(move || _ = demands.send(Some(id)));
+        self.peers.lock().insert(peer.id, peer.clone());
+        peer
+    }
+
+    /// Makes the daemon at `address` a peer, unless it is one. No connection is made until a guest
+    /// needs it.
+    pub(crate) fn list(&self, address: SocketAddr) -> PeerId {
+        let mut peers = self.peers.lock();
+        if let Some(peer) = find(&peers, address.ip()) {
+            let mut membership = peer.membership.lock();
+            if *membership == Membership::Configured {
+                return peer.id;
+            } else if self.directory.peer_address(peer.id) == Some(address) {
+                *membership = Membership::Listed;
+                return peer.id;
+            }
+            log::warn!("{address} takes the place of a daemon at the same IP address");
+            peers.remove(&peer.id);
+            self.end(&peer);
+        }
+        drop(peers);
+        let peer = self.add(address.into());
+        *peer.membership.lock() = Membership::Listed;
+        peer.id
+    }
+
+    pub(crate) fn unlist(&self, id: PeerId) {
+        let mut peers = self.peers.lock();
+        if let Some(peer) = peers
+            .get(&id)
+            .filter(|it| *it.membership.lock() == Membership::Listed)
+            .cloned()
+        {
+            *peer.membership.lock() = Membership::Unlisted;
+            if peer.has_left() {
+                peers.remove(&id);
+                self.end(&peer);
+            }
         }
     }
 
+    fn end(&self, peer: &Peer) {
+        peer.stop();
+        self.directory.remove_peer(peer.id);
+    }
+
+    pub(crate) fn directory(&self) -> &Arc<Directory> {
+        &self.directory
+    }
+
+    pub(crate) fn address(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    /// `take` gets each connection for payloads that comes from a peer's address, on the link's
+    /// thread. It does not block, its [greeting](super::DATA_GREETING) has been read, and it has
+    /// not shown that it knows the key. Without this, such connections are closed.
+    pub fn on_data_connection(&mut self, take: impl Fn(PeerId, TcpStream) + Send + Sync + 'static) {
+        self.take_data_connection = Box::new(take);
+    }
+
+    /// Those that are configured, or that a guest has needed.
     pub fn peers(&self) -> impl Iterator<Item = PeerState> {
-        self.peers.iter().filter_map(Peer::state)
+        let peers = Vec::from_iter(self.peers.lock().values().cloned());
+        peers.into_iter().filter_map(|peer| peer.state())
     }
 
     /// Serves until [`Self::stop`].
     pub fn run(&self) -> io::Result<()> {
+        let own = self.address()?;
+        self.listener.set_nonblocking(true)?;
         thread::scope(|scope| {
-            let served = self.serve(scope);
-            self.peers.iter().for_each(Peer::stop);
+            let thread = thread::Builder::new().name("link-start".into());
+            thread.spawn_scoped(scope, move || self.start_senders(own, scope))?;
+            let served = self.receive_loop().map_err(io::Error::other);
+            let _ = self.demands.send(None);
             served
         })
     }
@@ -67,14 +156,19 @@ impl Link {
         let _ = SockRef::from(&self.listener).shutdown(std::net::Shutdown::Both);
     }
 
-    fn serve<'a>(&'a self, scope: &'a Scope<'a, '_>) -> io::Result<()> {
-        let source = self.listener.local_addr()?.ip();
-        for peer in &self.peers {
-            let thread = thread::Builder::new().name("link-out".into());
-            thread.spawn_scoped(scope, move || peer.send_loop(source))?;
+    fn start_senders<'a>(&'a self, own: SocketAddr, scope: &'a Scope<'a, '_>) {
+        for id in self.demanded.lock().iter().map_while(|id| id) {
+            let Some(peer) = self.peers.lock().get(&id).cloned() else {
+                continue;
+            };
+            let (thread, sender) = (thread::Builder::new().name("link-out".into()), peer.clone());
+            if let Err(error) = thread.spawn_scoped(scope, move || sender.send_loop(own)) {
+                log::warn!("cannot start a thread for a peer, still trying: {error}");
+                thread::sleep(TICK);
+                let _ = self.demands.send(Some(id));
+            }
         }
-        self.listener.set_nonblocking(true)?;
-        self.receive_loop().map_err(io::Error::other)
+        self.peers.lock().values().for_each(|peer| peer.stop());
     }
 
     fn receive_loop(&self) -> event_manager::Result<()> {
@@ -82,95 +176,41 @@ impl Link {
         let (link, connections) = (self, HashMap::new());
         let id = manager.add_subscriber(Receivers { link, connections });
         manager.event_ops(id)?.add(self.listener_events())?;
+        let mut next_tick = Instant::now();
         while !self.stopped.load(Ordering::Acquire) {
             let now = Instant::now();
-            self.peers
-                .iter()
-                .for_each(|peer| peer.forget_if_silent(now));
-            let connections = &mut manager.subscriber_mut(id)?.connections;
-            let silent = connections.extract_if(|_, it| it.inbound.receiver.deadline() <= now);
-            let silent = Vec::from_iter(silent);
-            let deadlines = connections
-                .values()
-                .map(|it| it.inbound.receiver.deadline());
-            let wait = deadlines.fold(now + TICK, Instant::min) - now;
-            for (_, connection) in silent {
-                connection.close(Some(Error::Silent), &mut manager.event_ops(id)?);
+            if now >= next_tick {
+                next_tick = now + TICK;
+                self.forget_silent_peers(now);
+                let connections = &mut manager.subscriber_mut(id)?.connections;
+                let silent = connections.extract_if(|_, it| it.deadline() <= now);
+                for (fd, connection) in Vec::from_iter(silent) {
+                    let _ = manager.event_ops(id)?.remove(Events::empty_raw(fd));
+                    log::warn!("the link from {} ended: {}", connection.from, Error::Silent);
+                }
             }
-            manager.run_with_timeout(wait.as_millis() as i32 + 1)?;
+            manager.run_with_timeout((next_tick - now).as_millis() as i32 + 1)?;
         }
         Ok(())
     }
 
+    fn forget_silent_peers(&self, now: Instant) {
+        let mut peers = self.peers.lock();
+        peers.values().for_each(|peer| peer.forget_if_silent(now));
+        for (_, peer) in peers.extract_if(.., |_, peer| peer.has_left()) {
+            self.end(&peer);
+        }
+    }
+
     /// Edge-triggered, so that a connection which cannot be accepted does not keep the loop busy.
-    fn listener_events(&self) -> Events {
+    pub(super) fn listener_events(&self) -> Events {
         Events::new(&self.listener, EventSet::IN | EventSet::EDGE_TRIGGERED)
     }
 }
 
-struct Connection<'a> {
-    peer: &'a Peer,
-    from: IpAddr,
-    inbound: Inbound,
-}
-
-impl Connection<'_> {
-    fn close(self, cause: Option<Error>, ops: &mut EventOps<'_>) {
-        cause.inspect(|error| log::warn!("the link from {} ended: {error}", self.from));
-        let _ = ops.remove(Events::empty_raw(self.inbound.receiver.fd()));
-    }
-}
-
-struct Receivers<'a> {
-    link: &'a Link,
-    connections: HashMap<RawFd, Connection<'a>>,
-}
-
-impl MutEventSubscriber for Receivers<'_> {
-    fn init(&mut self, _: &mut EventOps<'_>) {}
-
-    fn process(&mut self, events: Events, ops: &mut EventOps<'_>) {
-        if let Some(mut connection) = self.connections.remove(&events.fd()) {
-            match connection.peer.receive(&mut connection.inbound) {
-                Ok(true) => drop(self.connections.insert(events.fd(), connection)),
-                ended => connection.close(ended.err(), ops),
-            }
-        } else if !self.link.stopped.load(Ordering::Acquire) {
-            match self.link.listener.accept() {
-                Ok((stream, from)) => self.admit(stream, from.ip().to_canonical(), ops),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
-                Err(error) => return log::warn!("cannot accept a peer: {error}"),
-            }
-            // This has the listener reported again if another connection is waiting.
-            let _ = ops.modify(self.link.listener_events());
-        }
-    }
-}
-
-impl Receivers<'_> {
-    fn admit(&mut self, stream: TcpStream, from: IpAddr, ops: &mut EventOps<'_>) {
-        let Some(peer) = self.link.peers.iter().find(|peer| peer.has_address(from)) else {
-            return log::warn!("refused a link from {from}, which no --peer names");
-        };
-        let others = self.connections.values().filter(|it| it.from == from);
-        if others.count() >= MAX_CONNECTIONS_PER_ADDRESS {
-            return log::warn!("refused a link from {from}, which has too many");
-        }
-        let inbound = match peer.accept(stream) {
-            Ok(inbound) => inbound,
-            Err(error) => return log::warn!("the link from {from} ended: {error}"),
-        };
-        let events = Events::new_raw(inbound.receiver.fd(), EventSet::IN);
-        match ops.add(events) {
-            Ok(()) => drop(self.connections.insert(
-                events.fd(),
-                Connection {
-                    peer,
-                    from,
-                    inbound,
-                },
-            )),
-            Err(error) => log::warn!("cannot serve a link from {from}: {error}"),
-        }
-    }
+pub(super) fn find(peers: &BTreeMap<PeerId, Arc<Peer>>, ip: IpAddr) -> Option<Arc<Peer>> {
+    peers
+        .values()
+        .find(|peer| peer.has_address(ip.to_canonical()))
+        .cloned()
 }

@@ -2,8 +2,8 @@
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,9 @@ use socket2::{Domain, Socket, Type};
 use super::channel::{Error, MESSAGES_PER_FRAME, Sender};
 use super::peer::Peer;
 use super::*;
-use crate::directory::{Change, Datagram, Directory, Member, Message, Outbox, Route, Source};
+use crate::directory::{
+    Change, Claim, Datagram, Directory, Member, Message, Outbox, PeerId, Route, Source,
+};
 
 const KEY: [u8; 32] = [7; 32];
 
@@ -51,9 +53,21 @@ fn claim(address: Address) -> AddressChange {
     }
 }
 
-/// What a peer says when its guest is the first there to bind `gid`.
+fn late_claim(address: Address) -> Change {
+    let (first, last) = (u64::MAX, u64::MAX);
+    Change::Claims(
+        address,
+        Some(Claim {
+            first,
+            last,
+            ..Claim::default()
+        }),
+    )
+}
+
+/// What a peer says when its guest binds `gid`, after all of ours.
 fn announce(gid: Gid) -> [Change; 2] {
-    [Change::Bind(gid), Change::HoldsGid(gid, true)]
+    [Change::Bind(gid), late_claim(Address::Gid(gid))]
 }
 
 fn guest(directory: &Arc<Directory>, network: &str, host: Gid, own: Gid) -> Member {
@@ -84,6 +98,7 @@ struct Host {
     directory: Arc<Directory>,
     gid: Gid,
     link: Arc<Link>,
+    data_connections: mpsc::Receiver<(PeerId, TcpStream)>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -91,12 +106,16 @@ impl Host {
     fn start(own: SocketAddr, peer: impl Into<PeerAddress> + Clone) -> Self {
         let directory = Arc::default();
         let listener = TcpListener::bind(own).unwrap();
-        let link = Arc::new(Link::new(&directory, listener, &[peer], &Key::new(KEY)));
+        let mut link = Link::new(&directory, listener, &[peer], &Key::new(KEY));
+        let (arrived, data_connections) = mpsc::channel();
+        link.on_data_connection(move |peer, stream| arrived.send((peer, stream)).unwrap());
+        let link = Arc::new(link);
         let running = link.clone();
         Self {
             directory,
             gid: own.ip().into(),
             link,
+            data_connections,
             thread: Some(thread::spawn(move || running.run().unwrap())),
         }
     }
@@ -179,7 +198,10 @@ fn floating_address_goes_where_the_sender_resolved_it_on_either_host() {
         assert!(server.send_datagram(datagram(gid(1), gid(2), qp)));
         assert_eq!(next_datagram(&client), datagram(gid(1), gid(2), qp));
     }
-    assert_eq!(servers[0].clashes()[0].others, ["a guest of another host"]);
+    assert_eq!(
+        servers[0].clashes()[0].others,
+        ["a guest of another host"; 2]
+    );
 }
 
 #[test]
@@ -200,6 +222,9 @@ fn qps_are_reached_only_through_their_own_guest() {
     assert_eq!(ours.source(b.gid, 40), Source::Unknown);
     assert!(ours.is_host(b.gid) && !ours.is_host(gid(2)));
     assert!(!ours.send_datagram(datagram(gid(1), gid(3), 0)));
+    let [own, far, apart] = [1, 2, 3].map(|last| ours.remote_recipient(routed(gid(last))));
+    let address = a.directory.peer_address(far.unwrap()).unwrap();
+    assert_eq!((own, Gid::from(address.ip()), apart), (None, b.gid, None));
 
     theirs.remove_qp(20);
     eventually(|| ours.route(routed(gid(2)), 20) == Route::NoQp(b.gid));
@@ -262,7 +287,9 @@ fn silent_peer_is_remembered_for_a_while() {
     );
     thread::scope(|scope| {
         scope.spawn(|| {
-            let mut inbound = peer.accept(listener.accept().unwrap().0).unwrap();
+            let mut stream = listener.accept().unwrap().0;
+            stream.read_exact(&mut [0; 8]).unwrap();
+            let mut inbound = peer.accept(stream).unwrap();
             eventually(|| matches!(peer.receive(&mut inbound), Err(Error::Closed)));
         });
         let mut sender = Sender::open(connect(far, own), &Key::new(KEY)).unwrap();
@@ -298,7 +325,7 @@ fn only_a_named_peer_with_the_key_gets_in() {
     assert_eq!(connect(stranger, own).read(&mut [0]).unwrap(), 0);
     assert!(is_hang_up(open(stranger, KEY)));
     let mut noise = connect(peer, own);
-    noise.write_all(&[0, 3, 1, 2, 3]).unwrap();
+    noise.write_all(b"GET / HT").unwrap();
     assert_eq!(noise.read(&mut [0]).unwrap(), 0);
     assert!(open(peer, KEY).is_ok());
 }
@@ -309,19 +336,20 @@ fn stalled_handshakes_hold_up_no_other_and_are_limited() {
     let _host = Host::start(own, peer);
     let stall = |_| {
         let mut stream = connect(peer, own);
-        stream.write_all(&[0, 48, 1]).unwrap();
+        stream.write_all(b"pvrdmadL\0\x04\0\x01\0\x01").unwrap();
+        stream.read_exact(&mut [0; 6]).unwrap();
         stream
     };
     let mut stalled = Vec::from_iter((0..7).map(stall));
     let open = || Sender::open(connect(peer, own), &Key::new(KEY));
     let _eighth = open().unwrap();
-    assert_eq!(connect(peer, own).read(&mut [0]).unwrap(), 0);
+    assert!(is_hang_up(open()));
     stalled.pop();
     eventually(|| open().is_ok());
 }
 
 #[test]
-fn peer_cannot_take_what_is_ours() {
+fn peer_cannot_take_our_qps_nor_with_a_later_claim_our_addresses() {
     let (host, mut script) = host_and_script();
     let (mut ours, neighbour) = (host.guest("red", gid(1)), host.guest("red", gid(2)));
     let foreign = host.guest("blue", gid(3));
@@ -360,8 +388,11 @@ fn nonsense_and_excess_end_the_connection() {
     };
     let claim = |number: u32| Change::Bind(IpAddr::from(number.to_be_bytes()).into());
     let claims = (0..300).map(|number| Message::Change(0, claim(number)));
-    let hold =
-        |number: u64| Change::HoldsMac(std::array::from_fn(|at| number.to_le_bytes()[at]), true);
+    let hold = |number: u64| {
+        late_claim(Address::Mac(std::array::from_fn(|at| {
+            number.to_le_bytes()[at]
+        })))
+    };
     let holds = (0..2000).map(|number| Message::Change(0, hold(number)));
     let scripts = [
         vec![vec![0xff; 100]],
@@ -435,5 +466,107 @@ fn a_named_peer_is_found_late_followed_when_it_moves_and_kept_without_its_name()
         let far = Host::start(place, own);
         eventually(|| far.link.peers().all(|peer| peer.problem.is_none()));
         eventually(|| state().problem.is_none() && state().address == Some(place));
+    }
+}
+
+#[test]
+fn daemons_agree_on_the_highest_version_that_both_speak() {
+    let (own, peer) = (address(), address());
+    let _host = Host::start(own, peer);
+    let open = |oldest, newest| {
+        Sender::open_speaking(
+            Versions { oldest, newest },
+            connect(peer, own),
+            &Key::new(KEY),
+        )
+    };
+    let ours = Versions::OURS.newest;
+    assert_eq!(open(ours, ours + 2).unwrap().version, ours);
+    let refusal = open(ours + 1, ours + 2).err().unwrap().to_string();
+    assert!(
+        refusal.contains(&format!("speaks versions {}", Versions::OURS)),
+        "{refusal}"
+    );
+}
+
+#[test]
+fn the_first_release_is_recognised() {
+    let (own, peer) = (address(), address());
+    let host = Host::start(own, peer);
+    connect(peer, own)
+        .write_all(&[&[0, 48][..], &[5; 48]].concat())
+        .unwrap();
+    eventually(|| {
+        host.link
+            .peers()
+            .all(|it| it.problem.unwrap().contains("0.1.0"))
+    });
+}
+
+#[test]
+fn a_peers_connection_for_payloads_is_handed_over_after_its_greeting() {
+    let (own, peer) = (address(), address());
+    let host = Host::start(own, peer);
+    let mut theirs = connect(peer, own);
+    theirs.write_all(b"pvrdmadTrest").unwrap();
+    let (id, mut ours) = host.data_connections.recv().unwrap();
+    assert_eq!(host.directory.peer_address(id), Some(peer));
+    let mut rest = Vec::new();
+    let error = ours.read_to_end(&mut rest).unwrap_err();
+    assert_eq!(
+        (error.kind(), &rest[..]),
+        (std::io::ErrorKind::WouldBlock, &b"rest"[..])
+    );
+}
+
+/// The rule is tested with the address book. This is that it holds across hosts, on each of them.
+#[test]
+fn both_hosts_agree_on_who_holds_an_address() {
+    use AddressChange::{Release, Suspend, VmmLeft};
+    let (a, b) = Host::pair();
+    let hosts = [&a, &b];
+    let mut rivals = [0, 1].map(|host| hosts[host].guest("red", gid(1 + host as u8)));
+    let mut clients = [0, 1].map(|host| hosts[host].guest("red", gid(3 + host as u8)));
+    let (contested, mac) = (Address::Gid(gid(9)), Address::Mac([2; 6]));
+    let granted = AddressChange::Claim {
+        address: contested,
+        is_granted: true,
+    };
+    let (by_gid, by_mac) = (
+        routed(gid(9)),
+        Destination {
+            gid: gid(9),
+            mac: [2; 6],
+        },
+    );
+    for (step, (rival, change, destination, holder)) in (100..).zip([
+        (1, claim(contested), by_gid, Some(1)),
+        (0, claim(contested), by_gid, Some(1)),
+        (1, Suspend(contested), by_gid, None),
+        (1, Release(contested), by_gid, Some(0)),
+        (1, claim(contested), by_gid, Some(1)),
+        (0, granted, by_gid, Some(0)),
+        (1, granted, by_gid, Some(1)),
+        (0, claim(mac), by_mac, Some(0)),
+        (1, claim(mac), by_mac, Some(0)),
+        (0, Suspend(mac), by_mac, Some(0)),
+        (0, granted, by_gid, Some(0)),
+        // The other lay in wait, so the MAC is nobody's and the GID decides.
+        (0, VmmLeft, by_mac, Some(0)),
+        (1, claim(mac), by_mac, Some(1)),
+    ]) {
+        rivals[rival].change_address(change);
+        rivals[rival].add_qp(step);
+        for client in &mut clients {
+            eventually(|| {
+                matches!(
+                    client.route(routed(gid(1 + rival as u8)), step),
+                    Route::Qp(_)
+                )
+            });
+            let expected =
+                holder.map_or(Route::Unowned, |host: usize| Route::NoQp(hosts[host].gid));
+            assert_eq!(client.route(destination, 0), expected, "in step {step}");
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use pvrdma_device::Limits;
+use pvrdma_ring::abi::extension::Features;
 use pvrdma_ring::abi::{Gid, QpSizes, QpType, VERSION_QP_HANDLE};
 
 use super::host::{self, Channel, Context, Cq, DeviceLimits, GidEntry, Pd, Qp, QpRequest};
@@ -42,6 +43,11 @@ pub enum OpenError {
     PortDown(String),
     #[error("{0} has no RoCE v2 GID; give its network interface an IP address")]
     NoGid(String),
+    #[error(
+        "{0} has only link-local GIDs; give its network interface an IP address, or choose one of \
+         them with --ib-gid-index"
+    )]
+    OnlyLinkLocal(String),
     #[error("{0} has no RoCE v2 GID at index {1}; `ibv_devinfo -v` lists those for --ib-gid-index")]
     BadGidIndex(String, u8),
     #[error(
@@ -51,6 +57,16 @@ pub enum OpenError {
     NoSuchGid(String, Gid),
     #[error("cannot use {0}; check access to /dev/infiniband, and RLIMIT_MEMLOCK")]
     Unusable(String, #[source] io::Error),
+}
+
+impl OpenError {
+    /// Whether it is usual for a while at boot, until the network is set up.
+    pub fn may_pass(&self) -> bool {
+        matches!(
+            self,
+            Self::PortDown(_) | Self::NoGid(_) | Self::OnlyLinkLocal(_)
+        )
+    }
 }
 
 pub(super) struct Adapter {
@@ -90,14 +106,14 @@ impl Adapter {
         }
         let entries = context.gids(port).map_err(unusable)?;
         let gid = choose_gid(&entries, choice.gid_index, name)?;
-        let inline_bytes = probe_inline(&context).map_err(unusable)?;
+        let limits = probe(&context, limits(&found, status.message_bytes)).map_err(unusable)?;
         Ok(Self {
             port,
             gid,
             gids: entries.iter().map(|entry| entry.gid).collect(),
             limits: Limits {
                 mtu: status.mtu,
-                ..limits(&found, inline_bytes, status.message_bytes)
+                ..limits
             },
             cq_depth: found.cq_depth,
             fails_in_silence: found.fails_in_silence,
@@ -127,7 +143,8 @@ fn choose_device(
     }
 }
 
-/// The first IPv4 address, or else the first that can be routed, or else the first.
+/// The first IPv4 address, or else the first that can be routed. A link-local one is there
+/// before the others, so it serves only if it is asked for.
 fn choose_gid(entries: &[GidEntry], index: Option<u8>, port: String) -> Result<Gid, OpenError> {
     let rank = |entry: &&GidEntry| match entry.gid.ip() {
         IpAddr::V4(_) => 0,
@@ -136,38 +153,52 @@ fn choose_gid(entries: &[GidEntry], index: Option<u8>, port: String) -> Result<G
     match index {
         Some(index) => (entries.iter().find(|entry| entry.index == index))
             .ok_or(OpenError::BadGidIndex(port, index)),
-        None => (entries.iter().min_by_key(rank)).ok_or(OpenError::NoGid(port)),
+        None => match entries.iter().min_by_key(rank) {
+            Some(entry) if rank(&entry) == 2 => Err(OpenError::OnlyLinkLocal(port)),
+            best => best.ok_or(OpenError::NoGid(port)),
+        },
     }
     .map(|entry| entry.gid)
 }
 
-/// Verbs has no query for the most inline data, so this tries what fills each size of WQE.
-fn probe_inline(context: &Arc<Context>) -> io::Result<u32> {
-    let (pd, cq) = (Pd::new(context)?, Cq::new(&Channel::new(context)?, 2, 0)?);
-    let attempt = |max_inline_data| {
-        let request = QpRequest {
+/// Lowers `limits` to what the host will create. Verbs has no query for the most inline data, and
+/// the depth that an adapter reports may hold only for the smallest WQEs.
+fn probe(context: &Arc<Context>, limits: Limits) -> io::Result<Limits> {
+    let (pd, cq) = (Pd::new(context)?, Cq::new(&Channel::new(context)?, 2)?);
+    let attempt = |max_send_wr, max_send_sge, max_inline_data| {
+        Qp::new(QpRequest {
             kind: QpType::RC,
             pd: pd.clone(),
             send_cq: cq.clone(),
             recv_cq: cq.clone(),
             srq: None,
             sizes: QpSizes {
-                max_send_wr: 1,
+                max_send_wr,
                 max_recv_wr: 1,
-                max_send_sge: 1,
+                max_send_sge,
                 max_recv_sge: 1,
                 max_inline_data,
             },
-        };
-        Qp::new(request).map(|_| max_inline_data)
+        })
     };
-    let mut sizes = [Limits::DEVICE.inline_bytes, 176, 48].into_iter();
-    sizes
-        .find_map(|bytes| attempt(bytes).ok())
-        .map_or_else(|| attempt(0), Ok)
+    // What fills each size of WQE, and what bnxt_re and irdma can take.
+    let mut sizes = [limits.inline_bytes, 176, 96, 48].into_iter();
+    let inline_bytes = sizes.find(|&bytes| attempt(1, 1, bytes).is_ok());
+    let mut queue_depth = limits.queue_depth;
+    while let Err(error) = attempt(queue_depth, limits.sges, 0) {
+        if queue_depth <= 1 {
+            return Err(error);
+        }
+        queue_depth /= 2;
+    }
+    Ok(Limits {
+        inline_bytes: inline_bytes.unwrap_or(0),
+        queue_depth,
+        ..limits
+    })
 }
 
-fn limits(host: &DeviceLimits, inline_bytes: u32, message_bytes: u32) -> Limits {
+fn limits(host: &DeviceLimits, message_bytes: u32) -> Limits {
     let ours = Limits::DEVICE;
     let depth = |most: u32| most.checked_ilog2().map_or(0, |log| 1 << log);
     // A QP's two queues share a host CQ, and its receives can do with one entry less.
@@ -180,12 +211,12 @@ fn limits(host: &DeviceLimits, inline_bytes: u32, message_bytes: u32) -> Limits 
         queue_depth: depth(ours.queue_depth.min(host.queue_depth).min(half_a_cq)),
         srq_depth: depth(ours.srq_depth.min(host.srq_depth).min(host.cq_depth)),
         sges: ours.sges.min(host.sges),
-        inline_bytes,
         outstanding_reads: host.outstanding_reads.min(ours.outstanding_reads.into()) as u8,
         message_bytes: ours.message_bytes.min(message_bytes),
         atomics: host.atomics,
         fast_pages: 0,
         oldest_abi: VERSION_QP_HANDLE,
+        features: ours.features - Features::VERBS - Features::SAVED_STATE,
         ..ours
     }
 }
@@ -222,6 +253,7 @@ mod tests {
         let choose = |count, index| choose_gid(&entries[..count], index, String::new()).ok();
         assert_eq!(choose(4, None), Some(entries[2].gid));
         assert_eq!(choose(2, None), Some(entries[1].gid));
+        assert_eq!(choose(1, None), None);
         assert_eq!(choose(4, Some(0)), Some(entries[0].gid));
         assert_eq!((choose(4, Some(4)), choose(0, None)), (None, None));
     }

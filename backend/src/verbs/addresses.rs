@@ -5,11 +5,12 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Weak};
 
 use pvrdma_device::{Destination, Envelope, Objects, network_header};
-use pvrdma_ring::abi::{GRH_SIZE, GSI_QPN, Gid, MULTICAST_QPN};
+use pvrdma_ring::abi::{GRH_SIZE, GSI_QPN, Gid, MULTICAST_QPN, Mtu};
 
 use super::adapter::Adapter;
 use super::host::{self, Context};
 use super::neighbours::{Neighbour, Neighbours};
+use super::source_changes::SourceChanges;
 use crate::directory::{Member, Route, Source};
 use crate::lock::DeviceLock;
 
@@ -32,6 +33,10 @@ pub(super) struct Addresses {
     /// The host's address that this device sends from.
     pub own: Gid,
     pub is_granted: bool,
+    /// The operator's, for all that this device sends.
+    pub traffic_class: u8,
+    pub source_changes: SourceChanges,
+    pub has_warned_of_mtu: bool,
     pub adapter: Arc<Adapter>,
     pub context: Arc<Context>,
     pub neighbours: Arc<Neighbours>,
@@ -73,8 +78,25 @@ impl Addresses {
         all.get(&qp).filter(|found| found.host_gid == host).cloned()
     }
 
+    /// `rdma_cm` takes a path's MTU from the guest's NIC, which knows nothing of the host's port.
+    pub fn path_mtu(&mut self, objects: &Objects, wanted: Mtu) -> Mtu {
+        let port = self.adapter.limits.mtu;
+        if wanted.0 <= port.0 {
+            return wanted;
+        }
+        if !std::mem::replace(&mut self.has_warned_of_mtu, true) {
+            let [wanted, port] = [wanted, port].map(|mtu| mtu.bytes().unwrap_or(0));
+            log::warn!(
+                target: objects.name(),
+                "a path MTU of {wanted} is lowered to the host port's {port}; long messages fail \
+                 unless the peer uses {port} too, so give all hosts and guests' NICs the same MTU"
+            );
+        }
+        port
+    }
+
     /// The host renumbers its GIDs as addresses come and go, so ours is looked up each time.
-    pub fn route_to(&self, host: Gid, traffic_class: u8) -> io::Result<host::AhAttributes> {
+    pub fn route_to(&self, host: Gid) -> io::Result<host::AhAttributes> {
         let port = self.adapter.port;
         let mut entries = (0..=u8::MAX).filter_map(|index| self.context.gid(port, index));
         let source = entries.find(|entry| entry.gid == self.own);
@@ -82,7 +104,7 @@ impl Addresses {
             port,
             source_index: source.ok_or(io::ErrorKind::AddrNotAvailable)?.index,
             destination: host,
-            traffic_class,
+            traffic_class: self.traffic_class,
             flow_label: 0,
         })
     }

@@ -50,6 +50,9 @@ impl Verbs {
     }
 
     fn pass_on(&mut self, objects: &mut Objects, kind: EventType, number: u32) {
+        if kind == EventType::LAST_WQE_REACHED && self.awaited_last_wqes.remove(&number).is_some() {
+            return;
+        }
         let Some(&id) = self.by_number.get(&number) else {
             return;
         };

@@ -24,6 +24,8 @@ pub struct Tenant {
     pub name: Arc<str>,
     /// One of the host's addresses that it may use as its own, towards any RoCE peer.
     pub host_gid: Option<Gid>,
+    /// The traffic class of all that it sends, whatever its guest asks for.
+    pub traffic_class: u8,
 }
 
 /// Each device has a host context of its own, so its events concern it alone.
@@ -33,10 +35,11 @@ struct Opened {
     memory: Memory,
     watch: NodeWatch,
     granted: Option<Gid>,
+    traffic_class: u8,
 }
 
 impl Opened {
-    fn new(adapter: &Adapter, granted: Option<Gid>) -> io::Result<Self> {
+    fn new(adapter: &Adapter, granted: Option<Gid>, traffic_class: u8) -> io::Result<Self> {
         let context = Context::open(&adapter.device)?;
         Ok(Self {
             channel: Channel::new(&context)?,
@@ -44,6 +47,7 @@ impl Opened {
             watch: adapter.watch.try_clone()?,
             context,
             granted,
+            traffic_class,
         })
     }
 }
@@ -76,10 +80,15 @@ impl VerbsFabric {
 
     /// Opens the host's device for `tenant`, which can then be attached, once. No two tenants at a
     /// time may have the same `host_gid`.
-    pub fn admit(&self, Tenant { name, host_gid }: Tenant) -> Result<(), OpenError> {
+    pub fn admit(&self, tenant: Tenant) -> Result<(), OpenError> {
+        let Tenant {
+            name,
+            host_gid,
+            traffic_class,
+        } = tenant;
         let device = || self.adapter.device.clone();
         host_gid.map_or(Ok(()), |gid| self.check_host_gid(gid))?;
-        let opened = Opened::new(&self.adapter, host_gid);
+        let opened = Opened::new(&self.adapter, host_gid, traffic_class);
         let opened = opened.map_err(|error| OpenError::Unusable(device(), error))?;
         self.opened.lock().insert(name, opened);
         Ok(())
@@ -108,7 +117,7 @@ impl Fabric for VerbsFabric {
     /// still has the very credentials with which it opened it.
     fn reopen(&self) -> io::Result<()> {
         for opened in self.opened.lock().values_mut() {
-            *opened = Opened::new(&self.adapter, opened.granted)?;
+            *opened = Opened::new(&self.adapter, opened.granted, opened.traffic_class)?;
         }
         Ok(())
     }
@@ -123,6 +132,9 @@ impl Fabric for VerbsFabric {
             member,
             own,
             is_granted: opened.granted.is_some(),
+            traffic_class: opened.traffic_class,
+            source_changes: Default::default(),
+            has_warned_of_mtu: false,
             adapter: self.adapter.clone(),
             context: opened.context,
             neighbours: self.neighbours.clone(),

@@ -6,10 +6,23 @@
 use std::io;
 use std::sync::{Arc, OnceLock};
 
+use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, fstatfs};
 use pvrdma_device::{ById, Error, MrId, Objects, PdId, Pinning};
+use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::{Access, PAGE_SIZE, Sge};
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::host::{self, Context, ContiguousMapping, Pd};
+
+pub(super) const PIN_RAM_ON_DISK: &str = "pin the guest's RAM, which is a file on disk (use a \
+    memfd, as with libvirt's <source type='memfd'/>, or a file on tmpfs or hugetlbfs)";
+
+/// Since Linux 6.5, the pages of a file that is written back cannot be pinned for writing.
+pub(super) fn is_on_disk(ram: &GuestRam) -> bool {
+    let files = ram.memory().iter().filter_map(|it| it.file_offset());
+    let mut systems = files.filter_map(|backing| fstatfs(backing.file()).ok());
+    systems.any(|system| ![TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&system.filesystem_type()))
+}
 
 pub(super) struct Memory {
     pub pds: ById<PdId, Arc<Pd>>,
@@ -56,14 +69,16 @@ impl Memory {
                     "pin the MR (raise the daemon's RLIMIT_MEMLOCK: `ulimit -l`, or LimitMEMLOCK=)",
                     error,
                 ),
+                Some(libc::EFAULT) if is_on_disk(&ram) => Error::host(PIN_RAM_ON_DISK, error),
                 _ => Error::host("register the MR", error),
             })?;
             Ok(place.get_or_init(|| registered).rkey)
         })
     }
 
-    pub fn deregister(&mut self, id: MrId) {
-        self.mrs.remove(id);
+    /// The host's MR ends when the result is dropped.
+    pub fn withdraw(&mut self, id: MrId) -> impl Send + use<> {
+        self.mrs.remove(id)
     }
 
     /// The host's pins would keep pages within a peer's reach after they left the guest.
@@ -71,7 +86,7 @@ impl Memory {
         let is_gone = |&page: &u64| objects.ram().span(page, PAGE_SIZE).is_err();
         for id in objects.mrs().ids() {
             if objects.mrs()[id].pages().iter().any(is_gone) {
-                self.deregister(id);
+                self.mrs.remove(id);
             }
         }
     }

@@ -5,6 +5,8 @@
 
 mod adapter;
 mod addresses;
+mod commands;
+mod ending;
 mod events;
 mod fabric;
 mod host;
@@ -17,26 +19,30 @@ mod removal;
 mod send_route;
 mod sends;
 mod slots;
+mod source_changes;
 mod turns;
 
 use std::collections::HashMap;
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
 use pvrdma_device::{
-    AddressChange, Backend, ById, Clash, Error, Limits, MrId, Object, Objects, Pinning, Progress,
-    QpId, RecvWork, Result, SendWork, SrqId, Turn,
+    AddressChange, Backend, ById, Clash, Destination, Error, HostWork, Limits, MrId, Object,
+    Objects, Path, Pinning, Progress, QpId, RecvWork, Result, SendWork, SrqId, Turn,
 };
 use pvrdma_ring::abi::{EventType, QpAttrMask, QpAttributes, QpState, QpType};
 
 pub use self::adapter::{AdapterChoice, OpenError};
 use self::addresses::Addresses;
+use self::commands::HostCommands;
+use self::ending::Drain;
 pub use self::fabric::{Tenant, VerbsFabric};
 pub use self::host::keep_payload_out_of_cqes;
 use self::host::{Channel, Completions, Pd, RecvList, SendList};
-use self::memory::Memory;
+use self::memory::{Memory, PIN_RAM_ON_DISK, is_on_disk};
 use self::queues::{HostQp, HostSrq, Phase};
 use self::removal::NodeWatch;
 use crate::gsi;
@@ -66,6 +72,12 @@ struct Verbs {
     qps: ById<QpId, HostQp>,
     srqs: ById<SrqId, HostSrq>,
     by_number: HashMap<u32, QpId>,
+    commands: HostCommands,
+    /// The QPs that the guest has destroyed, and the host not yet. Some must be drained first.
+    destroyed: Vec<HostQp>,
+    drains: Vec<Drain>,
+    /// By QP number. Dropping one ends a drain's wait.
+    awaited_last_wqes: HashMap<u32, mpsc::Sender<()>>,
     /// The host's device has failed or was removed, and this is about to be given up.
     is_lost: bool,
 }
@@ -87,6 +99,10 @@ impl Verbs {
             qps: ById::default(),
             srqs: ById::default(),
             by_number: HashMap::new(),
+            commands: HostCommands::default(),
+            destroyed: Vec::new(),
+            drains: Vec::new(),
+            awaited_last_wqes: HashMap::new(),
             is_lost: false,
         }
     }
@@ -118,6 +134,15 @@ impl Verbs {
     }
 }
 
+/// For work that the depth of one queue bounds, and that must be done whole.
+fn unlimited_turn(now: Instant) -> Turn {
+    Turn {
+        now,
+        budget: u64::MAX,
+        before_sleep: false,
+    }
+}
+
 #[cold]
 fn host_failed(objects: &mut Objects, qp: QpId, action: &str, error: &io::Error) {
     if !matches!(objects.qps()[qp].state(), QpState::ERR | QpState::RESET) {
@@ -142,6 +167,10 @@ impl Backend for Verbs {
         self.shared.addresses.member.change_address(change);
     }
 
+    fn path(&self, _: Destination) -> Option<(Path, Option<IpAddr>)> {
+        Some((Path::Verbs, None))
+    }
+
     fn clashes(&self) -> Vec<Clash> {
         self.shared.addresses.member.clashes()
     }
@@ -155,7 +184,8 @@ impl Backend for Verbs {
     fn create(&mut self, objects: &mut Objects, object: Object) -> Result<()> {
         match object {
             Object::Pd(id) => {
-                let pd = Pd::new(&self.shared.addresses.context);
+                let context = self.shared.addresses.context.clone();
+                let pd = self.commands.run(move || Pd::new(&context))?;
                 let pd = pd.map_err(|error| Error::host("allocate a PD", error))?;
                 self.shared.memory.pds.insert(id, pd);
             }
@@ -176,9 +206,9 @@ impl Backend for Verbs {
     fn destroy(&mut self, objects: &mut Objects, object: Object) {
         match object {
             Object::Context(_) | Object::Cq(_) => {}
-            Object::Pd(id) => drop(self.shared.memory.pds.remove(id)),
-            Object::Mr(id) => self.shared.memory.deregister(id),
-            Object::Srq(id) => drop(self.srqs.remove(id)),
+            Object::Pd(id) => self.commands.discard(self.shared.memory.pds.remove(id)),
+            Object::Mr(id) => self.commands.discard(self.shared.memory.withdraw(id)),
+            Object::Srq(id) => self.commands.discard(self.srqs.remove(id)),
             Object::Qp(id) => self.destroy_qp(objects, id),
         }
     }
@@ -194,6 +224,14 @@ impl Backend for Verbs {
             Some(_) => self.change_qp(objects, qp, mask, attributes),
             None => Ok(()),
         }
+    }
+
+    fn command_ended(&mut self) {
+        self.commands.end_guest_command();
+    }
+
+    fn take_host_work(&mut self, objects: &mut Objects) -> Option<HostWork> {
+        self.next_host_work(objects)
     }
 
     fn serve(&mut self, objects: &mut Objects, qp: QpId, turn: &mut Turn) -> Progress {
@@ -232,5 +270,8 @@ impl Backend for Verbs {
 
     fn memory_changed(&mut self, objects: &Objects) {
         self.shared.memory.revoke_unplugged(objects);
+        if is_on_disk(objects.ram()) {
+            log::warn!(target: objects.name(), "the host may be unable to {PIN_RAM_ON_DISK}");
+        }
     }
 }

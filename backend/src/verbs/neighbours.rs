@@ -1,7 +1,8 @@
 //! The host QPs of this daemon's guests, as those who send to them see them.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -14,6 +15,8 @@ use crate::lock::DeviceLock;
 
 /// How long a send waits for its neighbour's worker.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(20);
+/// The RNR timers up to 0.64 ms. A timer of 0, which `rdma_cm` sets, means 655 ms.
+const SHORT_RNR_TIMERS: RangeInclusive<u8> = 1..=12;
 /// The most senders whose choice of address a UD QP remembers.
 const REMEMBERED_SENDERS: usize = 4096;
 
@@ -28,6 +31,7 @@ pub(super) struct Neighbour {
     id: QpId,
     /// The neighbour that an RC QP is connected to, or 0.
     partner: AtomicU32,
+    has_short_rnr_timer: AtomicBool,
     /// The GID at which each sender last addressed a UD QP.
     addressed: Mutex<HashMap<u32, Gid>>,
 }
@@ -40,6 +44,7 @@ impl Neighbour {
             device,
             id,
             partner: AtomicU32::new(0),
+            has_short_rnr_timer: AtomicBool::new(false),
             addressed: Mutex::default(),
         })
     }
@@ -53,6 +58,16 @@ impl Neighbour {
     #[inline]
     pub fn is_connected_to(&self, number: u32) -> bool {
         self.partner.load(Ordering::Acquire) == number
+    }
+
+    pub fn set_rnr_timer(&self, timer: u8) {
+        let is_short = SHORT_RNR_TIMERS.contains(&timer);
+        self.has_short_rnr_timer.store(is_short, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub fn has_short_rnr_timer(&self) -> bool {
+        self.has_short_rnr_timer.load(Ordering::Relaxed)
     }
 
     pub fn note_address(&self, sender: u32, gid: Gid) {
@@ -76,7 +91,7 @@ impl Neighbour {
 }
 
 /// A guest's receive reaches the host a moment after its post returns. On one host a message can
-/// be quicker than that, so a send that would not be repeated lets the receive go first.
+/// be quicker than that, so a send that would not soon be repeated lets the receive go first.
 #[derive(Default)]
 pub(super) struct ReceiveFlushWait {
     until: Option<Instant>,

@@ -1,4 +1,4 @@
-//! Making, changing and ending host QPs and SRQs.
+//! Making and changing host QPs and SRQs.
 //!
 //! Each has a host CQ of its own, with room for all that it can hold. So a host CQ cannot overrun,
 //! whatever the guest signals or shares, and a CQ's event names the queue to look at.
@@ -6,16 +6,15 @@
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use pvrdma_device::{Error, Objects, QpId, Result, SrqId, Turn};
+use pvrdma_device::{Error, Objects, QpId, Result, SrqId};
 use pvrdma_ring::Layout;
 use pvrdma_ring::abi::{Access, QpAttrMask as Mask, QpAttributes, QpSizes, QpState, SendHeader};
 
 use super::Verbs;
 use super::addresses::Addresses;
-use super::host::{self, Channel, QpRequest};
+use super::host::{self, BounceBuffer, Channel, QpRequest};
 use super::neighbours::Neighbour;
 use super::receives::Receiver;
 use super::send_route::SendRoute;
@@ -23,8 +22,6 @@ use super::sends::Sender;
 
 /// Set in the token of an SRQ and of its CQ. The rest of a token is the handle.
 pub(super) const SRQ_TOKEN: usize = 1 << 31;
-/// How long a command waits for the host to be done with a QP's share of an SRQ.
-const LAST_WQE_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub(super) struct HostCq {
     pub cq: Arc<host::Cq>,
@@ -32,8 +29,8 @@ pub(super) struct HostCq {
 }
 
 impl HostCq {
-    fn new(channel: &Arc<Channel>, entries: u32, token: usize) -> Result<Self> {
-        let cq = host::Cq::new(channel, entries, token);
+    fn new(channel: &Arc<Channel>, entries: u32) -> Result<Self> {
+        let cq = host::Cq::new(channel, entries);
         Ok(Self {
             cq: cq.map_err(|error| creation_failed("create a CQ", error))?,
             is_armed: false,
@@ -79,14 +76,33 @@ pub(super) struct HostQp {
     pub was_stopped: bool,
     /// It has had no receive to flush at some time since it was last seen to be well.
     pub may_have_failed: bool,
+    /// It has not left RESET since it went back there.
+    pub was_reset: bool,
 }
 
+/// The outcome of a change to a host QP, with the route that it was given, if any.
+struct Modified(io::Result<()>, Option<SendRoute>);
+
 impl HostQp {
-    fn set_route(&mut self, addresses: &Addresses, route: SendRoute) {
+    pub fn replace_route(&mut self, addresses: &Addresses, route: SendRoute) -> SendRoute {
         if let Some(own) = addresses.neighbour(addresses.own, self.qp.number) {
             own.set_partner(route.neighbour.as_deref());
         }
-        self.sender.route = route;
+        std::mem::replace(&mut self.sender.route, route)
+    }
+}
+
+/// On some adapters inline data takes its room from the send queue's depth. Where both cannot be
+/// had, the QP gets its depth, and the data goes by way of a buffer.
+fn make_qp(mut request: QpRequest) -> io::Result<(Arc<host::Qp>, Option<BounceBuffer>)> {
+    let inline_bytes = request.sizes.max_inline_data;
+    match host::Qp::new(request.clone()) {
+        Err(error) if inline_bytes > 0 && error.raw_os_error() == Some(libc::EINVAL) => {
+            request.sizes.max_inline_data = 0;
+            let bounce = BounceBuffer::new(&request.pd, request.sizes.max_send_wr, inline_bytes)?;
+            Ok((host::Qp::new(request)?, Some(bounce)))
+        }
+        made => Ok((made?, None)),
     }
 }
 
@@ -102,14 +118,20 @@ fn creation_failed(action: &'static str, error: io::Error) -> Error {
 
 impl Verbs {
     pub(super) fn create_srq(&mut self, objects: &Objects, id: SrqId) -> Result<()> {
-        let ((pd, depth, sges), token) = (objects.srq_shape(id), SRQ_TOKEN | id.handle() as usize);
-        let srq = host::Srq::new(&self.shared.memory.pds[pd], depth, sges.max(1), token);
-        let srq = HostSrq {
-            srq: srq.map_err(|error| creation_failed("create an SRQ", error))?,
-            cq: HostCq::new(&self.channel, depth, token)?,
-            receiver: Receiver::new(depth),
-            users: BTreeSet::new(),
-        };
+        let (pd, depth, sges) = objects.srq_shape(id);
+        let (pd, channel) = (self.shared.memory.pds[pd].clone(), self.channel.clone());
+        let srq = self.commands.run(move || -> Result<_> {
+            let srq = host::Srq::new(&pd, depth, sges.max(1));
+            Ok(HostSrq {
+                srq: srq.map_err(|error| creation_failed("create an SRQ", error))?,
+                cq: HostCq::new(&channel, depth)?,
+                receiver: Receiver::new(depth),
+                users: BTreeSet::new(),
+            })
+        })??;
+        let token = SRQ_TOKEN | id.handle() as usize;
+        srq.srq.set_token(token);
+        srq.cq.cq.set_token(token);
         self.srqs.insert(id, srq);
         Ok(())
     }
@@ -139,20 +161,27 @@ impl Verbs {
         let sizes = self.host_sizes(objects, id);
         let guest = &objects.qps()[id];
         let srq = guest.srq();
-        let host_srq = srq.and_then(|srq| self.srqs.get_mut(srq));
-        let entries = sizes.max_send_wr + sizes.max_recv_wr;
-        let cq = HostCq::new(&self.channel, entries, id.handle() as usize)?;
-        let request = QpRequest {
-            kind: guest.kind(),
-            pd: self.shared.memory.pds[guest.pd()].clone(),
-            send_cq: cq.cq.clone(),
-            recv_cq: host_srq.as_ref().map_or(&cq, |srq| &srq.cq).cq.clone(),
-            srq: host_srq.as_ref().map(|srq| srq.srq.clone()),
-            sizes,
-        };
-        let qp = host::Qp::new(request).map_err(|error| creation_failed("create a QP", error))?;
-        if let Some(host_srq) = host_srq {
-            host_srq.users.insert(id);
+        let shared = srq.and_then(|srq| self.srqs.get(srq));
+        let shared = shared.map(|srq| (srq.srq.clone(), srq.cq.cq.clone()));
+        let (kind, pd) = (guest.kind(), self.shared.memory.pds[guest.pd()].clone());
+        let channel = self.channel.clone();
+        let (qp, cq, bounce) = self.commands.run(move || -> Result<_> {
+            let cq = HostCq::new(&channel, sizes.max_send_wr + sizes.max_recv_wr)?;
+            let (srq, srq_cq) = shared.unzip();
+            let made = make_qp(QpRequest {
+                kind,
+                pd,
+                send_cq: cq.cq.clone(),
+                recv_cq: srq_cq.unwrap_or_else(|| cq.cq.clone()),
+                srq,
+                sizes,
+            });
+            let (qp, bounce) = made.map_err(|error| creation_failed("create a QP", error))?;
+            Ok((qp, cq, bounce))
+        })??;
+        cq.cq.set_token(id.handle() as usize);
+        if let Some(srq) = srq.and_then(|srq| self.srqs.get_mut(srq)) {
+            srq.users.insert(id);
         }
         objects.renumber_qp(id, qp.number);
         let addresses = &self.shared.addresses;
@@ -161,7 +190,7 @@ impl Verbs {
         addresses.member.add_qp(qp.number);
         self.by_number.insert(qp.number, id);
         let host = HostQp {
-            sender: Sender::new(&qp),
+            sender: Sender::new(&qp, bounce),
             receiver: Receiver::new(sizes.max_recv_wr),
             qp,
             cq,
@@ -170,83 +199,9 @@ impl Verbs {
             may_hold_shared_receive: false,
             was_stopped: false,
             may_have_failed: false,
+            was_reset: false,
         };
         self.qps.insert(id, host);
-        Ok(())
-    }
-
-    pub(super) fn destroy_qp(&mut self, objects: &mut Objects, id: QpId) {
-        self.drain_shared_receives(objects, id);
-        self.withdraw_qp(objects, id);
-    }
-
-    /// Takes a host QP out of use. It ends when the result is dropped, or else is left in RESET.
-    pub(super) fn withdraw_qp(&mut self, objects: &Objects, id: QpId) -> Option<HostQp> {
-        let host = self.qps.remove(id)?;
-        let (number, addresses) = (host.qp.number, &self.shared.addresses);
-        addresses.member.remove_qp(number);
-        drop(addresses.neighbours.write().remove(&number));
-        self.by_number.remove(&number);
-        // Whoever still aims at it keeps it in being, but it must be done with the guest's memory.
-        if Arc::strong_count(&host.qp) > 1
-            && let Err(error) = host.qp.move_to(QpState::RESET)
-        {
-            log::warn!(target: objects.name(), "cannot stop host QP {number}: {error}");
-        }
-        if let Some(srq) = host.srq.and_then(|srq| self.srqs.get_mut(srq)) {
-            srq.users.remove(&id);
-            // This QP may have been the one that the SRQ's next doorbell was to wake.
-            if let Some(&other) = srq.users.first() {
-                objects.wake_qp(other);
-            }
-        }
-        Some(*host)
-    }
-
-    /// Providers drop the completions of a QP that is reset or destroyed, and the SRQ would lose
-    /// those slots for good. So they are collected first, in the way that verbs prescribes.
-    fn drain_shared_receives(&mut self, objects: &mut Objects, id: QpId) {
-        let Some(host) = self.qps.get(id).filter(|_| !objects.is_frozen()) else {
-            return;
-        };
-        let Some(srq) = host.srq else {
-            return;
-        };
-        if host.may_hold_shared_receive && host.qp.move_to(QpState::ERR).is_ok() {
-            let deadline = Instant::now() + LAST_WQE_TIMEOUT;
-            loop {
-                self.take_async_events(objects);
-                let left = deadline.saturating_duration_since(Instant::now());
-                if !self.qps[id].may_hold_shared_receive || left.is_zero() {
-                    break;
-                }
-                let events = self.shared.addresses.context.event_fd();
-                let timeout = PollTimeout::from(left.as_millis() as u16 + 1);
-                // An interrupted wait is simply repeated.
-                let _ = poll(&mut [PollFd::new(events, PollFlags::POLLIN)], timeout);
-            }
-        }
-        let mut turn = Turn {
-            now: Instant::now(),
-            budget: u64::MAX,
-            before_sleep: false,
-        };
-        self.poll_srq(objects, srq, &mut turn);
-    }
-
-    fn reset_qp(&mut self, objects: &mut Objects, id: QpId) -> io::Result<()> {
-        self.drain_shared_receives(objects, id);
-        self.qps[id].qp.move_to(QpState::RESET)?;
-        // What the host has said of the old connection must not befall the next.
-        self.take_async_events(objects);
-        if let Some(host) = self.qps.get_mut(id) {
-            while self.shared.completions.poll(&host.cq.cq)? > 0 {}
-            host.sender.abandon(objects, id, QpState::RESET);
-            host.receiver.abandon(objects, id, QpState::RESET);
-            host.set_route(&self.shared.addresses, SendRoute::default());
-            (host.phase, host.may_hold_shared_receive) = (Phase::Live, false);
-            host.was_stopped = false;
-        }
         Ok(())
     }
 
@@ -259,14 +214,22 @@ impl Verbs {
         mask: Mask,
         wanted: &QpAttributes,
     ) -> Result<()> {
-        let refused = |error| Error::host("modify the QP", error);
         if wanted.qp_state == QpState::RESET {
-            return self.reset_qp(objects, id).map_err(refused);
+            return self.reset_qp(objects, id);
+        } else if let Some(modified) = self.commands.take_outcome() {
+            return self.finish_change(id, wanted, modified);
         }
-        let Some(host) = self.qps.get_mut(id) else {
+        let qp = self.qps[id].qp.clone();
+        if wanted.qp_state == QpState::ERR {
+            if self.qps[id].phase == Phase::Live {
+                self.commands.changing = Some(id);
+                let moved = self.commands.run(move || qp.move_to(QpState::ERR))?;
+                self.qps[id].phase = Phase::flushing(&moved, Instant::now());
+            }
             return Ok(());
-        };
-        let addresses = &mut self.shared.addresses;
+        }
+        self.forward_receives(objects, id);
+        let (host, addresses) = (&self.qps[id], &mut self.shared.addresses);
         let mut mask = mask - Mask::CUR_STATE - Mask::SQD_NOTIFY - Mask::PATH_MIG_STATE;
         let mut attributes = QpAttributes {
             port_num: addresses.adapter.port,
@@ -274,34 +237,64 @@ impl Verbs {
                 & (Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC),
             ..*wanted
         };
-        match (objects.qps()[id].state(), wanted.qp_state) {
-            (_, QpState::ERR) => {
-                host.start_flushing(Instant::now());
+        if let QpState::RTS | QpState::SQD | QpState::SQE = objects.qps()[id].state() {
+            mask -= Mask::STATE;
+            if mask.is_empty() && !host.sender.has_failed {
                 return Ok(());
+            } else if !(Mask::ACCESS | Mask::MIN_RNR_TIMER | Mask::QKEY).contains(mask) {
+                return Err(Error::Unsupported("changing a drained QP's path or timers"));
             }
-            (QpState::RTS | QpState::SQD | QpState::SQE, _) => {
-                mask -= Mask::STATE;
-                if mask.is_empty() && !host.sender.has_failed {
-                    return Ok(());
-                } else if !(Mask::ACCESS | Mask::MIN_RNR_TIMER | Mask::QKEY).contains(mask) {
-                    return Err(Error::Unsupported("changing a drained QP's path or timers"));
-                }
-                attributes.qp_state = QpState::RTS;
-            }
-            _ => {}
+            attributes.qp_state = QpState::RTS;
+        }
+        if mask.contains(Mask::PATH_MTU) {
+            attributes.path_mtu = addresses.path_mtu(objects, wanted.path_mtu);
+        }
+        // Nothing here can wait for another host's daemon to post a receive that its guest has.
+        if host.sender.route.neighbour.is_none() {
+            attributes.rnr_retry = attributes.rnr_retry.max(1);
         }
         let planned = mask
             .contains(Mask::PATH)
             .then(|| SendRoute::connect(addresses, objects, id, &mut attributes))
             .transpose()
             .map_err(|error| Error::host("find its own GID (restore that address)", error))?;
-        let route = planned.as_ref().map(|(_, route)| route);
-        (host.qp.modify(mask | Mask::STATE, &attributes, route)).map_err(refused)?;
-        if let Some((planned, _)) = planned {
-            host.set_route(addresses, planned);
+        Err(self.commands.defer(move || {
+            let (planned, route) = planned.unzip();
+            let result = qp.modify(mask | Mask::STATE, &attributes, route.as_ref());
+            Modified(result, planned)
+        }))
+    }
+
+    fn finish_change(&mut self, id: QpId, wanted: &QpAttributes, outcome: Modified) -> Result<()> {
+        let (host, addresses) = (&mut self.qps[id], &self.shared.addresses);
+        let Modified(result, planned) = outcome;
+        result.map_err(|error| match host.was_reset {
+            true => Error::host(
+                "use the QP again (some adapters cannot after RESET, so make a new one)",
+                error,
+            ),
+            false => Error::host("modify the QP", error),
+        })?;
+        if let Some(own) = addresses.neighbour(addresses.own, host.qp.number) {
+            own.set_rnr_timer(wanted.min_rnr_timer);
         }
-        host.sender.has_failed = false;
+        if let Some(planned) = planned {
+            self.commands
+                .discard(host.replace_route(addresses, planned));
+        }
+        (host.sender.has_failed, host.was_reset) = (false, false);
         host.may_hold_shared_receive |= host.srq.is_some() && wanted.qp_state == QpState::RTR;
         Ok(())
+    }
+
+    /// A peer may send as soon as it hears of a connection, so the receives must be there by then.
+    fn forward_receives(&mut self, objects: &mut Objects, id: QpId) {
+        let host = &mut self.qps[id];
+        if objects.qps()[id].state() != QpState::RESET {
+            let srq = host.srq.and_then(|srq| self.srqs.get_mut(srq));
+            let receiver = srq.map_or(&mut host.receiver, |srq| &mut srq.receiver);
+            let mut turn = super::unlimited_turn(Instant::now());
+            receiver.forward(&mut self.shared, objects, (id, &host.qp), &mut turn);
+        }
     }
 }

@@ -66,6 +66,7 @@ impl Verbs {
             objects.wake_qp(id);
             // The host must be done with the buffers before the guest gets them back.
             if let Some(mut host) = self.withdraw_qp(objects, id) {
+                host.stop_if_shared();
                 drop((host.qp, host.cq));
                 host.sender.abandon(objects, id, QpState::ERR);
                 host.receiver.abandon(objects, id, QpState::ERR);

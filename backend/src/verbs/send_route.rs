@@ -18,7 +18,7 @@ const ENDLESS: u8 = 7;
 /// How long a datagram waits for word of its QP from another daemon, and between looks.
 const ANNOUNCEMENT_TIMEOUT: Duration = Duration::from_millis(100);
 const ANNOUNCEMENT_POLL: Duration = Duration::from_millis(1);
-/// Address handles kept per QP. There is one for each host and traffic class in use.
+/// Address handles kept per QP. There is one for each host in use.
 const CACHED_HANDLES: usize = 256;
 
 /// Why a send does not go to the host.
@@ -42,7 +42,7 @@ pub(super) struct SendRoute {
     announcement_deadline: Option<Instant>,
     /// The GID that a UD QP is announced to send as.
     source: Option<Gid>,
-    handles: HashMap<(Gid, u8), Arc<Ah>>,
+    handles: HashMap<Gid, Arc<Ah>>,
 }
 
 impl SendRoute {
@@ -70,7 +70,7 @@ impl SendRoute {
         }
         let route = AhAttributes {
             flow_label: path.flow_label,
-            ..addresses.route_to(host.unwrap_or(addresses.own), path.traffic_class)?
+            ..addresses.route_to(host.unwrap_or(addresses.own))?
         };
         let planned = Self {
             host,
@@ -103,7 +103,9 @@ impl SendRoute {
         let stall =
             match addresses.reach(requester.gid(attributes.path.sgid_index), destination, peer) {
                 Reach::Open(host) if self.host == Some(host) && is_welcome => {
-                    if attributes.rnr_retry != ENDLESS {
+                    let is_soon_repeated = attributes.rnr_retry == ENDLESS
+                        && (self.neighbour.as_ref()).is_some_and(|it| it.has_short_rnr_timer());
+                    if !is_soon_repeated {
                         self.let_receives_go_first(addresses, requester, now)?;
                     }
                     self.cleared = Some((destination.gid, peer));
@@ -142,10 +144,15 @@ impl SendRoute {
             }
             self.cleared = Some((destination.gid, peer));
         }
-        if self.source.replace(source) != Some(source) {
+        if self.source != Some(source) {
+            if self.source.is_some() {
+                let admitted = addresses.source_changes.admit(now);
+                admitted.map_err(|then| NotNow::Later(Progress::Stalled(then)))?;
+            }
+            self.source = Some(source);
             addresses.member.set_source(qp.number, source);
         }
-        match self.handle_for(addresses, qp, host, (envelope.class_and_flow >> 20) as u8) {
+        match self.handle_for(addresses, qp, host) {
             Ok(ah) => Ok(Target {
                 ah,
                 qp: peer,
@@ -179,16 +186,15 @@ impl SendRoute {
         addresses: &Addresses,
         qp: &host::Qp,
         host: Gid,
-        traffic_class: u8,
     ) -> io::Result<Arc<Ah>> {
-        if let Some(known) = self.handles.get(&(host, traffic_class)) {
+        if let Some(known) = self.handles.get(&host) {
             return Ok(known.clone());
         }
         if self.handles.len() == CACHED_HANDLES {
             self.handles.clear();
         }
-        let ah = Ah::new(&qp.made_from.pd, &addresses.route_to(host, traffic_class)?)?;
-        self.handles.insert((host, traffic_class), ah.clone());
+        let ah = Ah::new(&qp.made_from.pd, &addresses.route_to(host)?)?;
+        self.handles.insert(host, ah.clone());
         Ok(ah)
     }
 }

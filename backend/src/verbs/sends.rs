@@ -8,8 +8,9 @@ use pvrdma_device::{
 use pvrdma_ring::abi::{Access, QpState, Sge, Status};
 
 use super::SharedByQueues;
-use super::host::{self, Ah};
+use super::host::{self, Ah, BounceBuffer};
 use super::posted_sends::PostedSends;
+use super::receives::Receiver;
 use super::send_route::{NotNow, SendRoute};
 
 /// The most sends in one post.
@@ -19,15 +20,18 @@ pub(super) struct Sender {
     /// Each with the address handle that must outlive it.
     posted: PostedSends<(SentRequest, Option<Arc<Ah>>)>,
     pub route: SendRoute,
+    /// For inline data, if the host QP has no room for it.
+    bounce: Option<BounceBuffer>,
     /// The host has failed a send, so none after it has succeeded.
     pub has_failed: bool,
 }
 
 impl Sender {
-    pub fn new(qp: &host::Qp) -> Self {
+    pub fn new(qp: &host::Qp, bounce: Option<BounceBuffer>) -> Self {
         Self {
             posted: PostedSends::new(qp.made_from.sizes.max_send_wr),
             route: SendRoute::default(),
+            bounce,
             has_failed: false,
         }
     }
@@ -43,6 +47,7 @@ impl Sender {
         shared: &mut SharedByQueues,
         objects: &mut Objects,
         (id, qp): (QpId, &host::Qp),
+        mut receiver: Option<&mut Receiver>,
         turn: &mut Turn,
     ) -> Progress {
         let mut requester = match objects.requester(id, turn.now) {
@@ -56,9 +61,13 @@ impl Sender {
                 Err(progress) => break progress,
             };
             match self.add_to_post_list(shared, &mut requester, qp, &request, turn) {
-                Ok(()) if shared.send_list.len() == LIST_LENGTH => {
-                    self.post(shared, &mut requester, id, qp)
-                }
+                Ok(()) if shared.send_list.len() == LIST_LENGTH => self.post(
+                    shared,
+                    &mut requester,
+                    (id, qp),
+                    receiver.as_deref_mut(),
+                    turn,
+                ),
                 Ok(()) => {}
                 Err(NotNow::Answered(reply)) => {
                     if let Some(progress) = requester.on_reply(&shared.send, &request, reply, turn)
@@ -70,7 +79,7 @@ impl Sender {
             }
         };
         if shared.send_list.len() > 0 {
-            self.post(shared, &mut requester, id, qp);
+            self.post(shared, &mut requester, (id, qp), receiver, turn);
         }
         progress
     }
@@ -80,9 +89,19 @@ impl Sender {
         &mut self,
         shared: &mut SharedByQueues,
         objects: &mut Objects,
-        id: QpId,
-        qp: &host::Qp,
+        (id, qp): (QpId, &host::Qp),
+        receiver: Option<&mut Receiver>,
+        turn: &Turn,
     ) {
+        // A send may tell the peer of a receive that was posted just before it.
+        if let Some(receiver) = receiver.filter(|_| objects.qps()[id].state() != QpState::ERR) {
+            receiver.forward(
+                shared,
+                objects,
+                (id, qp),
+                &mut super::unlimited_turn(turn.now),
+            );
+        }
         shared.send_list.signal();
         self.posted.note_signal();
         if let Err(error) = shared.send_list.post(qp) {
@@ -132,6 +151,7 @@ impl Sender {
                 .route
                 .connected(addresses, requester, turn.now)
                 .map(|()| None)?,
+            Service::Unreliable { .. } => return Err(refused(Status::LOCAL_QP_OPERATION)),
             Service::Datagram(envelope) => Some((self.route).datagram(
                 addresses,
                 requester,
@@ -145,9 +165,10 @@ impl Sender {
         let (id, signal) =
             (self.posted).push((requester.hand_over(work, request, turn), ah), is_signalled);
         list.push(id, work.header(), target.as_ref());
-        match work.inline_data() {
-            Some(bytes) => list.set_inline(bytes),
-            None => list.set_sges(&sges[..count]),
+        match (work.inline_data(), &mut self.bounce) {
+            (Some(bytes), None) => list.set_inline(bytes),
+            (Some(bytes), Some(bounce)) => list.set_sges(bounce.store(id, bytes).as_slice()),
+            (None, _) => list.set_sges(&sges[..count]),
         }
         if signal {
             list.signal();

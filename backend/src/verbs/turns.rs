@@ -1,5 +1,6 @@
 //! A QP's turn: receives first, then sends, then whatever the host has completed.
 
+use std::io;
 use std::time::{Duration, Instant};
 
 use pvrdma_device::{Objects, Progress, QpId, SrqId, Turn};
@@ -11,16 +12,25 @@ use super::{SharedByQueues, Verbs, host_failed};
 
 /// How long a flushing host may be silent before its work is flushed without it.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+/// Between the turns of a QP that the host is resetting or failing.
+const CHANGE_POLL: Duration = Duration::from_millis(1);
 const COMPLETION_COST: u64 = Turn::WQE_COST / 4;
+
+impl Phase {
+    /// The phase of a host QP that was `moved` to ERR.
+    pub(super) fn flushing(moved: &io::Result<()>, now: Instant) -> Self {
+        Self::Flushing(match moved {
+            Ok(()) => now + FLUSH_TIMEOUT,
+            // The device is gone, and will complete nothing.
+            Err(_) => now,
+        })
+    }
+}
 
 impl HostQp {
     pub(super) fn start_flushing(&mut self, now: Instant) {
         if self.phase == Phase::Live {
-            self.phase = Phase::Flushing(match self.qp.move_to(QpState::ERR) {
-                Ok(()) => now + FLUSH_TIMEOUT,
-                // The device is gone, and will complete nothing.
-                Err(_) => now,
-            });
+            self.phase = Phase::flushing(&self.qp.move_to(QpState::ERR), now);
         }
     }
 
@@ -105,7 +115,6 @@ impl Verbs {
         }
         let state = objects.qps()[id].state();
         let mut srq = host.srq.and_then(|srq| self.srqs.get_mut(srq));
-        let receives = srq.is_some() || !matches!(state, QpState::RESET | QpState::ERR);
         if turn.before_sleep {
             let armed = host.cq.arm();
             if let Err(error) = armed.and(srq.as_mut().map_or(Ok(()), |srq| srq.cq.arm())) {
@@ -114,19 +123,26 @@ impl Verbs {
             objects.await_receives(id);
         }
         host.may_have_failed |= host.receiver.is_empty();
-        if receives {
-            let receiver = srq.map_or(&mut host.receiver, |srq| &mut srq.receiver);
+        let is_changing = self.commands.changing == Some(id);
+        let receives =
+            srq.is_some() || !(is_changing || matches!(state, QpState::RESET | QpState::ERR));
+        let receiver = srq.map_or(&mut host.receiver, |srq| &mut srq.receiver);
+        let mut receiver = Some(receiver).filter(|_| receives);
+        if let Some(receiver) = &mut receiver {
             receiver.forward(shared, objects, (id, &host.qp), turn);
         }
-        let mut progress = (host.sender).forward(shared, objects, (id, &host.qp), turn);
-        host.poll(shared, objects, id, turn);
-        if turn.before_sleep && shared.addresses.adapter.fails_in_silence {
-            host.check_health(objects, id);
+        let mut progress = Progress::Stalled(turn.now + CHANGE_POLL);
+        if !is_changing {
+            progress = (host.sender).forward(shared, objects, (id, &host.qp), receiver, turn);
+            host.poll(shared, objects, id, turn);
+            if turn.before_sleep && shared.addresses.adapter.fails_in_silence {
+                host.check_health(objects, id);
+            }
         }
         if let Some(srq) = host.srq {
             self.poll_srq(objects, srq, turn);
         }
-        if objects.qps()[id].state() == QpState::ERR {
+        if objects.qps()[id].state() == QpState::ERR && !is_changing {
             progress = self.qps[id].flush(objects, id, turn);
         }
         // Any work can make way for more.

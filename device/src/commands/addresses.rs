@@ -63,7 +63,7 @@ impl Device {
         self.update_claims(Absence::Temporary);
     }
 
-    pub(super) fn set_link(&mut self, is_up: bool) {
+    pub(crate) fn set_link(&mut self, is_up: bool) {
         let was_up = std::mem::replace(&mut self.objects.is_link_up, is_up);
         self.update_claims(Absence::Temporary);
         if was_up && !is_up {

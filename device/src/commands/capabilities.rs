@@ -1,6 +1,7 @@
 //! What the device tells a guest about itself and its port.
 
 use pvrdma_ring::Layout;
+use pvrdma_ring::abi::extension::Features;
 use pvrdma_ring::abi::{
     self, AtomicOps, Capabilities, DeviceFlags, GidType, MAX_PAGES, MemoryExtensions, PAGE_SIZE,
     PortAttributes, PortFlags, PortState, STOCK_MAX_PAGES, pci,
@@ -8,7 +9,7 @@ use pvrdma_ring::abi::{
 
 use crate::device::NegotiatedAbi;
 use crate::error::{Error, Result};
-use crate::limits::Limits;
+use crate::limits::{Limits, MAX_ATTACHMENTS, MAX_GROUP_QPS, MAX_GROUPS};
 use crate::objects::GID_TABLE_SIZE;
 
 /// Address handles live in the guest alone, so they cost the device nothing.
@@ -78,6 +79,21 @@ pub(crate) fn describe(
         max_fast_reg_page_list_len: limits.fast_pages,
         ..Capabilities::default()
     })
+}
+
+/// Adds the limits of the `features` that our own driver was granted.
+pub(super) fn add_features(capabilities: &mut Capabilities, features: Features, largest_mr: u64) {
+    if features.contains(Features::LARGE_MRS) {
+        capabilities.max_mr_size = largest_mr;
+    }
+    if features.contains(Features::WINDOWS) {
+        capabilities.max_mw = capabilities.max_mr;
+    }
+    if features.contains(Features::MULTICAST) {
+        capabilities.max_mcast_grp = MAX_GROUPS;
+        capabilities.max_mcast_qp_attach = MAX_GROUP_QPS;
+        capabilities.max_total_mcast_qp_attach = MAX_ATTACHMENTS;
+    }
 }
 
 /// Our version, as verbs tools print it: major, minor and patch from bits 32, 16 and 0.

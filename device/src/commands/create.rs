@@ -1,10 +1,13 @@
 //! Creating objects: every request is checked whole before anything changes.
 
 use pvrdma_ring::abi::command::{
-    CreateContext, CreateCq, CreateCqResponse, CreateMr, CreateMrResponse, CreateQp,
-    CreateQpResponse, CreateSrq, LegacyCreateQpResponse, MrKind, SrqAttributes,
+    CreateContext, CreateCq, CreateCqResponse, CreateQp, CreateQpResponse, CreateSrq,
+    LegacyCreateQpResponse, SrqAttributes,
 };
-use pvrdma_ring::abi::{Access, KERNEL_CONTEXT, QpAttributes, QpSizes, QpType, VERSION_QP_HANDLE};
+use pvrdma_ring::abi::extension::Features;
+use pvrdma_ring::abi::{
+    KERNEL_CONTEXT, PAGE_SIZE, QpAttributes, QpSizes, QpType, VERSION_QP_HANDLE,
+};
 use pvrdma_ring::handshake::WakeRequest;
 use pvrdma_ring::{Consumer, CqShape, Layout, PageList, QpShape, SrqShape};
 
@@ -12,13 +15,14 @@ use super::Response;
 use crate::device::{Device, NegotiatedAbi};
 use crate::error::{Error, Result, require};
 use crate::objects::{
-    Context, ContextId, Cq, Mr, MrId, Object, Pd, Qp, Receives, RecvQueue, RequesterState,
-    ResponderState, Srq,
+    Context, ContextId, Cq, Object, Pd, Qp, Receives, RecvQueue, RequesterState, ResponderState,
+    Srq,
 };
+use crate::send_bitmaps::ContextBitmap;
 
 impl Device {
     /// Finishes the creation of an object that is in its table, or takes it out again.
-    fn commit(&mut self, object: Object) -> Result<()> {
+    pub(super) fn commit(&mut self, object: Object) -> Result<()> {
         self.hold_resources(object);
         self.check_quotas(object)
             .and_then(|()| self.backend.create(&mut self.objects, object))
@@ -45,8 +49,14 @@ impl Device {
                 require(is_valid, "the doorbell page is not one of a process").map(|()| page as u32)
             })
             .transpose()?;
+        let has_bitmap = self.objects.features.contains(Features::SEND_BITMAP);
+        let page = request.uar_pfn.saturating_mul(PAGE_SIZE);
+        let send_bitmap = (has_bitmap && page != 0)
+            .then(|| ContextBitmap::new(&self.objects.ram, page))
+            .transpose()?;
         let id = self.objects.contexts.add(Context {
             doorbell_page,
+            send_bitmap,
             dependents: 0,
         })?;
         self.commit(Object::Context(id))?;
@@ -61,87 +71,6 @@ impl Device {
         })?;
         self.commit(Object::Pd(id))?;
         Ok(id.handle())
-    }
-
-    pub(super) fn create_mr(&mut self, request: CreateMr, pages: PageList) -> Result<MrId> {
-        let id = self.objects.add_mr(self.check_mr(request, pages)?)?;
-        self.commit(Object::Mr(id)).map(|()| id)
-    }
-
-    /// `rkey` is the key for peers, or why the backend could not pin the pages.
-    pub(super) fn finish_mr(&mut self, id: MrId, rkey: Result<u32>) -> Result<CreateMrResponse> {
-        // The device may have been reset while they were pinned.
-        let id = self.objects.mrs.find(id.handle())?;
-        Ok(CreateMrResponse {
-            mr_handle: id.handle(),
-            lkey: self.objects.mrs[id].key,
-            rkey: rkey.inspect_err(|_| self.destroy_leaf(Object::Mr(id)))?,
-            reserved: 0,
-        })
-    }
-
-    fn check_mr(&self, request: CreateMr, pages: PageList) -> Result<Mr> {
-        let pd = self.objects.pds.find(request.pd_handle)?;
-        let in_kernel = self.objects.pds[pd].context.is_none();
-        // Bits that we do not know are hints.
-        let access = request.access_flags & Access::all();
-        if !Mr::is_plain(access) {
-            return Err(Error::Unsupported("a zero-based or on-demand MR"));
-        }
-        require(
-            Mr::is_coherent(access),
-            "remote writes need local write access",
-        )?;
-        require(
-            in_kernel || request.kind == MrKind::USER,
-            "only the kernel may make this kind of MR",
-        )?;
-        let mr = Mr {
-            pd,
-            kind: request.kind,
-            access,
-            key: 0,
-            start: 0,
-            length: 0,
-            pages,
-            page_limit: request.nchunks,
-            is_valid: true,
-        };
-        match request.kind {
-            MrKind::USER => {
-                let spanned = Mr::pages_spanned(request.start, request.length);
-                require(
-                    spanned == Some(request.nchunks.into()),
-                    "the page count does not fit the MR's range",
-                )?;
-                Ok(Mr {
-                    start: request.start,
-                    length: request.length,
-                    ..mr
-                })
-            }
-            MrKind::DMA => {
-                require(
-                    Access::LOCAL_WRITE.contains(access),
-                    "a DMA MR cannot have remote access",
-                )?;
-                Ok(Mr {
-                    length: u64::MAX,
-                    page_limit: 0,
-                    ..mr
-                })
-            }
-            MrKind::FAST if self.objects.limits.fast_pages > 0 => {
-                let is_valid = (1..=self.objects.limits.fast_pages).contains(&request.nchunks);
-                require(is_valid, "the fast MR's page limit is out of range")?;
-                Ok(Mr {
-                    pages: PageList::with_capacity(request.nchunks as usize),
-                    is_valid: false,
-                    ..mr
-                })
-            }
-            _ => Err(Error::Unsupported("this kind of MR")),
-        }
     }
 
     pub(super) fn create_cq(
@@ -229,6 +158,7 @@ impl Device {
         let context = objects.pds[pd].context;
         match request.qp_type {
             QpType::RC | QpType::UD => {}
+            QpType::UC if objects.features.contains(Features::UC) => {}
             QpType::GSI => require(context.is_none(), "only the kernel may make QP1")?,
             _ => return Err(Error::Unsupported("this type of QP")),
         }
@@ -270,6 +200,7 @@ impl Device {
             requester: RequesterState::default(),
             responder: ResponderState::default(),
             epoch: 0,
+            saved: Default::default(),
         })
     }
 

@@ -86,7 +86,7 @@ fn resources(objects: &Objects, object: Object) -> ([Option<Object>; 4], u64) {
         Object::Pd(pd) => (objects.pds[pd].context.map(Object::Context), 0),
         Object::Mr(mr) => {
             let mr = &objects.mrs[mr];
-            (Some(Object::Pd(mr.pd)), mr.page_limit.into())
+            (Some(Object::Pd(mr.pd)), mr.page_limit)
         }
         Object::Cq(cq) => {
             let cq = &objects.cqs[cq];
@@ -154,6 +154,7 @@ impl Device {
                 && ancestor.is_none_or(|ancestor| depends_on(&self.objects, object, ancestor))
             {
                 self.destroy_leaf(object);
+                self.objects.saved.commit(&self.objects.ram);
                 cost += DESTRUCTION_COST;
             }
             (cost, *handle) = (cost + 1, *handle + 1);
@@ -171,10 +172,15 @@ impl Device {
     }
 
     pub(super) fn destroy_leaf(&mut self, object: Object) {
+        self.objects.stage_removal(object);
         self.backend.destroy(&mut self.objects, object);
         match object {
-            Object::Qp(qp) => self.schedule.forget(qp.handle()),
+            Object::Qp(qp) => {
+                self.schedule.forget(qp.handle());
+                self.detach_from_all_groups(qp);
+            }
             Object::Cq(cq) => self.watchdog.remove_cq(cq),
+            Object::Context(context) => self.watched_bitmaps.retain(|&other| other != context),
             _ => {}
         }
         self.remove(object);

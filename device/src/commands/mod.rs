@@ -3,11 +3,15 @@
 //! What is slow about a command happens between two holds of the device's lock.
 
 mod addresses;
+mod again;
 pub(crate) mod capabilities;
 mod create;
 mod destroy;
+mod groups;
 mod modify;
 mod quotas;
+mod regions;
+mod resize;
 
 use std::time::Instant;
 
@@ -16,18 +20,19 @@ use pvrdma_ring::abi::command::{
     PkeyResponse, QueryPort, RequestHeader, ResponseHeader, SrqAttributes,
 };
 use pvrdma_ring::abi::extension::{
-    CreateBindWithMac, Features, Hello, HelloResponse, PortCounters, SetLink,
+    CreateBindWithMac, DestroyMr, Features, Hello, HelloResponse, KeepState, PortCounters,
+    ResizeQueue, SetLink,
 };
 use pvrdma_ring::abi::{self, DEFAULT_PKEY, PORT, QpAttributes};
-use pvrdma_ring::{GuestRam, Layout, PageList};
+use pvrdma_ring::{ChunkBatch, ChunkDirectory, ChunkList, GuestRam, Layout, PageList};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::destroy::Kind;
 pub use self::destroy::Teardown;
-use crate::backend::Pinning;
+use crate::backend::{HostWork, Pinning};
 use crate::device::{Device, NegotiatedAbi};
 use crate::error::{Error, Result};
-use crate::objects::MrId;
+use crate::objects::{Counters, MrId};
 
 const HEADER_SIZE: usize = size_of::<ResponseHeader>();
 
@@ -38,9 +43,21 @@ pub struct Response {
     pub errno: u8,
     bytes: [u8; MAX_RESPONSE_SIZE],
     len: usize,
+    /// Freed with the response, and so with no lock held.
+    leftovers: Option<ChunkList>,
 }
 
 impl Response {
+    fn new(command: Command) -> Self {
+        Self {
+            command,
+            errno: 0,
+            leftovers: None,
+            bytes: [0; MAX_RESPONSE_SIZE],
+            len: HEADER_SIZE,
+        }
+    }
+
     /// The header and the body.
     pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
@@ -53,7 +70,7 @@ impl Response {
     }
 }
 
-fn parse<T: FromBytes>(bytes: &[u8]) -> Result<T> {
+pub(crate) fn parse<T: FromBytes>(bytes: &[u8]) -> Result<T> {
     let (value, _junk) =
         T::read_from_prefix(bytes).map_err(|_| Error::Invalid("the request is cut short"))?;
     Ok(value)
@@ -67,11 +84,29 @@ fn directory(command: Command, body: &[u8]) -> Result<Option<(u64, u32)>> {
             .map(|mr| (mr.pdir_dma, mr.nchunks)),
         Command::CREATE_CQ => Some(parse(body).map(|cq: CreateCq| (cq.pdir_dma, cq.nchunks))?),
         Command::CREATE_SRQ => Some(parse(body).map(|srq: CreateSrq| (srq.pdir_dma, srq.nchunks))?),
+        Command::KEEP_STATE => {
+            Some(parse(body).map(|state: KeepState| (state.pdir_dma, state.nchunks))?)
+        }
+        Command::MOVE_CQ | Command::MOVE_SRQ => {
+            Some(parse(body).map(|queue: ResizeQueue| (queue.pdir_dma, queue.nchunks))?)
+        }
         Command::CREATE_QP => {
             Some(parse(body).map(|qp: CreateQp| (qp.pdir_dma, qp.total_chunks.into()))?)
         }
         _ => None,
     })
+}
+
+/// The feature without which the device does not know `command`.
+fn feature_of(command: Command) -> Features {
+    match command {
+        Command::KEEP_STATE => Features::SAVED_STATE,
+        Command::LOAD_MR => Features::LARGE_MRS,
+        Command::REREGISTER_MR => Features::REREGISTRATION,
+        Command::MOVE_CQ | Command::MOVE_SRQ => Features::RESIZING,
+        Command::ATTACH_TO_GROUP | Command::DETACH_FROM_GROUP => Features::MULTICAST,
+        _ => Features::empty(),
+    }
 }
 
 /// How far a command has got.
@@ -80,6 +115,9 @@ enum Stage {
     /// The address of a page directory, and how many pages it is said to list.
     ReadingPages(GuestRam, u64, u32),
     HasPages(Result<PageList>),
+    /// The number of the first chunk to read.
+    ReadingChunks(GuestRam, ChunkDirectory, usize),
+    HasChunks(Result<ChunkBatch>),
     TearingDown(Teardown),
     Pinning(MrId, Pinning),
     Pinned(MrId, Result<u32>),
@@ -105,6 +143,9 @@ impl<'a> PendingCommand<'a> {
                 let pages = PageList::read_in_steps(&ram, address, count.into(), pause);
                 Stage::HasPages(pages.map_err(Error::from))
             }
+            Stage::ReadingChunks(ram, directory, first) => {
+                Stage::HasChunks(directory.read_batch(&ram, first).map_err(Error::from))
+            }
             Stage::Pinning(mr, pin) => Stage::Pinned(mr, pin()),
             other => other,
         }
@@ -122,12 +163,12 @@ impl Device {
             ..
         } = *header.as_ref().unwrap_or(&RequestHeader::default());
         let body = pending.request.get(HEADER_SIZE..).unwrap_or_default();
-        let mut response = Response {
-            command,
-            errno: 0,
-            bytes: [0; MAX_RESPONSE_SIZE],
-            len: HEADER_SIZE,
-        };
+        let mut response = Response::new(command);
+        if let Some(bytes) = self.take_earlier_response(echo, command) {
+            response.len = bytes.len();
+            response.bytes[..bytes.len()].copy_from_slice(&bytes);
+            return Some(response);
+        }
         let stage = std::mem::replace(&mut pending.stage, Stage::New);
         match header.and_then(|_| self.advance_command(stage, body, &mut response)) {
             Ok(Some(next)) => {
@@ -135,15 +176,17 @@ impl Device {
                 return None;
             }
             Ok(None) => {}
+            Err(Error::Deferred) => return None,
+            // No failure: the driver gives more pages, and asks again.
+            Err(error @ Error::NoRoomToSave) => response.errno = error.errno(),
             Err(error) => {
                 self.objects.counters.failed_commands += 1;
                 log::info!(target: &self.objects.name, "refused {command:?}: {error}");
                 response.errno = error.errno();
             }
         }
+        self.backend.command_ended();
         self.objects.counters.commands += 1;
-        self.run_inline(now);
-
         let header = ResponseHeader {
             response: echo,
             ack: command.ack(),
@@ -151,7 +194,17 @@ impl Device {
             ..ResponseHeader::default()
         };
         response.bytes[..HEADER_SIZE].copy_from_slice(header.as_bytes());
+        if response.errno == 0 {
+            self.save_command(command, body, response.bytes());
+        }
+        self.run_inline(now);
         Some(response)
+    }
+
+    /// After each step of a command or a teardown, the caller is to run this with no lock held, and
+    /// to ask again until there is none. Only then may the guest have its response.
+    pub fn take_host_work(&mut self) -> Option<HostWork> {
+        self.backend.take_host_work(&mut self.objects)
     }
 
     /// Returns the next stage, unless the command is done.
@@ -162,6 +215,8 @@ impl Device {
         response: &mut Response,
     ) -> Result<Option<Stage>> {
         let command = response.command;
+        self.check_feature(command)?;
+        self.check_room_to_save(command)?;
         let pages = match stage {
             Stage::New => match directory(command, body)? {
                 Some((address, count)) => {
@@ -183,13 +238,25 @@ impl Device {
                 false => return Ok(Some(Stage::TearingDown(teardown))),
             },
             Stage::HasPages(pages) => pages?,
+            Stage::HasChunks(batch) => {
+                response.set_body(self.add_chunks(parse(body)?, batch?)?);
+                return Ok(None);
+            }
             Stage::Pinned(mr, rkey) => {
                 response.set_body(self.finish_mr(mr, rkey)?);
                 return Ok(None);
             }
-            Stage::ReadingPages(..) | Stage::Pinning(..) => return Ok(Some(stage)),
+            Stage::ReadingPages(..) | Stage::ReadingChunks(..) | Stage::Pinning(..) => {
+                return Ok(Some(stage));
+            }
         };
+        self.objects.note_command_pages(&pages);
         self.dispatch(body, pages, response)
+    }
+
+    fn check_feature(&self, command: Command) -> Result<()> {
+        let is_known = self.abi.is_none() || self.objects.features.contains(feature_of(command));
+        (is_known.then_some(())).ok_or(Error::Unsupported("this command"))
     }
 
     /// The objects that must go before the command can be applied.
@@ -213,6 +280,7 @@ impl Device {
         let is_stock = self.abi.is_some_and(|abi| abi.layout == Layout::Stock);
         if response.command == Command::HELLO && !is_stock {
             response.set_body(self.hello(parse(body)?)?);
+            log::info!(target: &self.objects.name, "the guest's driver has started");
             return Ok(None);
         }
         let abi = self.abi.ok_or(Error::NotStarted)?;
@@ -226,6 +294,7 @@ impl Device {
             Command::HEARTBEAT if !is_stock => {}
             Command::SET_LINK if !is_stock => self.set_link(parse::<SetLink>(body)?.is_up != 0),
             Command::QUERY_COUNTERS if !is_stock => response.set_body(self.query_counters()),
+            Command::KEEP_STATE => self.keep_state(parse(body)?, &pages)?,
             Command::QUERY_PORT => {
                 check_port(parse(body)?)?;
                 let is_active = self.objects.is_link_up && self.backend.is_port_active();
@@ -249,6 +318,25 @@ impl Device {
                 }
                 response.set_body(self.finish_mr(mr, Ok(self.objects.mrs[mr].key))?);
             }
+            Command::DESTROY_MR => {
+                // The handle alone is a whole request too.
+                let (handle, unless_bound) = (handle()?, 0);
+                let request = parse(body).unwrap_or(DestroyMr {
+                    handle,
+                    unless_bound,
+                });
+                response.leftovers = self.destroy_mr(request)?;
+            }
+            Command::LOAD_MR => {
+                let (directory, first) = self.missing_chunks(handle()?)?;
+                let ram = self.ram().ok_or(Error::NotStarted)?.clone();
+                return Ok(Some(Stage::ReadingChunks(ram, directory, first)));
+            }
+            Command::REREGISTER_MR => self.reregister_mr(parse(body)?)?,
+            Command::MOVE_CQ => self.resize_cq(parse(body)?, &pages)?,
+            Command::MOVE_SRQ => self.resize_srq(parse(body)?, &pages)?,
+            Command::ATTACH_TO_GROUP => self.attach_to_group(parse(body)?)?,
+            Command::DETACH_FROM_GROUP => self.detach_from_group(parse(body)?)?,
             Command::CREATE_CQ => response.set_body(self.create_cq(abi, parse(body)?, &pages)?),
             Command::CREATE_SRQ => {
                 response.set_body(created(self.create_srq(abi, parse(body)?, &pages)?))
@@ -266,16 +354,18 @@ impl Device {
         Ok(None)
     }
 
-    fn hello(&mut self, hello: Hello) -> Result<HelloResponse> {
+    pub(crate) fn hello(&mut self, hello: Hello) -> Result<HelloResponse> {
         check_hello(hello)?;
-        let capabilities = self.start(NegotiatedAbi {
+        let mut capabilities = self.start(NegotiatedAbi {
             layout: Layout::Stamped,
             version: abi::VERSION,
             doorbell_frame: None,
         })?;
-        log::info!(target: &self.objects.name, "the guest's driver has started");
+        let features = hello.features & self.objects.limits.features;
+        self.objects.features = features;
+        capabilities::add_features(&mut capabilities, features, self.largest_mr());
         Ok(HelloResponse {
-            features: hello.features & Features::all(),
+            features,
             max_inline_data: self.objects.limits.inline_bytes,
             reserved: 0,
             capabilities,
@@ -301,18 +391,33 @@ impl Device {
         })
     }
 
-    fn query_counters(&self) -> PortCounters {
-        let (now, start) = (&self.objects.counters, &self.counters_at_start);
-        PortCounters {
-            messages_sent: now.messages_sent - start.messages_sent,
-            bytes_sent: now.bytes_sent - start.bytes_sent,
-            messages_received: now.messages_received - start.messages_received,
-            bytes_received: now.bytes_received - start.bytes_received,
-            dropped_datagrams: now.dropped_datagrams - start.dropped_datagrams,
-            error_completions: now.error_completions - start.error_completions,
-            doorbells: now.wakeups - start.wakeups,
-        }
+    pub(crate) fn query_counters(&self) -> PortCounters {
+        let totals = port_counters(&self.objects.counters);
+        zerocopy::transmute!(difference(totals, self.counters_at_start))
     }
+
+    /// Has the guest's own counters go on from `counted`.
+    pub(crate) fn restore_counters(&mut self, counted: PortCounters) {
+        let totals = port_counters(&self.objects.counters);
+        self.counters_at_start = zerocopy::transmute!(difference(totals, counted));
+    }
+}
+
+fn port_counters(totals: &Counters) -> PortCounters {
+    PortCounters {
+        messages_sent: totals.messages_sent,
+        bytes_sent: totals.bytes_sent,
+        messages_received: totals.messages_received,
+        bytes_received: totals.bytes_received,
+        dropped_datagrams: totals.dropped_datagrams,
+        error_completions: totals.error_completions,
+        doorbells: totals.wakeups,
+    }
+}
+
+fn difference(later: PortCounters, earlier: PortCounters) -> [u64; 7] {
+    let [later, earlier]: [[u64; 7]; 2] = zerocopy::transmute!([later, earlier]);
+    std::array::from_fn(|index| later[index].wrapping_sub(earlier[index]))
 }
 
 fn check_hello(hello: Hello) -> Result<()> {

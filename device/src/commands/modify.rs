@@ -2,11 +2,12 @@
 
 use pvrdma_ring::abi::command::{ModifyQp, ModifySrq};
 use pvrdma_ring::abi::{
-    Access, PATH_HAS_GRH, PORT, QpAttrMask as Mask, QpAttributes, QpState, QpType, SrqAttrMask,
+    PATH_HAS_GRH, PORT, QpAttrMask as Mask, QpAttributes, QpState, QpType, SrqAttrMask,
 };
 
 use crate::device::Device;
 use crate::error::{Error, Result, require};
+use crate::objects::QpId;
 
 const MAX_24_BITS: u32 = 0xff_ffff;
 const MAX_TIMER: u8 = 31;
@@ -14,8 +15,16 @@ const MAX_RETRIES: u8 = 7;
 
 /// The attributes that a transition requires and those that it allows, if it exists.
 fn transition(kind: QpType, from: QpState, to: QpState) -> Option<(Mask, Mask)> {
-    let by_kind = |connected, datagram| match kind {
+    // Nothing is acknowledged or read over UC.
+    let reliability = Mask::TIMEOUT
+        | Mask::RETRY_COUNT
+        | Mask::RNR_RETRY
+        | Mask::MIN_RNR_TIMER
+        | Mask::MAX_RD_ATOMIC
+        | Mask::MAX_DEST_RD_ATOMIC;
+    let by_kind = |connected: Mask, datagram| match kind {
         QpType::RC => connected,
+        QpType::UC => connected - reliability,
         _ => datagram,
     };
     let none = Mask::empty();
@@ -62,7 +71,7 @@ fn merge(old: QpAttributes, new: &QpAttributes, mask: Mask) -> QpAttributes {
     take! {
         STATE => qp_state,
         SQD_NOTIFY => en_sqd_async_notify,
-        ACCESS => qp_access_flags = merged.qp_access_flags & Access::all(),
+        ACCESS => qp_access_flags,
         PKEY_INDEX => pkey_index,
         PORT => port_num,
         QKEY => qkey,
@@ -94,7 +103,8 @@ impl Device {
         if mask.intersects(Mask::ALT_PATH | Mask::SIZES) {
             return Err(Error::Unsupported("an alternate path or resizing a QP"));
         }
-        let attributes = merge(qp.attributes, &request.attributes, mask);
+        let mut attributes = merge(qp.attributes, &request.attributes, mask);
+        attributes.qp_access_flags = self.objects.known_rights(attributes.qp_access_flags);
         let (required, optional) = transition(qp.kind, qp.state(), attributes.qp_state).ok_or(
             Error::Invalid("the QP cannot go to that state from its own"),
         )?;
@@ -111,6 +121,11 @@ impl Device {
             !mask.contains(Mask::CUR_STATE) || request.attributes.cur_qp_state == qp.state(),
             "the QP is not in the state that was assumed",
         )?;
+        let has_source = self.objects.gid(attributes.path.sgid_index).is_some();
+        require(
+            has_source || !mask.contains(Mask::PATH),
+            "the path's source GID is not bound",
+        )?;
         self.check_values(&attributes, mask)?;
 
         let mirrored = (self.backend).modify_qp(&mut self.objects, id, mask, &attributes);
@@ -121,6 +136,51 @@ impl Device {
         Ok(())
     }
 
+    /// Takes a new QP to its `saved` attributes, with the checks of each transition on the way. Its
+    /// source GID may have been unbound since. Returns false if it may no longer reach its peer.
+    pub(crate) fn restore_attributes(&mut self, id: QpId, saved: &QpAttributes) -> Result<bool> {
+        use QpState as S;
+        let (qp, state) = (&self.objects.qps[id], saved.qp_state);
+        let way = [S::RESET, S::INIT, S::RTR, S::RTS, S::SQD, S::SQD];
+        let steps = match state {
+            S::RESET => 0,
+            S::INIT => 1,
+            S::RTR => 2,
+            S::RTS | S::SQD | S::ERR => 5,
+            S::SQE if qp.kind != QpType::RC => 5,
+            _ => return Err(Error::Invalid("a QP's state is impossible")),
+        };
+        let masks = way
+            .windows(2)
+            .take(steps)
+            .filter_map(|step| transition(qp.kind, step[0], step[1]));
+        let (required, allowed) = masks.fold(
+            (Mask::empty(), Mask::empty()),
+            |(all, any), (required, optional)| (all | required, any | required | optional),
+        );
+        let start = QpAttributes {
+            qp_state: state,
+            sq_draining: saved.sq_draining,
+            ..qp.attributes
+        };
+        let mut attributes = merge(start, saved, allowed);
+        attributes.qp_access_flags = self.objects.known_rights(attributes.qp_access_flags);
+        // A QP can fail before it has an address, and then has no use for one.
+        let checked = self.check_values(
+            &attributes,
+            if state == S::ERR {
+                Mask::empty()
+            } else {
+                required
+            },
+        );
+        self.objects.qps[id].attributes = attributes;
+        match checked {
+            Err(Error::Forbidden(..)) => Ok(false),
+            checked => checked.map(|()| true),
+        }
+    }
+
     fn check_values(&self, attributes: &QpAttributes, mask: Mask) -> Result<()> {
         let (path, limits) = (&attributes.path, &self.objects.limits);
         if mask.contains(Mask::PORT) {
@@ -128,16 +188,16 @@ impl Device {
         }
         if mask.contains(Mask::PATH) {
             require(path.ah_flags & PATH_HAS_GRH != 0, "a RoCE path needs a GRH")?;
-            let source = self.objects.gid(path.sgid_index);
-            require(source.is_some(), "the path's source GID is not bound")?;
             if !self.objects.reach.contains(path.dgid) {
                 return Err(Error::Forbidden(path.dgid, "reach"));
             }
         }
         if mask.contains(Mask::PATH_MTU) {
-            let mtu = attributes.path_mtu.bytes();
-            let is_possible = mtu.is_some() && mtu <= limits.mtu.bytes();
-            require(is_possible, "the port cannot do that MTU")?;
+            // A backend lowers one that is above its port's.
+            require(
+                attributes.path_mtu.bytes().is_some(),
+                "there is no such MTU",
+            )?;
         }
         require(attributes.pkey_index == 0, "there is only P_Key index 0")?;
         let peer = attributes.dest_qp_num;

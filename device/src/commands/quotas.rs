@@ -1,6 +1,7 @@
 //! The checks of a new object against the operator's quotas.
 
-use pvrdma_ring::abi::PAGE_SIZE;
+use pvrdma_ring::MAX_CHUNKED_PAGES;
+use pvrdma_ring::abi::{PAGE_SIZE, STOCK_MAX_PAGES};
 
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -24,12 +25,22 @@ impl Device {
         self.check_room_for(0)
     }
 
-    pub(super) fn check_room_for(&self, more_pages: u64) -> Result<()> {
-        let most_pages = match self.policy.quotas.registered_bytes {
+    fn most_pages(&self) -> u64 {
+        match self.policy.quotas.registered_bytes {
             Some(bytes) => bytes / PAGE_SIZE,
-            None => self.objects.limits.listed_pages,
-        };
-        if self.listed_pages + more_pages > most_pages {
+            // Programs register some memory more than once, and a re-registration needs both lists.
+            None => (self.objects.limits.listed_pages).max(2 * self.objects.ram.size() / PAGE_SIZE),
+        }
+    }
+
+    /// The size of an MR that the guest can count on if it has no other. Larger ones may work too.
+    pub(super) fn largest_mr(&self) -> u64 {
+        let size = self.objects.ram.size().max(STOCK_MAX_PAGES * PAGE_SIZE);
+        size.min((self.most_pages().min(MAX_CHUNKED_PAGES).saturating_sub(1)) * PAGE_SIZE)
+    }
+
+    pub(super) fn check_room_for(&self, more_pages: u64) -> Result<()> {
+        if self.listed_pages + more_pages > self.most_pages() {
             return Err(Error::OverQuota("max-registered"));
         }
         Ok(())

@@ -51,6 +51,25 @@ impl Cq {
         }
     }
 
+    /// For a restored CQ. Returns whether to notify the guest, which `may_have_lost` a notification.
+    pub fn resume_arming(
+        &mut self,
+        ram: &GuestRam,
+        may_have_lost: bool,
+    ) -> pvrdma_ring::Result<bool> {
+        let page = self.ring.ring().state_page();
+        if let Arming::ByWord(watch) = &mut self.arming {
+            watch.resume(ram.word(page + word::CQ_FIRED)?);
+        }
+        let is_due = may_have_lost
+            && ram.read::<u32>(page + word::CQ_ARM)? != 0
+            && self.ring.unconsumed(ram)? > 0;
+        if is_due {
+            self.fire(ram, true)?;
+        }
+        Ok(is_due)
+    }
+
     #[inline]
     fn fire(&mut self, ram: &GuestRam, solicited: bool) -> pvrdma_ring::Result<bool> {
         Ok(match &mut self.arming {
@@ -94,6 +113,7 @@ impl Objects {
         log::warn!(target: &self.name, "CQ {} takes no more completions: {cause}", id.handle());
         self.cqs[id].is_broken = true;
         self.raise(EventType::CQ_ERROR, id.handle());
+        self.save_broken_cq(id);
     }
 
     /// Notifies the armed CQs among those that got entries.

@@ -3,6 +3,7 @@
 //! An object outlives whatever refers to it, since the device destroys dependents first.
 
 mod cq;
+mod groups;
 mod mr;
 mod names;
 mod pace;
@@ -11,30 +12,39 @@ mod receive;
 mod retry;
 mod srq_line;
 mod table;
+mod window;
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::time::Duration;
 
 use getset::{CopyGetters, Getters, MutGetters};
 use pvrdma_ring::GuestRam;
-use pvrdma_ring::abi::extension::Doorbell;
-use pvrdma_ring::abi::{CqeOpcode, Event, EventType, GSI_QPN, Gid, GidType, Mac, Status};
+use pvrdma_ring::abi::extension::{Doorbell, Features};
+use pvrdma_ring::abi::{Event, EventType, GSI_QPN, Gid, GidType, Mac, Status};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::cq::Cq;
+use self::groups::Groups;
 pub use self::mr::Mr;
-pub(crate) use self::mr::Region;
+pub(crate) use self::mr::{Pages, Region};
 use self::names::Names;
 pub(crate) use self::pace::Pace;
 pub use self::qp::{Qp, Stall};
-pub(crate) use self::qp::{Receives, RequesterState, ResponderState};
+pub(crate) use self::qp::{REMEMBERED_ATOMICS, Receives, RequesterState, ResponderState};
 pub use self::receive::RecvWork;
-pub(crate) use self::receive::{RecvQueue, SgeList, Srq, Waker};
+pub(crate) use self::receive::{RecvQueue, SgeList, Srq};
+pub(crate) use self::retry::patience;
 pub use self::table::{ById, CqId, MrId, PdId, QpId, SrqId};
 pub(crate) use self::table::{ContextId, Table};
+pub(crate) use self::window::Binding;
 use crate::address::AddressSet;
 use crate::limits::Limits;
+use crate::queue_pair::LargeCopies;
+use crate::saved::{Saved, SendCompletion};
+use crate::send_bitmaps::ContextBitmap;
 use crate::wake_list::WakeList;
+pub(crate) use crate::wake_list::Waker;
 
 pub(crate) const GID_TABLE_SIZE: usize = 256;
 
@@ -42,7 +52,7 @@ pub(crate) const GID_TABLE_SIZE: usize = 256;
 pub(crate) type Checked<T> = Result<T, Status>;
 
 /// One of a guest's objects.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Object {
     Context(ContextId),
     Pd(PdId),
@@ -69,6 +79,11 @@ pub trait GuestChannel: Send + Sync {
     /// Forgets events that have not reached the guest.
     fn discard_events(&self);
 
+    /// Whether there are such events.
+    fn has_events(&self) -> bool {
+        false
+    }
+
     /// Moves queued doorbells into `room`. Returns how many, and whether more are left.
     fn take_doorbells(&self, _ram: &GuestRam, _room: &mut [Doorbell]) -> (usize, bool) {
         (0, false)
@@ -79,6 +94,7 @@ pub trait GuestChannel: Send + Sync {
 pub(crate) struct Context {
     /// The doorbell page that it may ring from, on a transport that has such pages.
     pub doorbell_page: Option<u32>,
+    pub send_bitmap: Option<ContextBitmap>,
     pub dependents: u32,
 }
 
@@ -120,14 +136,16 @@ pub struct ObjectCounts {
 #[derive(Default)]
 pub(crate) struct SendBatch {
     pub sends: u32,
-    /// The id, opcode, status and length of those that get a CQE.
-    pub cqes: Vec<(u64, CqeOpcode, Status, u32)>,
+    /// Those that get a CQE.
+    pub cqes: Vec<SendCompletion>,
 }
 
 #[derive(Getters, CopyGetters, MutGetters)]
 pub struct Objects {
     pub(crate) name: Arc<str>,
     pub(crate) limits: Limits,
+    /// Those that the driver asked for, and got.
+    pub(crate) features: Features,
     #[getset(get = "pub")]
     pub(crate) ram: GuestRam,
     /// While set, nothing may touch `ram`.
@@ -136,9 +154,12 @@ pub struct Objects {
     pub(crate) contexts: Table<ContextId, Context>,
     pub(crate) pds: Table<PdId, Pd>,
     pub(crate) mrs: Table<MrId, Mr>,
+    /// How many of the MRs are windows.
+    pub(crate) window_count: usize,
     pub(crate) cqs: Table<CqId, Cq>,
     pub(crate) srqs: Table<SrqId, Srq>,
     pub(crate) qps: Table<QpId, Qp>,
+    pub(crate) groups: Groups,
     pub(crate) gids: Box<[Option<GidEntry>; GID_TABLE_SIZE]>,
     /// The one type that all GIDs have.
     #[getset(get_copy = "pub")]
@@ -153,6 +174,10 @@ pub struct Objects {
     pub(crate) channel: Option<Arc<dyn GuestChannel>>,
     pub(crate) wake_list: Arc<WakeList>,
     pub(crate) batch: SendBatch,
+    pub(crate) saved: Saved,
+    /// How long a QP waits for a peer that is paused, beyond its own timeouts.
+    pub(crate) pause_limit: Duration,
+    pub(crate) copies: LargeCopies,
     keys: Names<MrId>,
     /// Tried first, so that the processor can fetch an MR before it has the WQE's key.
     latest_mr: Cell<Option<MrId>>,
@@ -170,14 +195,17 @@ impl Objects {
         Self {
             name,
             limits,
+            features: Features::empty(),
             ram: GuestRam::default(),
             is_frozen: false,
             contexts: Table::new(0..0),
             pds: Table::new(0..0),
             mrs: Table::new(0..0),
+            window_count: 0,
             cqs: Table::new(0..0),
             srqs: Table::new(0..0),
             qps: Table::new(0..0),
+            groups: Groups::default(),
             gids: Box::new([None; GID_TABLE_SIZE]),
             gid_type: GidType::ROCE_V2,
             is_link_up: true,
@@ -186,6 +214,9 @@ impl Objects {
             channel: None,
             wake_list,
             batch: SendBatch::default(),
+            saved: Saved::default(),
+            pause_limit: Duration::ZERO,
+            copies: LargeCopies::default(),
             keys: Names::default(),
             latest_mr: Cell::default(),
             qp_numbers: Names::default(),
@@ -254,6 +285,11 @@ impl Objects {
 
     pub fn mrs(&self) -> &ById<MrId, Mr> {
         &self.mrs
+    }
+
+    /// The GIDs that the guest may send to.
+    pub fn reach(&self) -> &AddressSet {
+        &self.reach
     }
 
     #[inline]

@@ -1,14 +1,29 @@
 //! Memory regions, and the check that every key goes through.
 
+use std::mem::swap;
+
 use getset::CopyGetters;
 use pvrdma_ring::abi::command::MrKind;
+use pvrdma_ring::abi::extension::Features;
 use pvrdma_ring::abi::{Access, FastRegisterOperands, PAGE_SIZE, Sge, Status};
-use pvrdma_ring::{GuestRam, PageList, Span};
+use pvrdma_ring::{ChunkList, GuestRam, PageList, Span, SpanKind};
 
+use super::window::Binding;
 use super::{Checked, MrId, Objects, PdId};
 
 /// A key is a name followed by a tag of this many bits, which kernel users vary.
 const TAG_BITS: u32 = 8;
+
+/// Where an MR's bytes lie.
+#[derive(Debug)]
+pub(crate) enum Pages {
+    Listed(PageList),
+    Chunked(ChunkList),
+    /// Those of a DMA MR, whose addresses are the guest's own.
+    Physical,
+    /// Those of a window, which are another MR's while it is bound.
+    Window(Option<Binding>),
+}
 
 #[derive(Debug, CopyGetters)]
 pub struct Mr {
@@ -21,11 +36,15 @@ pub struct Mr {
     pub(crate) key: u32,
     pub(crate) start: u64,
     pub(crate) length: u64,
-    pub(crate) pages: PageList,
+    pub(crate) pages: Pages,
     /// The most pages that it can ever list.
-    pub(crate) page_limit: u32,
-    /// False only for a fast MR that is not registered now.
+    pub(crate) page_limit: u64,
+    /// False for a fast MR that is not registered now, a chunked one that lacks pages, and a window.
     pub(crate) is_valid: bool,
+    /// How often it was re-registered, which each time ends the windows on it.
+    pub(crate) registration: u32,
+    /// The windows that are bound to this registration.
+    pub(crate) windows: u32,
 }
 
 impl Mr {
@@ -34,9 +53,37 @@ impl Mr {
         self.start..self.start + self.length
     }
 
-    /// The guest-physical address of each page. A DMA MR lists none.
+    /// The guest-physical address of each page. Only plain and fast MRs list theirs.
     pub fn pages(&self) -> &[u64] {
-        self.pages.addresses()
+        match &self.pages {
+            Pages::Listed(list) => list.addresses(),
+            _ => &[],
+        }
+    }
+
+    /// How far into it `len` bytes at `address` lie, if it is in `pd`, has them and grants `access`.
+    #[inline(always)]
+    pub(super) fn offset_of(
+        &self,
+        pd: PdId,
+        address: u64,
+        len: u64,
+        access: Access,
+    ) -> Option<u64> {
+        if self.pd != pd || !self.access.contains(access) {
+            return None;
+        }
+        let within = address.checked_sub(self.start)?;
+        (within.checked_add(len)? <= self.length).then_some(within)
+    }
+
+    /// All of its pages, unless it has none now.
+    pub(crate) fn whole_pages(&self) -> Option<Region<'_>> {
+        Some(Region {
+            pages: Some(self.is_valid.then_some(&self.pages)?),
+            offset: 0,
+            len: Self::pages_spanned(self.start, self.length)?.checked_mul(PAGE_SIZE)?,
+        })
     }
 
     /// How many pages `length` bytes at `start` touch, unless they run past the address space.
@@ -63,8 +110,7 @@ impl Mr {
 /// Bytes of one MR that a key was found to give access to.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Region<'a> {
-    /// Without pages, `offset` is a guest address.
-    pages: Option<&'a PageList>,
+    pages: Option<&'a Pages>,
     offset: u64,
     len: u64,
 }
@@ -84,11 +130,17 @@ impl Region<'_> {
 
     /// Removes and returns up to `limit` bytes from the front: as many as are adjacent.
     #[inline(always)]
-    pub fn next_span<'r, K>(&mut self, ram: &'r GuestRam, limit: u64) -> Option<Span<'r, K>> {
+    pub fn next_span<'r, K: SpanKind>(
+        &mut self,
+        ram: &'r GuestRam,
+        limit: u64,
+    ) -> Option<Span<'r, K>> {
         let len = self.len.min(limit);
-        let span = match self.pages {
-            Some(pages) => pages.span_up_to(ram, self.offset, len),
-            None => ram.span_up_to(self.offset, len),
+        let span = match self.pages? {
+            Pages::Listed(list) => list.span_up_to(ram, self.offset, len),
+            Pages::Chunked(list) => list.span_up_to(ram, self.offset, len),
+            Pages::Physical => ram.span_up_to(self.offset, len),
+            Pages::Window(_) => return None,
         }
         .ok()?;
         self.skip(span.len() as u64);
@@ -100,18 +152,55 @@ impl Objects {
     /// Adds `mr` under a new key.
     pub(crate) fn add_mr(&mut self, mr: Mr) -> crate::error::Result<MrId> {
         let id = self.mrs.add(mr)?;
+        self.window_count += usize::from(self.mrs[id].is_window());
         self.mrs[id].key = self.keys.assign(id) << TAG_BITS | u32::from(self.keys.tag());
         Ok(id)
     }
 
+    /// Gives a restored MR its old key. False if no MR could have that now.
+    pub(crate) fn rename_mr(&mut self, id: MrId, key: u32) -> bool {
+        self.keys.release(self.mrs[id].key >> TAG_BITS, id);
+        self.mrs[id].key = key;
+        self.keys.adopt(key >> TAG_BITS, id)
+    }
+
     pub(crate) fn remove_mr(&mut self, id: MrId) {
+        if self.mrs.get(id).is_some_and(Mr::is_window) {
+            self.set_binding(id, None);
+        }
         if let Some(mr) = self.mrs.take(id) {
             self.keys.release(mr.key >> TAG_BITS, id);
+            self.window_count -= usize::from(mr.is_window());
         }
     }
 
+    /// Has two MRs exchange their ranges and pages.
+    pub(crate) fn exchange_pages(&mut self, id: MrId, other: MrId) {
+        if let Some([a, b]) = self.mrs.pair_mut(id, other) {
+            swap(&mut a.pages, &mut b.pages);
+            (a.kind, b.kind) = (b.kind, a.kind);
+            (a.start, b.start) = (b.start, a.start);
+            (a.length, b.length) = (b.length, a.length);
+            (a.page_limit, b.page_limit) = (b.page_limit, a.page_limit);
+            b.end_windows();
+        }
+    }
+
+    /// The rights among `flags`. Bits that mean nothing to this driver's device are hints.
+    pub(crate) fn known_rights(&self, flags: Access) -> Access {
+        match self.features.contains(Features::FLUSH) {
+            true => flags & Access::all(),
+            false => flags & (Access::all() - Access::FLUSH_GLOBAL - Access::FLUSH_PERSISTENT),
+        }
+    }
+
+    /// The MR whose key is `key` but for the tag.
+    pub(crate) fn named_by(&self, key: u32) -> Option<MrId> {
+        self.keys.find(key >> TAG_BITS)
+    }
+
     #[inline(always)]
-    fn mr_with_key(&self, key: u32) -> Option<&Mr> {
+    pub(crate) fn mr_with_key(&self, key: u32) -> Option<&Mr> {
         let with_key = |id| self.mrs.get(id).filter(|mr| mr.key == key);
         self.latest_mr.get().and_then(with_key).or_else(|| {
             self.latest_mr.set(self.keys.find(key >> TAG_BITS));
@@ -122,17 +211,11 @@ impl Objects {
     /// The bytes that `sge` names, if its key is live in `pd`, covers them and grants `access`.
     #[inline]
     pub(crate) fn region(&self, pd: PdId, sge: &Sge, access: Access) -> Option<Region<'_>> {
-        let mr = self.mr_with_key(sge.lkey)?;
-        if mr.pd != pd || !mr.is_valid || !mr.access.contains(access) {
-            return None;
-        }
+        let mr = self.mr_with_key(sge.lkey).filter(|mr| mr.is_valid)?;
         let len = u64::from(sge.length);
-        let within = sge.addr.checked_sub(mr.start)?;
-        if within.checked_add(len)? > mr.length {
-            return None;
-        }
+        let within = mr.offset_of(pd, sge.addr, len, access)?;
         Some(Region {
-            pages: (mr.kind != MrKind::DMA).then_some(&mr.pages),
+            pages: Some(&mr.pages),
             offset: mr.start % PAGE_SIZE + within,
             len,
         })
@@ -142,7 +225,7 @@ impl Objects {
     #[inline]
     pub fn mr_of(&self, pd: PdId, sge: &Sge, access: Access) -> Option<MrId> {
         self.region(pd, sge, access)?;
-        self.keys.find(sge.lkey >> TAG_BITS)
+        self.latest_mr.get()
     }
 
     pub(crate) fn fast_register(
@@ -150,23 +233,38 @@ impl Objects {
         pd: PdId,
         request: &FastRegisterOperands,
     ) -> Checked<()> {
+        self.fast_register_from(pd, request, |list, ram| {
+            list.reload(ram, request.pl_pdir_dma, request.page_list_len.into())
+        })
+    }
+
+    /// The same, with the pages that `load` lists.
+    pub(crate) fn fast_register_from(
+        &mut self,
+        pd: PdId,
+        request: &FastRegisterOperands,
+        load: impl FnOnce(&mut PageList, &GuestRam) -> pvrdma_ring::Result<()>,
+    ) -> Checked<()> {
         let id = self.fast_mr(pd, request.rkey).ok_or(Status::MEMORY_BIND)?;
+        let access = self.known_rights(request.access_flags);
         let mr = &mut self.mrs[id];
         let needed = Mr::pages_spanned(request.iova_start, request.length.into());
         // A peer may still be using a valid MR, which must be invalidated first.
         if mr.is_valid
             || !Mr::is_plain(request.access_flags)
             || !Mr::is_coherent(request.access_flags)
+            || access.contains(Access::FLUSH_PERSISTENT)
             || request.page_shift != PAGE_SIZE.ilog2()
-            || request.page_list_len > mr.page_limit
+            || u64::from(request.page_list_len) > mr.page_limit
             || needed.is_none_or(|needed| needed > request.page_list_len.into())
         {
             return Err(Status::MEMORY_BIND);
         }
-        mr.pages
-            .reload(&self.ram, request.pl_pdir_dma, request.page_list_len.into())
-            .map_err(|_| Status::MEMORY_BIND)?;
-        (mr.key, mr.access) = (request.rkey, request.access_flags & Access::all());
+        let Pages::Listed(list) = &mut mr.pages else {
+            return Err(Status::MEMORY_BIND);
+        };
+        load(list, &self.ram).map_err(|_| Status::MEMORY_BIND)?;
+        (mr.key, mr.access) = (request.rkey, access);
         (mr.start, mr.length) = (request.iova_start, request.length.into());
         mr.is_valid = true;
         Ok(())
@@ -177,9 +275,20 @@ impl Objects {
         (self.keys.find(key >> TAG_BITS)).filter(|&id| is_fast(&self.mrs[id]))
     }
 
-    /// The MR that `key` can invalidate: a fast one, and only from within its PD.
+    /// What `key` can invalidate: a fast MR or a window of type 2, and only from within its PD.
     pub(crate) fn invalidatable(&self, pd: PdId, key: u32) -> Option<MrId> {
-        let answers = |mr: &Mr| mr.key == key || !mr.is_valid;
-        self.fast_mr(pd, key).filter(|&id| answers(&self.mrs[id]))
+        let id = self.named_by(key)?;
+        let mr = &self.mrs[id];
+        let is_in_use = mr.is_valid || matches!(mr.pages, Pages::Window(Some(_)));
+        let answers = mr.pd == pd && (mr.key == key || !is_in_use);
+        (answers && matches!(mr.kind, MrKind::FAST | MrKind::WINDOW_2)).then_some(id)
+    }
+
+    pub(crate) fn invalidate(&mut self, id: MrId) {
+        self.await_copies();
+        self.mrs[id].is_valid = false;
+        if self.mrs[id].is_window() {
+            self.set_binding(id, None);
+        }
     }
 }

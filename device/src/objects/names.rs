@@ -14,6 +14,8 @@ const HALF_BITS: u32 = 12;
 const HALF_MASK: u32 = (1 << HALF_BITS) - 1;
 const FEISTEL_ROUNDS: u32 = 8;
 const FIRST_SLOTS: usize = 16;
+/// More than a full table of objects has ever needed.
+const MOST_SLOTS: usize = 1 << 18;
 
 #[derive(Clone, Copy, Default)]
 struct Slot {
@@ -61,6 +63,23 @@ impl<I: Id + PartialEq> Names<I> {
                 return name;
             }
         }
+    }
+
+    /// Gives `id` a name that an earlier device has assigned. False if none could have.
+    pub fn adopt(&mut self, name: u32, id: I) -> bool {
+        if !(GSI_QPN + 1..MULTICAST_QPN).contains(&name) || self.find(name).is_some() {
+            return false;
+        }
+        while 2 * self.len == self.slots.len() || self.slots[self.index(name)].name != 0 {
+            if self.slots.len() >= MOST_SLOTS {
+                return false;
+            }
+            self.grow();
+        }
+        let (index, handle) = (self.index(name), id.index() as u32);
+        self.slots[index] = Slot { name, handle };
+        self.len += 1;
+        true
     }
 
     /// Does nothing unless `id` has that name.

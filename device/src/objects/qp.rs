@@ -1,6 +1,7 @@
 //! A queue pair with all of its state, and the only code that moves it from one state to another.
 
 use std::fmt;
+use std::time::Instant;
 
 use getset::{CopyGetters, Getters};
 use pvrdma_ring::Consumer;
@@ -12,6 +13,13 @@ use pvrdma_ring::handshake::WakeRequest;
 use super::retry::Retries;
 use super::{ContextId, CqId, Objects, Pace, PdId, QpId, RecvQueue, RecvWork, SrqId, Waker};
 use crate::address::Destination;
+use crate::queue_pair::Pipeline;
+use crate::saved::SavedQp;
+
+/// A requester has no more atomics than this under way, so any that it repeats can be answered.
+pub(crate) const REMEMBERED_ATOMICS: usize = 16;
+
+type Originals = [Option<(u32, u64)>; REMEMBERED_ATOMICS];
 
 pub(crate) enum Receives {
     Own(RecvQueue),
@@ -27,6 +35,7 @@ pub enum Stall {
     PeerNotConnected,
     OutOfSequence,
     LinkDown,
+    HostSilent,
 }
 
 impl Stall {
@@ -42,6 +51,7 @@ impl Stall {
                 Self::PeerNotConnected => "the peer QP is not ready or not connected to it",
                 Self::OutOfSequence => "the peer QP expects another packet sequence number",
                 Self::LinkDown => "the guest's NIC is down",
+                Self::HostSilent => "the daemon of the peer's host does not answer",
             })
         })
     }
@@ -55,9 +65,27 @@ pub(crate) struct RequesterState {
     pub offset: u32,
     /// Earlier sends that a backend has taken over, and has yet to complete.
     pub handed_over: u32,
+    /// How far a multicast has got among the members of its group, as the backend numbers them.
+    pub next_member: u32,
+    /// So many of the oldest WQEs have been sent with no reply, and may have been carried out.
+    pub begun: u32,
+    /// For a responder on another host.
+    pub pipeline: Option<Box<Pipeline>>,
+    /// How many writes, from the oldest on, have had all their bytes copied already.
+    pub written_ahead: u32,
     pub stall: Option<Stall>,
     pub retries: Retries,
+    /// Either end's daemon has restarted. Until then, a peer that has not answered since counts as paused.
+    pub patient_until: Option<Instant>,
     pub pace: Pace,
+}
+
+impl RequesterState {
+    /// Whether the responder may have some of the oldest send.
+    #[inline]
+    pub fn is_midway(&self) -> bool {
+        self.offset > 0 || self.begun > 0 || self.written_ahead > 0
+    }
 }
 
 #[derive(Default, CopyGetters)]
@@ -70,6 +98,8 @@ pub(crate) struct ResponderState {
     holds_receive: bool,
     /// The peer, if it sleeps until the QP's own queue has a receive.
     pub waiting_peer: Option<Waker>,
+    /// The sequence numbers and results of the latest atomics, oldest first.
+    pub originals: Option<Box<Originals>>,
     /// It has had its "communication established" event.
     pub is_established: bool,
     /// It has had its "last WQE reached" event.
@@ -77,10 +107,16 @@ pub(crate) struct ResponderState {
 }
 
 impl ResponderState {
-    /// Keeps a receive that was taken from its queue, for the next message or the flush.
+    /// See [`Objects::hold_receive`].
     pub fn hold(&mut self, receive: &RecvWork) {
         (**self.receive.get_or_insert_default()).clone_from(receive);
         self.holds_receive = true;
+    }
+
+    pub fn remember_original(&mut self, psn: u32, original: u64) {
+        let originals = self.originals.get_or_insert_default();
+        originals.rotate_left(1);
+        originals[REMEMBERED_ATOMICS - 1] = Some((psn, original));
     }
 
     #[inline]
@@ -113,6 +149,7 @@ pub struct Qp {
     pub(crate) responder: ResponderState,
     /// New after each reset.
     pub(crate) epoch: u32,
+    pub(crate) saved: SavedQp,
 }
 
 impl Qp {
@@ -148,10 +185,10 @@ impl Qp {
         )
     }
 
-    /// In SQD it may still finish the message that it has begun.
+    /// In SQD it may still finish the messages that it has begun.
     #[inline]
     pub(crate) fn can_send(&self) -> bool {
-        self.state() == QpState::RTS || (self.state() == QpState::SQD && self.requester.offset > 0)
+        self.state() == QpState::RTS || (self.state() == QpState::SQD && self.requester.is_midway())
     }
 
     /// Whether a message would earn it the "communication established" event.
@@ -187,6 +224,15 @@ impl Objects {
     pub fn renumber_qp(&mut self, id: QpId, number: u32) {
         let old = std::mem::replace(&mut self.qps[id].number, number);
         self.qp_numbers.release(old, id);
+    }
+
+    /// Gives a restored QP its old number. False if no such QP could have that now.
+    pub(crate) fn rename_qp(&mut self, id: QpId, number: u32) -> bool {
+        if self.qps[id].kind == QpType::GSI {
+            return number == GSI_QPN;
+        }
+        self.renumber_qp(id, number);
+        self.qp_numbers.adopt(number, id)
     }
 
     pub(crate) fn remove_qp(&mut self, id: QpId) {
@@ -233,6 +279,7 @@ impl Objects {
         };
         (qp.requester, qp.responder) = Default::default();
         qp.epoch = epoch;
+        qp.saved.start_at(qp.send.position());
     }
 
     /// Moves a QP to ERR, and has it flushed. `event` tells the guest, where no completion does.
@@ -246,10 +293,11 @@ impl Objects {
         if let Some(event) = event {
             self.raise(event, id.handle());
         }
+        self.save_status(id);
         self.wake_qp(id);
     }
 
-    /// A send has failed. A datagram QP can still receive after that.
+    /// A send has failed. An unreliable QP can still receive after that.
     #[cold]
     pub(crate) fn fail_send_queue(&mut self, id: QpId) {
         let qp = &mut self.qps[id];
@@ -257,6 +305,7 @@ impl Objects {
             self.fail_qp(id, None);
         } else if qp.state() != QpState::ERR {
             qp.attributes.qp_state = QpState::SQE;
+            self.save_status(id);
         }
     }
 
@@ -285,7 +334,9 @@ impl Objects {
             let held_one = qp.responder.take_held().is_some();
             self.srqs[srq].forget(id);
             if held_one && !self.is_frozen {
+                self.journal_receive(id, &[]);
                 self.discard_shared_receive(srq);
+                self.close_journal(id, self.qps[id].recv_cq);
             }
         }
     }

@@ -1,7 +1,6 @@
 //! Receive queues, a QP's own or shared, and the senders that wait on them.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::time::Instant;
 
@@ -11,10 +10,11 @@ use pvrdma_ring::abi::{EventType, RecvHeader, Sge, Status};
 use pvrdma_ring::handshake::WakeRequest;
 use pvrdma_ring::{Consumer, GuestRam, Layout, Result, Ring, Span};
 
+use super::retry::SLOW_PROBE;
 use super::srq_line::SrqLine;
 use super::{Checked, ContextId, Objects, PdId, QpId, Receives, SrqId};
 use crate::limits::MAX_SGES;
-use crate::wake_list::WakeList;
+use crate::wake_list::Waker;
 
 /// A private copy of a WQE's scatter list.
 #[derive(Clone, Debug, Default, CopyGetters)]
@@ -54,6 +54,19 @@ impl SgeList {
     }
 }
 
+/// It takes as many as it has room for.
+impl From<&[Sge]> for SgeList {
+    fn from(sges: &[Sge]) -> Self {
+        let mut list = Self::default();
+        for (place, sge) in list.sges.iter_mut().zip(sges) {
+            *place = *sge;
+            list.count += 1;
+            list.bytes += u64::from(sge.length);
+        }
+        list
+    }
+}
+
 /// A private copy of a receive WQE.
 #[derive(Clone, Debug, Default, CopyGetters)]
 pub struct RecvWork {
@@ -71,15 +84,6 @@ impl RecvWork {
     }
 }
 
-/// Gives a turn to a QP, which may be another device's.
-pub(crate) struct Waker(pub Arc<WakeList>, pub QpId);
-
-impl Waker {
-    pub fn wake(&self) {
-        self.0.wake_qp(self.1.handle());
-    }
-}
-
 pub(crate) struct RecvQueue {
     pub ring: Consumer<RecvHeader>,
     pub max_sge: u32,
@@ -93,6 +97,12 @@ impl RecvQueue {
             max_sge,
             wake: WakeRequest::default(),
         }
+    }
+
+    /// See [`WakeRequest::continue_from`] for `token`.
+    pub fn resume_at(&mut self, head: u32, token: u32) {
+        self.ring.resume_at(head);
+        self.wake.continue_from(token);
     }
 
     fn wake_word<'a>(&self, ram: &'a GuestRam) -> Result<&'a AtomicU32> {
@@ -221,6 +231,14 @@ impl Objects {
         }
     }
 
+    /// A requester on another host has been told that the QP with this number has no receive.
+    #[cold]
+    pub fn await_receive_for(&mut self, number: u32, peer: Waker, now: Instant) {
+        if let Some(qp) = self.receiving_qp(number) {
+            self.add_waiting_peer(qp, peer, now + SLOW_PROBE, true);
+        }
+    }
+
     /// The peer of `qp` has found no receive, and will try again by `next_try`. With `sleeps` it is
     /// woken as soon as there is one for it.
     #[cold]
@@ -279,6 +297,7 @@ impl Objects {
         if taken < srq.limit && taken + srq.queue.waiting(&self.ram) < srq.limit {
             srq.limit = 0;
             self.raise(EventType::SRQ_LIMIT_REACHED, id.handle());
+            self.save_srq_limit(id);
         }
     }
 }

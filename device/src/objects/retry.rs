@@ -7,7 +7,8 @@ use pvrdma_ring::abi::QpAttributes;
 /// The `rnr_retry` that means "for ever".
 const ENDLESS: u8 = 7;
 /// Between tries that only a change in the peer's state makes useful: a receive wakes the sender.
-const SLOW_PROBE: Duration = Duration::from_millis(100);
+pub(crate) const SLOW_PROBE: Duration = Duration::from_millis(100);
+const FIRST_PROBE: Duration = Duration::from_millis(1);
 /// Guests lose their CPU for longer than the timeouts that programs choose for a wire.
 const MIN_ACK_TIMEOUT: Duration = Duration::from_millis(16);
 /// Stands in for the endless timeout 0 where nobody is there to answer.
@@ -20,13 +21,16 @@ pub(crate) struct Retries {
     /// When the responder's RNR timer runs out, or since when nothing has answered.
     time: Option<Instant>,
     is_unanswered: bool,
+    /// While nothing answers: the last try, and since when the peer is paused.
+    last_try: Option<Instant>,
+    paused_since: Option<Instant>,
 }
 
 impl Retries {
     /// The responder has no receive. A try before the timer ran out is free.
     pub fn receiver_not_ready(&mut self, now: Instant, limit: u8, timer: u8) -> Option<Instant> {
         if std::mem::take(&mut self.is_unanswered) {
-            self.time = None;
+            (self.time, self.last_try, self.paused_since) = (None, None, None);
         }
         if limit == ENDLESS {
             return Some(now + SLOW_PROBE);
@@ -41,21 +45,43 @@ impl Retries {
         self.time
     }
 
-    /// Nothing answers. Tries are cheap, so they start at once and slow down.
-    pub fn unanswered(&mut self, now: Instant, qp: &QpAttributes, paused: bool) -> Option<Instant> {
+    /// Nothing answers. Tries are cheap, so they start at once and slow down. A peer that is paused
+    /// comes with a `pause_limit`, and stops the clock for up to that long.
+    pub fn unanswered(
+        &mut self,
+        now: Instant,
+        qp: &QpAttributes,
+        pause_limit: Option<Duration>,
+    ) -> Option<Instant> {
         if !std::mem::replace(&mut self.is_unanswered, true) {
             self.time = None;
         }
+        // While this guest was paused itself, it has made no try.
+        let idle = (self.last_try.replace(now)).map_or(Duration::ZERO, |last| now - last);
+        if let (Some(since), true) = (&mut self.time, idle > 2 * SLOW_PROBE) {
+            *since += idle - SLOW_PROBE;
+        }
+        if let Some(limit) = pause_limit {
+            let paused_for = now - *self.paused_since.get_or_insert(now);
+            if paused_for < limit || qp.timeout == 0 {
+                self.time = None;
+                return Some(now + paused_for.clamp(FIRST_PROBE, SLOW_PROBE));
+            }
+        }
         let since = *self.time.get_or_insert(now);
-        let next = now + (now - since).clamp(Duration::from_millis(1), SLOW_PROBE);
-        let timeout = match qp.timeout {
-            0 if paused => return Some(next),
-            0 => ABSENT_ACK_TIMEOUT,
-            exponent => Duration::from_nanos(4096 << exponent).max(MIN_ACK_TIMEOUT),
-        };
-        let deadline = since + timeout * (u32::from(qp.retry_cnt) + 1);
+        let next = now + (now - since).clamp(FIRST_PROBE, SLOW_PROBE);
+        let deadline = since + patience(qp);
         (now < deadline).then(|| next.min(deadline))
     }
+}
+
+/// How long a request waits for an answer, over all of its tries.
+pub(crate) fn patience(qp: &QpAttributes) -> Duration {
+    let timeout = match qp.timeout {
+        0 => ABSENT_ACK_TIMEOUT,
+        exponent => Duration::from_nanos(4096 << exponent).max(MIN_ACK_TIMEOUT),
+    };
+    timeout * (u32::from(qp.retry_cnt) + 1)
 }
 
 /// InfiniBand's encoding of `min_rnr_timer`: 10 µs, 20, 30, 40, 60, 80, 120…, with 0 the longest.
@@ -103,7 +129,7 @@ mod tests {
         let (start, mut retries) = (Instant::now(), Retries::default());
         let mut now = start;
         while now - start < Duration::from_secs(60) {
-            match retries.unanswered(now, &qp, paused) {
+            match retries.unanswered(now, &qp, paused.then_some(Duration::ZERO)) {
                 Some(next) => now = next,
                 None => return Some(now - start),
             }

@@ -159,6 +159,16 @@ impl<I: Id, T> Table<I, T> {
         self.add_at(handle, value)
     }
 
+    /// Makes `handle` the next that a new table hands out, for a restore in the order of handles.
+    pub fn skip_to(&mut self, handle: u32) -> Result<()> {
+        if !(self.next_unused..self.handles.end).contains(&handle) {
+            return Err(Error::Invalid("a handle is out of range, or in use"));
+        }
+        self.freed.extend(self.next_unused..handle);
+        self.next_unused = handle;
+        Ok(())
+    }
+
     /// Uses a reserved handle.
     pub fn add_at(&mut self, handle: u32, value: T) -> Result<I> {
         if self.find(handle).is_ok() {
@@ -176,6 +186,16 @@ impl<I: Id, T> Table<I, T> {
             self.freed.push_back(handle);
         }
         Some(value)
+    }
+
+    /// None unless they are two that exist.
+    pub fn pair_mut(&mut self, a: I, b: I) -> Option<[&mut T; 2]> {
+        let [a, b] = self
+            .values
+            .0
+            .get_disjoint_mut([a.index(), b.index()])
+            .ok()?;
+        Some([a.as_deref_mut()?, b.as_deref_mut()?])
     }
 
     pub fn len(&self) -> usize {

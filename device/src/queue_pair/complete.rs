@@ -5,6 +5,7 @@ use pvrdma_ring::abi::{Cqe, CqeOpcode, EventType, PORT, QpType, RecvHeader, Stat
 
 use super::work::{SentRequest, completion_opcode};
 use crate::objects::{CqId, Objects, QpId};
+use crate::saved::{JOURNALLED_SENDS, SendCompletion};
 
 impl Objects {
     /// Ends the oldest send that was taken. The guest sees nothing before [`Self::publish_sends`]:
@@ -24,33 +25,47 @@ impl Objects {
         } else {
             self.fail_send_queue(id);
         }
-        (self.batch.cqes).push((sent.wr_id, completion_opcode(sent.opcode), status, bytes));
+        self.batch.cqes.push(SendCompletion {
+            wr_id: sent.wr_id,
+            opcode: completion_opcode(sent.opcode),
+            status,
+            byte_len: bytes,
+            reserved: 0,
+        });
+        if self.batch.cqes.len() == JOURNALLED_SENDS {
+            self.publish_full_batch(id);
+        }
+    }
+
+    #[cold]
+    fn publish_full_batch(&mut self, id: QpId) {
+        self.publish_sends(id);
     }
 
     #[inline]
     pub(super) fn publish_sends(&mut self, id: QpId) {
-        let (qp, sends) = (&mut self.qps[id], std::mem::take(&mut self.batch.sends));
+        let sends = std::mem::take(&mut self.batch.sends);
+        if sends == 0 {
+            return;
+        }
+        self.journal_sends(id);
+        let qp = &mut self.qps[id];
         let cq = qp.send_cq;
-        if sends > 0
-            && let Err(error) = qp.send.retire(&self.ram, sends)
-        {
+        qp.requester.patient_until = None;
+        if let Err(error) = qp.send.retire(&self.ram, sends) {
             self.break_qp(id, error);
+        }
+        if self.batch.cqes.is_empty() {
+            return;
         }
         // The guest has had these lines, and one by one each would stall its store.
         for ahead in 1..self.batch.cqes.len() as u32 {
             (self.cqs[cq].ring).prefetch(&self.ram, ahead, size_of::<Cqe>());
         }
         for index in 0..self.batch.cqes.len() {
-            let (wr_id, opcode, status, byte_len) = self.batch.cqes[index];
-            let cqe = Cqe {
-                wr_id,
-                opcode,
-                status,
-                byte_len,
-                ..Cqe::default()
-            };
-            self.complete(id, cq, cqe, false);
+            self.complete(id, cq, self.batch.cqes[index].into(), false);
         }
+        self.close_journal(id, cq);
         self.batch.cqes.clear();
     }
 
@@ -63,8 +78,10 @@ impl Objects {
     /// Ends a receive that was taken. The QP and port fields of `cqe` are filled in here.
     #[inline]
     pub fn complete_receive(&mut self, id: QpId, cqe: Cqe, solicited: bool) {
+        self.journal_receive(id, &[cqe]);
         let (queue, ram) = self.recv_queue(id);
         if let Err(error) = queue.ring.retire(ram, 1) {
+            self.close_journal(id, self.qps[id].recv_cq);
             return self.break_qp(id, error);
         }
         queue.ring.prefetch(ram, 2, size_of::<RecvHeader>());
@@ -74,6 +91,7 @@ impl Objects {
             self.check_srq_limit(srq);
         }
         self.complete(id, cq, cqe, solicited);
+        self.close_journal(id, cq);
     }
 
     /// Ends a receive in error, and with it the QP. But anybody can send a datagram, so one that is
@@ -93,7 +111,7 @@ impl Objects {
     }
 
     #[inline(always)]
-    fn complete(&mut self, id: QpId, cq: CqId, mut cqe: Cqe, solicited: bool) {
+    pub(crate) fn complete(&mut self, id: QpId, cq: CqId, mut cqe: Cqe, solicited: bool) {
         let qp = &self.qps[id];
         cqe.qp_handle = id.handle();
         cqe.qp_number = match qp.send.ring().layout() {

@@ -1,7 +1,9 @@
 //! The one copy, between two scatter lists.
 
+use std::cell::Cell;
+
 use pvrdma_ring::abi::{Access, Sge};
-use pvrdma_ring::{Readable, Span, SpanMut, Writable};
+use pvrdma_ring::{Readable, Span, SpanKind, SpanMut, Writable};
 
 use crate::objects::{Objects, PdId, Region};
 
@@ -15,8 +17,10 @@ pub(super) enum Fault {
 /// The requester's side of a message: what is sent, or where the result of a read goes.
 #[derive(Clone, Copy)]
 pub enum Payload<'a> {
-    /// Bytes in the daemon's own memory.
+    /// The bytes of the request's slice, in the daemon's own memory.
     Bytes(&'a [u8]),
+    /// Room there for a slice of a read.
+    Room(&'a [Cell<u8>]),
     /// A guest's registered memory. Without an `owner`, that guest is the responder's own.
     Registered {
         owner: Option<&'a Objects>,
@@ -29,7 +33,8 @@ impl<'a> Payload<'a> {
     #[inline(always)]
     pub(super) fn source(self, responder: &'a Objects, offset: u32) -> Cursor<'a, Readable> {
         match self {
-            Self::Bytes(bytes) => Span::from(bytes).split_at(offset as usize).1.into(),
+            Self::Bytes(bytes) => Span::from(bytes).into(),
+            Self::Room(_) => Span::EMPTY.into(),
             Self::Registered { owner, pd, sges } => {
                 (owner.unwrap_or(responder).buffer(pd, sges, Access::empty())).at(offset)
             }
@@ -40,6 +45,7 @@ impl<'a> Payload<'a> {
     pub(super) fn target(self, responder: &'a Objects, offset: u32) -> Cursor<'a, Writable> {
         match self {
             Self::Bytes(_) => Span::EMPTY.into(),
+            Self::Room(room) => SpanMut::from(room).into(),
             Self::Registered { owner, pd, sges } => {
                 (owner
                     .unwrap_or(responder)
@@ -79,14 +85,27 @@ impl Objects {
 
     /// Fills `bytes` from the start of a payload of this guest. False if that cannot be done.
     pub fn read_payload(&self, payload: Payload<'_>, bytes: &mut [u8]) -> bool {
+        self.read_payload_at(payload, 0, bytes)
+    }
+
+    pub(super) fn read_payload_at(
+        &self,
+        payload: Payload<'_>,
+        offset: u32,
+        bytes: &mut [u8],
+    ) -> bool {
         let (len, target) = (bytes.len() as u32, SpanMut::from(bytes).into());
-        copy(payload.source(self, 0), target, len, false).is_ok() && !self.ram.is_lost()
+        copy(payload.source(self, offset), target, len, false).is_ok() && !self.ram.is_lost()
     }
 
     /// Stores `bytes` at the start of a payload of this guest. False if that cannot be done.
     pub fn write_payload(&self, payload: Payload<'_>, bytes: &[u8]) -> bool {
+        self.write_payload_at(payload, 0, bytes)
+    }
+
+    pub(super) fn write_payload_at(&self, payload: Payload<'_>, offset: u32, bytes: &[u8]) -> bool {
         let (len, source) = (bytes.len() as u32, Span::from(bytes).into());
-        copy(source, payload.target(self, 0), len, true).is_ok() && !self.ram.is_lost()
+        copy(source, payload.target(self, offset), len, true).is_ok() && !self.ram.is_lost()
     }
 }
 
@@ -129,7 +148,16 @@ impl<'a, K> From<Span<'a, K>> for Cursor<'a, K> {
     }
 }
 
-impl<'a, K> Cursor<'a, K> {
+impl<'a, K: SpanKind> Cursor<'a, K> {
+    /// Of a cursor that has not moved yet.
+    #[inline]
+    pub fn first_sge(&self) -> Option<&'a Sge> {
+        match self {
+            Self::Registered { rest, .. } => rest.sges.first(),
+            Self::Plain(_) => None,
+        }
+    }
+
     /// The next adjacent bytes: at least one, at most `limit`.
     #[inline(always)]
     pub fn next_span(&mut self, limit: u64) -> Option<Span<'a, K>> {
@@ -186,6 +214,32 @@ pub(super) fn copy(
         found_to.copy_last_byte_last(found_from);
     } else {
         found_to.copy_piece(found_from);
+    }
+    Ok(())
+}
+
+/// Hands `visit` the next `bytes` of both ends, in pieces that are adjacent at both.
+#[inline(always)]
+pub(super) fn for_each_piece<'s, 't>(
+    source: &mut Cursor<'s, Readable>,
+    target: &mut Cursor<'t, Writable>,
+    bytes: u32,
+    mut visit: impl FnMut(Span<'s>, SpanMut<'t>),
+) -> Result<(), Fault> {
+    let mut left = u64::from(bytes);
+    let (mut from, mut to) = (Span::EMPTY, SpanMut::EMPTY);
+    while left > 0 {
+        if from.is_empty() {
+            from = source.next_span(left).ok_or(Fault::Source)?;
+        }
+        if to.is_empty() {
+            to = target.next_span(left).ok_or(Fault::Target)?;
+        }
+        let length = from.len().min(to.len());
+        let (piece_from, piece_to);
+        ((piece_from, from), (piece_to, to)) = (from.split_at(length), to.split_at(length));
+        visit(piece_from, piece_to);
+        left -= length as u64;
     }
     Ok(())
 }

@@ -1,14 +1,17 @@
 //! Both halves of a datagram QP, be it UD or QP1.
 
 use pvrdma_ring::Layout;
-use pvrdma_ring::abi::{CqeFlags, DatagramOperands, GRH_SIZE, GSI_QKEY, QpType, SendHeader};
+use pvrdma_ring::abi::extension::Features;
+use pvrdma_ring::abi::{
+    CqeFlags, DatagramOperands, GRH_SIZE, GSI_QKEY, MULTICAST_QPN, QpType, SendHeader,
+};
 
 use super::copy::Payload;
 use super::header::{network_header, packet_type};
 use super::message::{Envelope, Reply, Request};
-use super::responder::{Outcome, Unfilled, receive_cqe};
+use super::responder::{BAD_PAYLOAD, Outcome, Unfilled, receive_cqe};
 use crate::address::Destination;
-use crate::objects::{Objects, Qp, RecvWork};
+use crate::objects::{Objects, Qp, QpId, RecvWork};
 
 /// A Q_Key with this bit stands for the sending QP's own.
 const OWN_QKEY: u32 = 1 << 31;
@@ -38,7 +41,15 @@ impl Objects {
             class_and_flow: address.class_and_flow,
             hop_limit: address.hop_limit,
         };
-        (self.reach.contains(address.dgid)).then_some((remote_qpn & 0xff_ffff, envelope))
+        let to = remote_qpn & 0xff_ffff;
+        let may_leave = match to {
+            // The backend checks each member of the group against the guest's reach.
+            MULTICAST_QPN if address.dgid.is_multicast() => {
+                self.limits.features.contains(Features::MULTICAST)
+            }
+            _ => self.reach.contains(address.dgid),
+        };
+        may_leave.then_some((to, envelope))
     }
 
     pub(super) fn receive_datagram(
@@ -47,8 +58,44 @@ impl Objects {
         envelope: &Envelope,
         payload: Payload<'_>,
     ) -> Outcome<Reply> {
-        let is_listening = self.is_link_up && !self.is_frozen;
-        let id = (self.receiving_qp(request.to).filter(|_| is_listening)).ok_or(Reply::LOST)?;
+        if !self.is_link_up || self.is_frozen {
+            return Err(Reply::LOST);
+        } else if request.to == MULTICAST_QPN {
+            return self.receive_multicast(request, envelope, payload);
+        }
+        let id = self.receiving_qp(request.to).ok_or(Reply::LOST)?;
+        self.receive_on(id, request, envelope, payload)
+    }
+
+    /// Gives a copy to each attached QP. It is done if any took it.
+    fn receive_multicast(
+        &mut self,
+        request: &Request,
+        envelope: &Envelope,
+        payload: Payload<'_>,
+    ) -> Outcome<Reply> {
+        let (group, mut outcome) = (envelope.destination.gid, Err(Reply::LOST));
+        for index in 0..self.groups.members(group).len() {
+            let id = self.groups.members(group)[index];
+            if self.qps[id].can_receive() {
+                match self.receive_on(id, request, envelope, payload) {
+                    Ok(reply) => outcome = Ok(reply),
+                    Err(BAD_PAYLOAD) => return Err(BAD_PAYLOAD),
+                    Err(_) => {}
+                }
+            }
+        }
+        outcome
+    }
+
+    #[inline]
+    fn receive_on(
+        &mut self,
+        id: QpId,
+        request: &Request,
+        envelope: &Envelope,
+        payload: Payload<'_>,
+    ) -> Outcome<Reply> {
         let kind = self.qps[id].kind;
         let qkey = match kind {
             QpType::UD => self.qps[id].attributes.qkey,
@@ -69,7 +116,7 @@ impl Objects {
         match filled {
             Ok(()) => {}
             Err(Unfilled::BadRequest(reply)) => {
-                self.qps[id].responder.hold(&receive);
+                self.hold_receive(id, &receive);
                 return Err(reply);
             }
             Err(Unfilled::BadReceive(status)) => {

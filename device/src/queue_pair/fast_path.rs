@@ -3,8 +3,8 @@
 //! These are writes and sends that lie in one piece at both ends, and that succeed. Any other
 //! request is left as it was found, for [`Requester::next_request`].
 
-use pvrdma_ring::Span;
 use pvrdma_ring::abi::{Access, Opcode, QpState, RecvHeader, SendFlags, SendHeader, Sge, Status};
+use pvrdma_ring::{Span, SpanKind, Stores};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Turn;
@@ -12,6 +12,7 @@ use super::message::{Op, SendExtra};
 use super::requester::{Requester, next_psn, rdma_target};
 use super::responder::receive_cqe;
 use super::work::{SentRequest, is_inline};
+use super::write_ahead::{finish_writes, plan_writes};
 use crate::address::Destination;
 use crate::objects::{Objects, Pace, PdId, QpId};
 
@@ -30,11 +31,13 @@ impl Requester<'_> {
     ) {
         let qp = self.qp();
         let (attributes, state) = (&qp.attributes, &qp.requester);
-        if qp.state() == QpState::RTS
-            && (state.offset, state.stall) == (0, None)
-            && let sender = (qp.number, attributes.sq_psn)
+        let is_fresh = (state.offset, state.begun, state.stall) == (0, 0, None);
+        if (qp.state() == QpState::RTS && is_fresh || state.written_ahead > 0 && qp.can_send())
+            && let sender = (qp.kind, qp.number)
             && let Ok(responder) =
                 remote.connected_qp(attributes.dest_qp_num, sender, leads_to_sender)
+            && remote.qps[responder].attributes.rq_psn == attributes.sq_psn
+            && !remote.is_frozen
         {
             send_all((self.objects, self.id), (remote, responder), turn);
         }
@@ -47,8 +50,16 @@ fn send_all(
     (remote, responder): (&mut Objects, QpId),
     turn: &mut Turn,
 ) {
+    if local.qps[id].requester.written_ahead > 0 {
+        finish_writes((local, id), (remote, responder), turn);
+        if local.qps[id].state() != QpState::RTS {
+            return;
+        }
+    }
     while turn.budget > 0 && send_one((local, id), (remote, responder), turn).is_some() {}
-    remote.qps[responder].attributes.rq_psn = local.qps[id].attributes.sq_psn;
+    if local.copies.unlocked_from.is_some() && local.qps[id].state() == QpState::RTS {
+        plan_writes((local, id), (remote, responder), turn);
+    }
 }
 
 #[inline(always)]
@@ -81,7 +92,7 @@ fn send_one(
         slot.part(body, header.num_sge as usize).ok()?
     } else if header.num_sge == 1 && qp.attributes.sizes.max_send_sge > 0 {
         let sge: Sge = slot.read(body).ok()?;
-        if u64::from(sge.length) > turn.slice() {
+        if u64::from(sge.length) > turn.slice() || local.copies.would_plan(sge.length) {
             return None;
         }
         Pace::look_ahead(&qp.send, &local.ram, sge.length);
@@ -90,13 +101,19 @@ fn send_one(
         return None;
     };
     let bytes = source.len() as u32;
+    let psn = next_psn(&qp.attributes, bytes);
 
     if let Some(extra) = send {
         let (wr_id, sge) = peek_plain_receive(remote, responder)?;
         let pd = remote.recv_pd(responder);
-        one_piece(remote, pd, &sge, Access::LOCAL_WRITE, bytes)?.copy_last_byte_last(source);
+        stays_cached(remote, &sge, bytes)?;
+        let mut target = one_piece(remote, pd, &sge, Access::LOCAL_WRITE, bytes)?;
+        // Its line travels while the payload's do.
+        target.prefetch_for_write(0);
+        target.copy_last_byte_last(source);
         both_are_intact(local, remote)?;
         remote.recv_queue(responder).0.ring.take();
+        remote.qps[responder].attributes.rq_psn = psn;
         let cqe = receive_cqe(wr_id, Op::Send(extra), qp.number, bytes);
         remote.complete_receive(
             responder,
@@ -105,11 +122,14 @@ fn send_one(
         );
     } else {
         let sge = rdma_target(&header).sge(bytes);
+        stays_cached(remote, &sge, bytes)?;
         one_piece(remote, peer.pd, &sge, Access::REMOTE_WRITE, bytes)?.copy_last_byte_last(source);
         both_are_intact(local, remote)?;
+        remote.qps[responder].attributes.rq_psn = psn;
+        remote.save_accepted(responder);
     }
     let qp = &mut local.qps[id];
-    qp.attributes.sq_psn = next_psn(&qp.attributes, bytes);
+    qp.attributes.sq_psn = psn;
     remote.count_received(bytes);
     turn.spend(u64::from(bytes) + Turn::WQE_COST);
     qp.send.take();
@@ -136,6 +156,12 @@ fn peek_plain_receive(objects: &mut Objects, id: QpId) -> Option<(u64, Sge)> {
     (header.num_sge == 1 && queue.max_sge > 0).then_some((header.wr_id, sge))
 }
 
+/// None if a message is so long, and its target so stale, that it may be better streamed.
+#[inline(always)]
+fn stays_cached(remote: &Objects, target: &Sge, bytes: u32) -> Option<()> {
+    (remote.stores_for(target, bytes) == Stores::Cached).then(|| remote.note_written(target, bytes))
+}
+
 /// None if a copy that was just made may have met blank pages in place of a guest's.
 #[inline(always)]
 fn both_are_intact(local: &Objects, remote: &Objects) -> Option<()> {
@@ -144,7 +170,7 @@ fn both_are_intact(local: &Objects, remote: &Objects) -> Option<()> {
 
 /// The first `bytes` of what `sge` names, if they are there, permitted and adjacent.
 #[inline(always)]
-fn one_piece<'a, K>(
+fn one_piece<'a, K: SpanKind>(
     objects: &'a Objects,
     pd: PdId,
     sge: &Sge,

@@ -12,6 +12,7 @@ impl Objects {
     /// sends in SQE, and receives too in ERR.
     #[cold]
     pub(crate) fn drain_or_flush(&mut self, id: QpId, turn: &mut Turn) -> Progress {
+        self.await_copies();
         let state = self.qps[id].state();
         // A broken ring has nothing to flush, and must not keep the other from it.
         if state == QpState::SQD {
@@ -23,6 +24,8 @@ impl Objects {
         if state == QpState::ERR {
             let _ = self.flush_receives(id, turn);
         }
+        // This also saves a QP that failed while the device was frozen.
+        self.save_status(id);
         match turn.budget {
             0 => Progress::Busy,
             _ => Progress::Idle,

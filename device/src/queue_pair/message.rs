@@ -1,6 +1,6 @@
 //! What a requester and a responder say to each other.
 
-use pvrdma_ring::abi::{Gid, Sge, Status};
+use pvrdma_ring::abi::{FlushFlags, Gid, Sge, Status};
 
 use crate::address::Destination;
 use crate::objects::Stall;
@@ -14,6 +14,8 @@ pub struct Request {
     pub service: Service,
     pub op: Op,
     pub is_solicited: bool,
+    /// The message has been sent before with no reply, so the responder may have it already.
+    pub is_repeat: bool,
     /// The length of the whole message, and the part of it that is to move now.
     pub total: u32,
     pub offset: u32,
@@ -30,11 +32,24 @@ impl Request {
 #[derive(Clone, Copy, Debug)]
 pub enum Service {
     /// The packet sequence number of this message, and that of the next.
-    Connected {
-        psn: u32,
-        next_psn: u32,
-    },
+    Connected { psn: u32, next_psn: u32 },
+    /// The same, on a UC QP. What cannot be carried out is dropped, and its sender never learns.
+    Unreliable { psn: u32, next_psn: u32 },
+    /// To the QP number `MULTICAST_QPN`, it is for all that are attached to its destination.
     Datagram(Envelope),
+}
+
+impl Service {
+    /// That of this message and that of the next, unless it is a datagram.
+    #[inline]
+    pub fn sequence_numbers(&self) -> Option<(u32, u32)> {
+        match *self {
+            Self::Connected { psn, next_psn } | Self::Unreliable { psn, next_psn } => {
+                Some((psn, next_psn))
+            }
+            Self::Datagram(_) => None,
+        }
+    }
 }
 
 /// What a datagram carries besides its bytes.
@@ -68,10 +83,41 @@ impl Remote {
 #[derive(Clone, Copy, Debug)]
 pub enum Op {
     Send(SendExtra),
-    Write { to: Remote, immediate: Option<u32> },
-    Read { from: Remote },
-    FetchAdd { at: Remote, add: u64 },
-    CompareSwap { at: Remote, old: u64, new: u64 },
+    Write {
+        to: Remote,
+        immediate: Option<u32>,
+    },
+    Read {
+        from: Remote,
+    },
+    FetchAdd {
+        at: Remote,
+        add: u64,
+    },
+    CompareSwap {
+        at: Remote,
+        old: u64,
+        new: u64,
+    },
+    /// Counts as 8 bytes, and has no payload.
+    AtomicWrite {
+        at: Remote,
+        value: u64,
+    },
+    /// Counts as no bytes.
+    Flush {
+        at: Remote,
+        length: u32,
+        flags: FlushFlags,
+    },
+}
+
+impl Op {
+    /// Whether its reply is a [`Reply::Original`].
+    #[inline]
+    pub fn returns_original(self) -> bool {
+        matches!(self, Self::FetchAdd { .. } | Self::CompareSwap { .. })
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -7,19 +7,26 @@
 mod complete;
 mod copy;
 mod datagram;
+mod duplicates;
 mod fast_path;
 mod flush;
 mod header;
+mod large_copy;
 mod message;
+mod pipeline;
 mod requester;
 mod responder;
 mod work;
+mod write_ahead;
 
 use std::time::Instant;
 
 pub use self::copy::Payload;
 pub use self::header::{network_header, packet_type};
+pub(crate) use self::large_copy::LargeCopies;
 pub use self::message::{Envelope, Op, Remote, Reply, Request, SendExtra, Service};
+pub(crate) use self::pipeline::Pipeline;
+pub use self::pipeline::{Answer, Halt, Lane, Ticket};
 pub use self::requester::Requester;
 pub use self::work::{SendWork, SentRequest};
 pub use crate::objects::RecvWork;
@@ -37,6 +44,15 @@ pub struct Turn {
 impl Turn {
     /// What handling one WQE counts as, besides its payload.
     pub const WQE_COST: u64 = 1024;
+
+    /// For work that something other than a budget bounds.
+    pub fn unlimited(now: Instant) -> Self {
+        Self {
+            now,
+            budget: u64::MAX / 2,
+            before_sleep: false,
+        }
+    }
 
     /// The most bytes of one message to copy now. It is rounded up, so that the end of a budget
     /// does not cut small messages in two.
@@ -56,6 +72,8 @@ impl Turn {
 pub enum Progress {
     /// There is nothing to do until the guest posts or something wakes this QP.
     Idle,
+    /// The same, until this time at the latest.
+    Awaiting(Instant),
     /// There is more to do right away.
     Busy,
     /// The oldest request is held up. Try again at this time, at the latest.

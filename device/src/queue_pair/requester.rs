@@ -1,11 +1,11 @@
 //! The sending half of a QP: from the oldest WQE to a request, and from its reply to a completion.
 
 use std::mem::offset_of;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pvrdma_ring::abi::{
-    Access, AtomicOperands, Opcode, QpAttributes, QpType, RdmaOperands, SendFlags, SendHeader,
-    Status,
+    Access, AtomicOperands, FlushOperands, Opcode, QpAttributes, QpType, RdmaOperands, SendFlags,
+    SendHeader, Status,
 };
 
 use super::copy::Payload;
@@ -16,6 +16,9 @@ use crate::objects::{Checked, Objects, Qp, QpId, Stall, Waker};
 
 /// The part of a send slot that a small message uses, inline data included.
 const HOT_BYTES: usize = 192;
+/// For so long after a restore, a peer's host may not know where this guest is now.
+const NEWS_TIME: Duration = Duration::from_secs(3);
+pub(super) const PSN_MASK: u32 = 0xff_ffff;
 
 /// One QP's sends, for the length of its turn. The guest sees their completions when this is dropped.
 #[derive(derive_more::Deref, derive_more::DerefMut)]
@@ -39,6 +42,7 @@ impl Objects {
             return Err(Progress::Idle);
         }
         qp.send.prefetch(&self.ram, 0, HOT_BYTES);
+        self.save_start_of_sending(id);
         Ok(Requester { objects: self, id })
     }
 
@@ -55,6 +59,7 @@ impl Drop for Requester<'_> {
     #[inline]
     fn drop(&mut self) {
         self.objects.publish_sends(self.id);
+        self.objects.save_end_of_sending(self.id);
     }
 }
 
@@ -64,11 +69,20 @@ impl Requester<'_> {
         &self.objects.qps[self.id]
     }
 
+    pub fn id(&self) -> QpId {
+        self.id
+    }
+
+    /// What gives this QP another turn.
+    pub fn waker(&self) -> Waker {
+        Waker::new(self.wake_list.clone(), self.id.handle().into())
+    }
+
     /// A hint, since the guest can change its WQE: false if the oldest one needs no responder.
     #[inline]
     pub fn needs_responder(&self) -> bool {
         let qp = self.qp();
-        // Only a kernel can post such work.
+        // Kernels post such work with every transfer. A process that binds a window can wait.
         qp.context.is_some() || {
             let slot = qp.send.ring().slot(&self.ram, qp.send.position());
             !(slot.and_then(|slot| slot.read(offset_of!(SendHeader, opcode)))).is_ok_and(is_local)
@@ -84,14 +98,18 @@ impl Requester<'_> {
         turn: &mut Turn,
     ) -> Result<Request, Progress> {
         let Objects {
-            qps, ram, limits, ..
+            qps,
+            ram,
+            limits,
+            features,
+            ..
         } = &mut *self.objects;
         let qp = &mut qps[self.id];
         if turn.budget == 0 || !qp.can_send() || qp.requester.pace.rests(&qp.send, ram, turn.now) {
             return Err(Progress::Busy);
         }
         let loaded = match qp.send.peek(ram) {
-            Ok(Some(slot)) => work.load(slot, qp, limits),
+            Ok(Some(slot)) => work.load(slot, qp, limits, *features),
             Ok(None) => {
                 qp.requester.pace.note_empty();
                 return Err(Progress::Idle);
@@ -120,53 +138,94 @@ impl Requester<'_> {
     ) -> Checked<Option<Request>> {
         let (header, qp) = (&work.header, self.qp());
         if is_local(header.opcode) {
-            return self.run_local(header).map(|()| None);
+            // It must run only once, and so only when it can complete.
+            if qp.requester.handed_over > 0 {
+                return Ok(None);
+            }
+            return self.run_local(header, 0).map(|()| None);
         }
-        // An adapter meets a bad key for the result of a read or an atomic after the responder's.
-        let own = self.buffer(qp.pd, work.sges(), Access::empty());
-        if self.ram.is_lost() || (work.carries_payload() && !own.permits(total)) {
+        if qp.has_finished_oldest() {
+            if qp.kind.is_connected() {
+                let psn = next_psn(&qp.attributes, total);
+                self.objects.qps[self.id].attributes.sq_psn = psn;
+            }
+            return Ok(None);
+        }
+        if !self.permits_payload(work, total) {
             return Err(Status::LOCAL_PROTECTION);
         }
-        let attributes = &qp.attributes;
-        let (to, service) = match qp.kind {
-            QpType::RC => {
-                let (psn, next_psn) = (attributes.sq_psn, next_psn(attributes, total));
-                (attributes.dest_qp_num, Service::Connected { psn, next_psn })
-            }
-            _ => match self.address_datagram(qp, header) {
-                Some((to, envelope)) => (to, Service::Datagram(envelope)),
-                None if qp.requester.handed_over > 0 => return Ok(None),
-                None => {
-                    self.counters.dropped_datagrams += 1;
-                    return Ok(None);
-                }
-            },
-        };
         // The guest may have shortened the WQE since its last slice.
         let offset = qp.requester.offset.min(total);
-        Ok(Some(Request {
-            to,
-            from: qp.number,
-            service,
-            op: op_of(header),
-            is_solicited: header.send_flags.contains(SendFlags::SOLICITED),
-            total,
-            offset,
-            len: u64::from(total - offset).min(turn.slice()) as u32,
-        }))
+        let mut request = self.connected_request(work, total, qp.attributes.sq_psn, offset);
+        request.len = u64::from(request.len).min(turn.slice()) as u32;
+        if !qp.kind.is_connected() {
+            let Some((to, envelope)) = self.address_datagram(qp, header) else {
+                let is_oldest = qp.requester.handed_over == 0;
+                self.counters.dropped_datagrams += u64::from(is_oldest);
+                return Ok(None);
+            };
+            (request.to, request.service) = (to, Service::Datagram(envelope));
+            // A crash may lose a datagram, and must not repeat it.
+            self.save_finished(self.id);
+        }
+        Ok(Some(request))
     }
 
-    #[cold]
-    fn run_local(&mut self, header: &SendHeader) -> Checked<()> {
-        let pd = self.qp().pd;
-        if header.opcode == Opcode::FAST_REGISTER {
-            return self.fast_register(pd, &header.operands.get());
+    /// An adapter meets a bad key for the result of a read or an atomic after the responder's, so
+    /// this passes those.
+    #[inline]
+    pub(super) fn permits_payload(&self, work: &SendWork, total: u32) -> bool {
+        let own = self.buffer(self.qp().pd, work.sges(), Access::empty());
+        !self.ram.is_lost() && (!work.carries_payload() || own.permits(total))
+    }
+
+    /// All of the message in `work` from `offset` on, for the QP's own peer.
+    #[inline(always)]
+    pub(super) fn connected_request(
+        &self,
+        work: &SendWork,
+        total: u32,
+        psn: u32,
+        offset: u32,
+    ) -> Request {
+        let (header, qp) = (&work.header, self.qp());
+        let next_psn = psn_after(psn, &qp.attributes, total);
+        Request {
+            to: qp.attributes.dest_qp_num,
+            from: qp.number,
+            service: match qp.kind {
+                QpType::UC => Service::Unreliable { psn, next_psn },
+                _ => Service::Connected { psn, next_psn },
+            },
+            op: op_of(header),
+            is_solicited: header.send_flags.contains(SendFlags::SOLICITED),
+            is_repeat: qp.requester.begun > 0,
+            total,
+            offset,
+            len: total - offset,
         }
-        let mr = self
-            .invalidatable(pd, header.immediate)
-            .ok_or(Status::MEMORY_BIND)?;
-        self.mrs[mr].is_valid = false;
+    }
+
+    /// Changes a key as the WQE `ahead` places past the oldest asks, unless that has been done.
+    #[cold]
+    pub(super) fn run_local(&mut self, header: &SendHeader, ahead: u32) -> Checked<()> {
+        let pd = self.qp().pd;
+        match header.opcode {
+            _ if self.qp().has_changed_keys(ahead) => return Ok(()),
+            Opcode::FAST_REGISTER => self.fast_register(pd, &header.operands.get())?,
+            Opcode::BIND_WINDOW => self.objects.bind_window(self.id, &header.operands.get())?,
+            _ => {
+                let mr = self.invalidatable(pd, header.immediate);
+                self.invalidate(mr.ok_or(Status::MEMORY_BIND)?);
+            }
+        }
+        self.objects.save_key_change(self.id, ahead, header);
         Ok(())
+    }
+
+    /// For a multicast that takes more than one turn. It is 0 for each new WQE.
+    pub fn next_member(&mut self) -> &mut u32 {
+        &mut self.objects.qps[self.id].requester.next_member
     }
 
     /// The bytes of the request in `work`, for a responder on another device.
@@ -190,6 +249,10 @@ impl Requester<'_> {
         reply: Reply,
         turn: &mut Turn,
     ) -> Option<Progress> {
+        let pause_limit = match reply {
+            Reply::Unanswered(cause) => self.pause_limit_for(cause, turn.now),
+            _ => None,
+        };
         let (is_link_up, qp) = (self.objects.is_link_up, &mut self.objects.qps[self.id]);
         let (state, attributes) = (&mut qp.requester, &qp.attributes);
         let status = match (reply, request.service) {
@@ -210,8 +273,8 @@ impl Requester<'_> {
                 }
             }
             (Reply::Refused(status), _) => status,
-            // The sender of a datagram never learns whether it arrived.
-            (_, Service::Datagram(_)) => {
+            // Such a sender never learns whether its message arrived.
+            (_, Service::Datagram(_) | Service::Unreliable { .. }) => {
                 self.objects.counters.dropped_datagrams += u64::from(state.handed_over == 0);
                 Status::SUCCESS
             }
@@ -228,16 +291,37 @@ impl Requester<'_> {
             }
             (Reply::Unanswered(cause), _) => {
                 state.stall = Some(if is_link_up { cause } else { Stall::LinkDown });
-                match (state.retries).unanswered(turn.now, attributes, cause == Stall::PeerPaused) {
+                match (state.retries).unanswered(turn.now, attributes, pause_limit) {
                     Some(next_try) => return Some(Progress::Stalled(next_try)),
                     None => Status::RETRIES_EXCEEDED,
                 }
             }
         };
-        if let (Status::SUCCESS, Service::Connected { next_psn, .. }) = (status, request.service) {
+        if let (Status::SUCCESS, Some((_, next_psn))) = (status, request.service.sequence_numbers())
+        {
             self.objects.qps[self.id].attributes.sq_psn = next_psn;
         }
         self.finish(&work.header, request.total, status, turn)
+    }
+
+    /// Some, if a peer that does not answer for this `cause` counts as paused. After a restart, one
+    /// that is nowhere to be found may only be waiting for its VMM to reconnect.
+    #[cold]
+    fn pause_limit_for(&self, cause: Stall, now: Instant) -> Option<Duration> {
+        let is_patient = (self.qp().requester.patient_until).is_some_and(|until| now < until);
+        match cause {
+            Stall::PeerPaused => Some(self.pause_limit),
+            Stall::UnknownAddress | Stall::HostSilent if is_patient => Some(self.pause_limit),
+            Stall::PeerNotConnected if is_patient => Some(self.pause_limit.min(NEWS_TIME)),
+            _ => None,
+        }
+    }
+
+    /// `hung_up` is when the daemon of the QP's peer has ended, if the peer may come back from that.
+    pub fn await_restart(&mut self, hung_up: Option<Instant>, now: Instant) {
+        let until = hung_up.map(|time| time + self.pause_limit);
+        let patient_until = &mut self.objects.qps[self.id].requester.patient_until;
+        *patient_until = (*patient_until).max(until).filter(|&until| now < until);
     }
 
     /// After [`Reply::NotReady`], has this QP served in its turn once a receive is posted.
@@ -250,7 +334,7 @@ impl Requester<'_> {
         turn: &Turn,
     ) {
         let number = self.qp().attributes.dest_qp_num;
-        let waker = Waker(self.wake_list.clone(), self.id);
+        let waker = self.waker();
         let responder = responder.unwrap_or(self.objects);
         if let Some(qp) = responder.receiving_qp(number) {
             responder.add_waiting_peer(qp, waker, next_try, turn.before_sleep);
@@ -272,17 +356,19 @@ impl Requester<'_> {
     }
 
     #[inline(always)]
-    fn take_wqe(&mut self, turn: &mut Turn) {
+    pub(super) fn take_wqe(&mut self, turn: &mut Turn) {
         turn.spend(Turn::WQE_COST);
         let qp = &mut self.objects.qps[self.id];
         qp.send.take();
         let state = &mut qp.requester;
-        (state.offset, state.stall, state.retries) = Default::default();
+        (state.offset, state.next_member, state.stall, state.retries) = Default::default();
+        state.begun = state.begun.saturating_sub(1);
+        state.written_ahead = 0;
     }
 
     /// Ends the oldest WQE. Returns how the turn ends, unless the next request can follow.
     #[inline]
-    fn finish(
+    pub(super) fn finish(
         &mut self,
         header: &SendHeader,
         bytes: u32,
@@ -292,6 +378,9 @@ impl Requester<'_> {
         // Completions come in order, and those of the earlier sends bring the next turn.
         if self.qp().requester.handed_over > 0 {
             return Some(Progress::Idle);
+        }
+        if status == Status::SUCCESS {
+            self.save_finished(self.id);
         }
         self.take_wqe(turn);
         let id = self.id;
@@ -305,9 +394,14 @@ impl Requester<'_> {
 /// they are counted as an adapter would.
 #[inline(always)]
 pub(super) fn next_psn(attributes: &QpAttributes, bytes: u32) -> u32 {
+    psn_after(attributes.sq_psn, attributes, bytes)
+}
+
+#[inline(always)]
+fn psn_after(psn: u32, attributes: &QpAttributes, bytes: u32) -> u32 {
     // The MTU was checked when it was set, and its code is its logarithm less 7.
     let packets = (bytes.saturating_sub(1) >> (attributes.path_mtu.0 + 7)) + 1;
-    (attributes.sq_psn + packets) & 0xff_ffff
+    (psn + packets) & PSN_MASK
 }
 
 /// Where a write or a read goes.
@@ -331,6 +425,15 @@ fn op_of(header: &SendHeader) -> Op {
         Opcode::READ => Op::Read { from: to },
         Opcode::FETCH_ADD => Op::FetchAdd { at, add: old },
         Opcode::COMPARE_SWAP => Op::CompareSwap { at, old, new },
+        Opcode::ATOMIC_WRITE => Op::AtomicWrite { at, value: new },
+        Opcode::FLUSH => {
+            let FlushOperands { length, flags, .. } = header.operands.get();
+            Op::Flush {
+                at: to,
+                length,
+                flags,
+            }
+        }
         Opcode::SEND_WITH_IMM => Op::Send(SendExtra::Immediate(header.immediate)),
         Opcode::SEND_WITH_INV => Op::Send(SendExtra::Invalidate(header.immediate)),
         _ => Op::Send(SendExtra::None),

@@ -1,13 +1,13 @@
-//! The receiving half of a connected QP: sends, RDMA writes and reads, and atomics.
+//! The receiving half of a connected QP: sends, RDMA writes and reads, atomics and flushes.
 //!
 //! Keys are checked afresh for each slice of a message, since an MR may be gone by the next.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, fence};
 use std::time::Instant;
 
 use pvrdma_ring::Writable;
-use pvrdma_ring::abi::{Access, Cqe, CqeFlags, CqeOpcode, EventType, QpType, Status};
+use pvrdma_ring::abi::{Access, Cqe, CqeFlags, CqeOpcode, EventType, FlushFlags, QpType, Status};
 
 use super::copy::{Fault, Payload, copy};
 use super::message::{Op, Remote, Reply, Request, SendExtra, Service};
@@ -33,19 +33,29 @@ impl Objects {
         let outcome = match &request.service {
             Service::Datagram(envelope) => self.receive_datagram(request, envelope, payload),
             &Service::Connected { psn, next_psn } => self
-                .connected_qp(request.to, (request.from, psn), leads_to_sender)
+                .connected_qp(request.to, (QpType::RC, request.from), leads_to_sender)
                 .map_err(Reply::Unanswered)
-                .and_then(|id| self.serve_connection(id, request, payload, next_psn, now)),
+                .and_then(|id| match self.check_ready(id, psn) {
+                    Ok(()) => self.serve_connection(id, request, payload, next_psn, now),
+                    Err(_) if self.is_duplicate(id, request, psn) => {
+                        self.respond_again(id, request, payload, psn)
+                    }
+                    Err(cause) => Err(Reply::Unanswered(cause)),
+                }),
+            &Service::Unreliable { psn, next_psn } => self
+                .connected_qp(request.to, (QpType::UC, request.from), leads_to_sender)
+                .map_err(Reply::Unanswered)
+                .and_then(|id| self.serve_unreliable(id, request, payload, [psn, next_psn], now)),
         };
         outcome.unwrap_or_else(|refusal| refusal)
     }
 
-    /// The QP with the number `to`, if it is connected to the sender and expects its next message.
+    /// The QP with the number `to`, if it is connected to a sender of this kind and number.
     #[inline]
     pub(super) fn connected_qp(
         &self,
         to: u32,
-        (from, psn): (u32, u32),
+        (kind, from): (QpType, u32),
         leads_to_sender: impl FnOnce(Destination) -> bool,
     ) -> Result<QpId, Stall> {
         if !self.is_link_up {
@@ -53,19 +63,59 @@ impl Objects {
         }
         let id = self.receiving_qp(to).ok_or(Stall::PeerNotConnected)?;
         let qp = &self.qps[id];
-        if qp.kind != QpType::RC
+        if qp.kind != kind
             || qp.attributes.dest_qp_num != from
             || !leads_to_sender(qp.peer())
             || self.ram.is_lost()
         {
             Err(Stall::PeerNotConnected)
-        } else if qp.attributes.rq_psn != psn {
+        } else {
+            Ok(id)
+        }
+    }
+
+    /// Whether the QP can take the message with this sequence number now.
+    #[inline]
+    fn check_ready(&self, id: QpId, psn: u32) -> Result<(), Stall> {
+        if self.qps[id].attributes.rq_psn != psn {
             Err(Stall::OutOfSequence)
         } else if self.is_frozen {
             Err(Stall::PeerPaused)
         } else {
-            Ok(id)
+            Ok(())
         }
+    }
+
+    /// A UC QP follows its peer's sequence numbers, and drops what an RC QP would refuse.
+    #[inline(never)]
+    fn serve_unreliable(
+        &mut self,
+        id: QpId,
+        request: &Request,
+        payload: Payload<'_>,
+        [psn, next_psn]: [u32; 2],
+        now: Instant,
+    ) -> Outcome<Reply> {
+        let is_possible = matches!(
+            request.op,
+            Op::Write { .. } | Op::Send(SendExtra::None | SendExtra::Immediate(_))
+        );
+        if !is_possible {
+            return Err(Reply::LOST);
+        } else if self.is_duplicate(id, request, psn) {
+            return Ok(Reply::Done);
+        } else if request.offset == 0 {
+            self.qps[id].attributes.rq_psn = psn;
+        }
+        self.check_ready(id, psn).map_err(Reply::Unanswered)?;
+        let served = self.serve_connection(id, request, payload, next_psn, now);
+        served.map_err(|refusal| {
+            self.qps[id].responder.offset = 0;
+            match refusal {
+                BAD_PAYLOAD => BAD_PAYLOAD,
+                _ => Reply::LOST,
+            }
+        })
     }
 
     #[inline(always)]
@@ -78,34 +128,56 @@ impl Objects {
         now: Instant,
     ) -> Outcome<Reply> {
         let qp = &mut self.qps[id];
-        if request.offset != 0 && request.offset != qp.responder.offset {
+        // A slice comes again if its reply was lost.
+        if request.offset > qp.responder.offset {
             return Err(Reply::Restart);
         }
         if qp.awaits_first_message() {
             qp.responder.is_established = true;
             self.raise(EventType::COMMUNICATION_ESTABLISHED, id.handle());
+            self.save_status(id);
         }
         let mut reply = Reply::Done;
+        if request.op.returns_original() {
+            self.save_start_of_atomic(id);
+        }
         match request.op {
             Op::Send(_)
             | Op::Write {
                 immediate: Some(_), ..
-            } => self.with_receive(id, request, payload, now)?,
+            } => self.with_receive(id, request, payload, next_psn, now)?,
             Op::Write { to: remote, .. } | Op::Read { from: remote } => {
                 let moved = self.rdma(id, request, payload, remote);
                 moved.inspect_err(|&reply| self.fail_if_refused(id, reply))?;
             }
             Op::FetchAdd { at, add } => {
-                reply = self.atomic(id, at, |word| word.fetch_add(add, SeqCst))?;
+                reply = self.atomic(id, at, Access::REMOTE_ATOMIC, |word| {
+                    word.fetch_add(add, SeqCst)
+                })?;
             }
             Op::CompareSwap { at, old, new } => {
                 let swap = |word: &AtomicU64| word.compare_exchange(old, new, SeqCst, SeqCst);
-                reply = self.atomic(id, at, |word| swap(word).unwrap_or_else(|found| found))?;
+                reply = self.atomic(id, at, Access::REMOTE_ATOMIC, |word| {
+                    swap(word).unwrap_or_else(|found| found)
+                })?;
             }
+            Op::AtomicWrite { at, value } => {
+                self.atomic(id, at, Access::REMOTE_WRITE, |word| {
+                    word.swap(value, SeqCst)
+                })?;
+            }
+            Op::Flush { at, length, flags } => {
+                let flushed = self.flush_to_visibility(id, at, length, flags);
+                flushed.inspect_err(|&reply| self.fail_if_refused(id, reply))?;
+            }
+        }
+        if let Reply::Original(word) = reply {
+            self.remember_original(id, word);
         }
         let qp = &mut self.qps[id];
         if request.is_last() {
             (qp.responder.offset, qp.attributes.rq_psn) = (0, next_psn);
+            self.save_accepted(id);
             self.count_received(request.total);
         } else {
             qp.responder.offset = request.offset + request.len;
@@ -113,15 +185,17 @@ impl Objects {
         Ok(reply)
     }
 
-    /// Fails the QP if `reply` refuses a request for which it owes no completion.
+    /// Fails an RC QP if `reply` refuses a request for which it owes no completion.
     #[cold]
-    fn fail_if_refused(&mut self, id: QpId, reply: Reply) {
+    pub(super) fn fail_if_refused(&mut self, id: QpId, reply: Reply) {
         let event = match reply {
             Reply::Refused(Status::REMOTE_ACCESS) => EventType::QP_ACCESS_ERROR,
             Reply::Refused(Status::REMOTE_INVALID_REQUEST) => EventType::QP_REQUEST_ERROR,
             _ => return,
         };
-        self.fail_qp(id, Some(event));
+        if self.qps[id].kind == QpType::RC {
+            self.fail_qp(id, Some(event));
+        }
     }
 
     #[inline]
@@ -141,7 +215,13 @@ impl Objects {
     }
 
     #[inline(always)]
-    fn rdma(&self, id: QpId, request: &Request, payload: Payload<'_>, remote: Remote) -> Outcome {
+    pub(super) fn rdma(
+        &self,
+        id: QpId,
+        request: &Request,
+        payload: Payload<'_>,
+        remote: Remote,
+    ) -> Outcome {
         let is_read = matches!(request.op, Op::Read { .. });
         let access = if is_read {
             Access::REMOTE_READ
@@ -149,13 +229,14 @@ impl Objects {
             Access::REMOTE_WRITE
         };
         self.check_qp_allows(id, access)?;
-        let (sges, offset) = ([remote.sge(request.total)], request.offset);
+        let (sge, access) = self.through_window(&self.qps[id], remote.sge(request.total), access);
+        let (sges, offset) = ([sge], request.offset);
         let own = self.buffer(self.qps[id].pd, &sges, access);
         let (source, target, own_end) = match is_read {
             true => (own.at(offset), payload.target(self, offset), Fault::Source),
             false => (payload.source(self, offset), own.at(offset), Fault::Target),
         };
-        let copied = copy(source, target, request.len, request.is_last());
+        let copied = self.transfer(request, payload, source, target);
         self.check_intact(payload)?;
         copied.map_err(|fault| match fault == own_end {
             true => Reply::Refused(Status::REMOTE_ACCESS),
@@ -168,22 +249,50 @@ impl Objects {
         &mut self,
         id: QpId,
         remote: Remote,
+        access: Access,
         operation: impl FnOnce(&AtomicU64) -> u64,
     ) -> Outcome<Reply> {
-        let sges = [remote.sge(8)];
-        let original = self
-            .check_qp_allows(id, Access::REMOTE_ATOMIC)
-            .and_then(|()| {
-                if !remote.addr.is_multiple_of(8) {
-                    return Err(Reply::Refused(Status::REMOTE_INVALID_REQUEST));
-                }
-                let buffer = self.buffer(self.qps[id].pd, &sges, Access::REMOTE_ATOMIC);
-                let word = (buffer.at::<Writable>(0).next_span(8))
-                    .and_then(|mut span| span.double_word(0).ok());
-                let original = operation(word.ok_or(Reply::Refused(Status::REMOTE_ACCESS))?);
-                self.check_intact(Payload::Bytes(&[])).map(|()| original)
-            });
+        let (sge, needed) = self.through_window(&self.qps[id], remote.sge(8), access);
+        let sges = [sge];
+        let original = self.check_qp_allows(id, access).and_then(|()| {
+            if !remote.addr.is_multiple_of(8) {
+                return Err(Reply::Refused(Status::REMOTE_INVALID_REQUEST));
+            }
+            let buffer = self.buffer(self.qps[id].pd, &sges, needed);
+            let word = (buffer.at::<Writable>(0).next_span(8))
+                .and_then(|mut span| span.double_word(0).ok());
+            let original = operation(word.ok_or(Reply::Refused(Status::REMOTE_ACCESS))?);
+            self.check_intact(Payload::Bytes(&[])).map(|()| original)
+        });
         (original.map(Reply::Original)).inspect_err(|&reply| self.fail_if_refused(id, reply))
+    }
+
+    /// Earlier writes of the QP have been stored, so making them visible takes only a fence. No MR
+    /// has the right to a flush to persistence.
+    #[inline(never)]
+    fn flush_to_visibility(&self, id: QpId, at: Remote, length: u32, flags: FlushFlags) -> Outcome {
+        let mut access = Access::empty();
+        access.set(Access::FLUSH_GLOBAL, flags.contains(FlushFlags::GLOBAL));
+        access.set(
+            Access::FLUSH_PERSISTENT,
+            flags.contains(FlushFlags::PERSISTENT),
+        );
+        if access.is_empty() || !FlushFlags::all().contains(flags) {
+            return Err(Reply::Refused(Status::REMOTE_INVALID_REQUEST));
+        }
+        self.check_qp_allows(id, access)?;
+        let sge = match self.mr_with_key(at.rkey) {
+            Some(mr) if flags.contains(FlushFlags::WHOLE_MR) => Remote {
+                addr: mr.start,
+                ..at
+            }
+            .sge(0),
+            _ => at.sge(length),
+        };
+        let region = self.region(self.qps[id].pd, &sge, access);
+        region.ok_or(Reply::Refused(Status::REMOTE_ACCESS))?;
+        fence(SeqCst);
+        Ok(())
     }
 
     /// A send, or a write with immediate data.
@@ -193,6 +302,7 @@ impl Objects {
         id: QpId,
         request: &Request,
         payload: Payload<'_>,
+        next_psn: u32,
         now: Instant,
     ) -> Outcome {
         let mut receive = RecvWork::default();
@@ -206,7 +316,7 @@ impl Objects {
         let filled = match (receive.fault, request.op) {
             (Some(status), _) => Err(Unfilled::BadReceive(status)),
             (_, Op::Write { to, .. }) => match self.rdma(id, request, payload, to) {
-                Err(Reply::Refused(Status::REMOTE_ACCESS)) => {
+                Err(Reply::Refused(Status::REMOTE_ACCESS)) if self.qps[id].kind == QpType::RC => {
                     Err(Unfilled::BadReceive(Status::LOCAL_ACCESS))
                 }
                 moved => moved.map_err(Unfilled::BadRequest),
@@ -215,16 +325,18 @@ impl Objects {
         };
         match filled {
             Ok(()) if request.is_last() => {
+                // Saved together with the completion.
+                self.qps[id].attributes.rq_psn = next_psn;
                 let cqe = receive_cqe(receive.wr_id, request.op, request.from, request.total);
                 self.complete_receive(id, cqe, request.is_solicited);
                 Ok(())
             }
             Ok(()) => {
-                self.qps[id].responder.hold(&receive);
+                self.hold_receive(id, &receive);
                 Ok(())
             }
             Err(Unfilled::BadRequest(reply)) => {
-                self.qps[id].responder.hold(&receive);
+                self.hold_receive(id, &receive);
                 self.fail_if_refused(id, reply);
                 Err(reply)
             }
@@ -250,11 +362,16 @@ impl Objects {
         let mut invalidated = None;
         if let Op::Send(SendExtra::Invalidate(key)) = request.op {
             let refusal = Unfilled::BadRequest(Reply::Refused(Status::REMOTE_ACCESS));
-            invalidated = Some(self.invalidatable(self.qps[id].pd, key).ok_or(refusal)?);
+            let qp = &self.qps[id];
+            let mr = self
+                .invalidatable(qp.pd, key)
+                .filter(|&mr| self.mrs[mr].answers_on(qp));
+            invalidated = Some(mr.ok_or(refusal)?);
         }
         self.fill(id, receive, &[], request, payload)?;
         if let Some(mr) = invalidated.filter(|_| request.is_last()) {
-            self.mrs[mr].is_valid = false;
+            self.invalidate(mr);
+            self.save_invalidation(mr);
         }
         Ok(())
     }
@@ -284,7 +401,7 @@ impl Objects {
         }
         let source = payload.source(self, request.offset);
         let target = buffer.at(start + request.offset);
-        let copied = copy(source, target, request.len, request.is_last());
+        let copied = self.transfer(request, payload, source, target);
         self.check_intact(payload).map_err(Unfilled::BadRequest)?;
         copied.map_err(|fault| match fault {
             Fault::Source => Unfilled::BadRequest(BAD_PAYLOAD),

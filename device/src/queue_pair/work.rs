@@ -1,6 +1,7 @@
 //! The private copy of a send WQE. It is read from the guest once, and only the copy is used.
 
 use getset::Getters;
+use pvrdma_ring::abi::extension::Features;
 use pvrdma_ring::abi::{CqeOpcode, Opcode, QpType, SendFlags, SendHeader, Sge, Status};
 use pvrdma_ring::{Layout, Span};
 
@@ -54,7 +55,13 @@ impl SendWork {
     /// Copies the WQE in `slot`, and checks that `qp` may post it. Returns the message's length.
     /// Keys are not checked here. After an error the header is still that of this WQE.
     #[inline]
-    pub(super) fn load(&mut self, slot: Span<'_>, qp: &Qp, limits: &Limits) -> Checked<u32> {
+    pub(super) fn load(
+        &mut self,
+        slot: Span<'_>,
+        qp: &Qp,
+        limits: &Limits,
+        features: Features,
+    ) -> Checked<u32> {
         const BODY: usize = size_of::<SendHeader>();
         self.header = slot.read(0).map_err(|_| Status::LOCAL_QP_OPERATION)?;
         if self.header.opcode == Opcode::STOCK_USER_SEND_WITH_INV
@@ -67,11 +74,11 @@ impl SendWork {
         let SendHeader {
             opcode, num_sge, ..
         } = self.header;
-        if !is_allowed(opcode, qp, limits) {
+        if !is_allowed(opcode, qp, limits, features) {
             return Err(Status::LOCAL_QP_OPERATION);
         }
         self.inline_len = is_inline(&self.header, qp).then_some(num_sge as usize);
-        let count = if self.inline_len.is_some() || is_local(opcode) {
+        let count = if self.inline_len.is_some() || has_no_sges(opcode) {
             0
         } else {
             num_sge
@@ -85,7 +92,8 @@ impl SendWork {
         let bytes = self.inline_len.map_or(self.sges.bytes(), |len| len as u64);
         let fits = match (opcode, qp.kind) {
             (Opcode::COMPARE_SWAP | Opcode::FETCH_ADD, _) => bytes == 8,
-            (_, QpType::RC) => bytes <= limits.message_bytes.into(),
+            (Opcode::ATOMIC_WRITE, _) => return Ok(8),
+            (_, QpType::RC | QpType::UC) => bytes <= limits.message_bytes.into(),
             _ => bytes <= limits.mtu.bytes().unwrap_or(0).into(),
         };
         fits.then_some(bytes as u32).ok_or(Status::LOCAL_LENGTH)
@@ -128,7 +136,15 @@ pub(super) fn is_inline(header: &SendHeader, qp: &Qp) -> bool {
 /// Whether the request changes one of the guest's own MRs, and needs no responder.
 #[inline]
 pub(super) fn is_local(opcode: Opcode) -> bool {
-    matches!(opcode, Opcode::LOCAL_INV | Opcode::FAST_REGISTER)
+    matches!(
+        opcode,
+        Opcode::LOCAL_INV | Opcode::FAST_REGISTER | Opcode::BIND_WINDOW
+    )
+}
+
+#[inline]
+fn has_no_sges(opcode: Opcode) -> bool {
+    is_local(opcode) || matches!(opcode, Opcode::FLUSH | Opcode::ATOMIC_WRITE)
 }
 
 fn is_a_stock_process(qp: &Qp) -> bool {
@@ -136,16 +152,22 @@ fn is_a_stock_process(qp: &Qp) -> bool {
 }
 
 #[inline]
-fn is_allowed(opcode: Opcode, qp: &Qp, limits: &Limits) -> bool {
-    let connected = qp.kind == QpType::RC;
-    let invalidates = connected && limits.fast_pages > 0;
+fn is_allowed(opcode: Opcode, qp: &Qp, limits: &Limits, features: Features) -> bool {
+    let (connected, reliable) = (qp.kind.is_connected(), qp.kind == QpType::RC);
+    let registers = limits.fast_pages > 0 && qp.context.is_none();
+    let has_windows = features.contains(Features::WINDOWS);
     match opcode {
         Opcode::SEND | Opcode::SEND_WITH_IMM => true,
-        Opcode::WRITE | Opcode::WRITE_WITH_IMM | Opcode::READ => connected,
-        Opcode::COMPARE_SWAP | Opcode::FETCH_ADD => connected && limits.atomics,
+        Opcode::WRITE | Opcode::WRITE_WITH_IMM => connected,
+        Opcode::READ => reliable,
+        Opcode::COMPARE_SWAP | Opcode::FETCH_ADD => reliable && limits.atomics,
         // From the stock provider this number means the binding of a memory window.
-        Opcode::SEND_WITH_INV => invalidates && !is_a_stock_process(qp),
-        Opcode::LOCAL_INV | Opcode::FAST_REGISTER => invalidates && qp.context.is_none(),
+        Opcode::SEND_WITH_INV => reliable && limits.fast_pages > 0 && !is_a_stock_process(qp),
+        Opcode::FAST_REGISTER => connected && registers,
+        Opcode::LOCAL_INV => connected && (registers || has_windows),
+        Opcode::BIND_WINDOW => connected && has_windows,
+        Opcode::FLUSH => reliable && features.contains(Features::FLUSH),
+        Opcode::ATOMIC_WRITE => reliable && features.contains(Features::ATOMIC_WRITE),
         _ => false,
     }
 }
@@ -167,6 +189,9 @@ pub(super) fn completion_opcode(opcode: Opcode) -> CqeOpcode {
         Opcode::FETCH_ADD => CqeOpcode::FETCH_ADD,
         Opcode::LOCAL_INV => CqeOpcode::LOCAL_INV,
         Opcode::FAST_REGISTER => CqeOpcode::FAST_REGISTER,
+        Opcode::BIND_WINDOW => CqeOpcode::BIND_WINDOW,
+        Opcode::FLUSH => CqeOpcode::FLUSH,
+        Opcode::ATOMIC_WRITE => CqeOpcode::ATOMIC_WRITE,
         _ => CqeOpcode::SEND,
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use pvrdma_ring::abi::{QpState, QpType};
+use pvrdma_ring::abi::{Gid, QpState};
 
 use super::{Ages, CqStatus, PeerQp, QpStatus, Queues};
 use crate::device::Device;
@@ -50,7 +50,7 @@ impl Inspection {
             if self.next_cq == 0 && self.next_qp < qps.end() && qps.len() > 0 {
                 let qp = qps.find(self.next_qp);
                 reads += qp.map_or(unused(self.next_qp), |qp| {
-                    self.visit_qp(&device.objects, qp, ages, now)
+                    self.visit_qp(device, qp, ages, now)
                 });
                 self.next_qp += 1;
             } else if self.next_cq < cqs.end() && cqs.len() > 0 {
@@ -67,12 +67,13 @@ impl Inspection {
     }
 
     /// Returns how many reads that took.
-    fn visit_qp(&mut self, objects: &Objects, id: QpId, ages: &mut Ages, now: Instant) -> usize {
+    fn visit_qp(&mut self, device: &Device, id: QpId, ages: &mut Ages, now: Instant) -> usize {
+        let objects = &device.objects;
         let (qp, ages) = (&objects.qps[id], ages.of_qp(objects, id, now));
         let Some(queues) = &mut self.queues else {
             return 2 * READS_PER_RING;
         };
-        queues.qps.push(describe_qp(objects, qp, ages));
+        queues.qps.push(describe_qp(device, id, ages));
         let (mut reads_left, cqs) = (READS_PER_SLICE, [qp.send_cq, qp.recv_cq]);
         let distinct = &cqs[usize::from(qp.send_cq == qp.recv_cq)..];
         for &cq in distinct.iter().filter(|_| qp.state() != QpState::RESET) {
@@ -110,10 +111,11 @@ fn outstanding(objects: &Objects, qp: &Qp) -> pvrdma_ring::Result<(usize, usize)
 }
 
 fn describe_qp(
-    objects: &Objects,
-    qp: &Qp,
+    device: &Device,
+    id: QpId,
     [send_age, receive_age]: [Option<Duration>; 2],
 ) -> QpStatus {
+    let (objects, qp) = (&device.objects, &device.objects.qps[id]);
     let (state, work) = (qp.state(), outstanding(objects, qp));
     let (sends, receives) = *work.as_ref().unwrap_or(&(0, 0));
     let likely_cause = if work.is_err() {
@@ -132,14 +134,20 @@ fn describe_qp(
         (send_age >= Some(TOO_LONG)).then(|| cause.into())
     };
     let (gid, peer) = (qp.attributes.path.dgid.ip(), qp.attributes.dest_qp_num);
+    let peer =
+        (qp.kind.is_connected() && !gid.is_unspecified()).then_some(PeerQp { gid, qp: peer });
+    let (path, host) = peer.and_then(|_| device.backend.path(qp.peer())).unzip();
     QpStatus {
         number: qp.number,
         kind: format!("{:?}", qp.kind).to_lowercase(),
         state: format!("{state:?}").to_lowercase(),
-        peer: (qp.kind == QpType::RC && !gid.is_unspecified()).then_some(PeerQp { gid, qp: peer }),
+        peer,
+        path,
+        host: host.flatten(),
         send_cq: qp.send_cq.handle(),
         recv_cq: qp.recv_cq.handle(),
         srq: qp.srq().map(|srq| srq.handle()),
+        groups: objects.groups.of_qp(id).map(Gid::ip).collect(),
         sends,
         receives,
         oldest_send_seconds: seconds(send_age),

@@ -41,6 +41,14 @@ pub struct DeviceStatus {
     /// What counts against `max-registered`.
     #[serde(default)]
     pub registered_bytes: u64,
+    /// Memory windows, which also count as MRs.
+    #[serde(default)]
+    pub windows: usize,
+    #[serde(default)]
+    pub multicast_groups: usize,
+    /// The payload of its requests and datagrams that took the path over TCP, repeats included.
+    #[serde(default)]
+    pub tcp_bytes: u64,
     pub counters: Counters,
 }
 
@@ -56,6 +64,15 @@ pub struct PeerQp {
     pub qp: u32,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Display)]
+#[serde(rename_all = "lowercase")]
+#[display(rename_all = "lowercase")]
+pub enum Path {
+    Local,
+    Tcp,
+    Verbs,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QpStatus {
     pub number: u32,
@@ -63,9 +80,18 @@ pub struct QpStatus {
     pub kind: String,
     pub state: String,
     pub peer: Option<PeerQp>,
+    /// How it reaches that peer, unless its address leads nowhere.
+    #[serde(default)]
+    pub path: Option<Path>,
+    /// The other daemon's address, on the path over TCP.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host: Option<IpAddr>,
     pub send_cq: u32,
     pub recv_cq: u32,
     pub srq: Option<u32>,
+    /// The multicast groups that it is attached to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub groups: Vec<IpAddr>,
     /// Posted, and not finished.
     pub sends: usize,
     pub receives: usize,
@@ -113,6 +139,9 @@ impl Device {
             link_down: !objects.is_link_up,
             objects: objects.counts(),
             registered_bytes: self.listed_pages * PAGE_SIZE,
+            windows: objects.window_count,
+            multicast_groups: objects.groups.len(),
+            tcp_bytes: self.backend.tcp_bytes(),
             counters: objects.counters,
         }
     }

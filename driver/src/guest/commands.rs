@@ -2,14 +2,17 @@
 
 use std::ops::Range;
 
+use nix::errno::Errno;
 use pvrdma_ring::abi::command::{
     Command, CreateBind, CreateContext, CreateCq, CreateCqResponse, CreateMr, CreateMrResponse,
     CreateQp, CreateQpResponse, CreateSrq, DestroyBind, Handle, ModifyQp, ModifySrq, MrKind,
     NO_VLAN, QueryPort, QueryQp, SrqAttributes,
 };
-use pvrdma_ring::abi::extension::{CreateBindWithMac, DoorbellKind, SetLink};
+use pvrdma_ring::abi::extension::{
+    CreateBindWithMac, DoorbellKind, Features, GroupAttachment, SAVED_PAGE_LIST, SetLink,
+};
 use pvrdma_ring::abi::{
-    Access, FastRegisterOperands, Gid, Mac, PAGE_SIZE, PORT, PortAttributes, QpAttrMask,
+    Access, FastRegisterOperands, Gid, MAX_PAGES, Mac, PAGE_SIZE, PORT, PortAttributes, QpAttrMask,
     QpAttributes, QpState, SrqAttrMask,
 };
 use pvrdma_ring::guest::write_directory;
@@ -23,10 +26,18 @@ use crate::{
     Transition,
 };
 
-fn handle(handle: u32) -> Handle {
+pub(super) fn handle(handle: u32) -> Handle {
     Handle {
         handle,
         reserved: 0,
+    }
+}
+
+fn attachment(qp: Qp, gid: Gid) -> GroupAttachment {
+    GroupAttachment {
+        qp_handle: qp.handle,
+        reserved: 0,
+        gid,
     }
 }
 
@@ -38,9 +49,17 @@ impl Guest {
         request: &(impl IntoBytes + Immutable + ?Sized),
     ) -> Result<Response> {
         let mut response = Response::new_zeroed();
-        let (ram, request) = (self.memory.ram(), request.as_bytes());
-        self.link
-            .command(ram, command, request, response.as_mut_bytes())?;
+        let request = request.as_bytes();
+        loop {
+            match (self.link).command(self.memory.ram(), command, request, response.as_mut_bytes())
+            {
+                Err(Error::Refused { errno, .. }) if errno == Errno::ENOBUFS as i32 => {
+                    self.give_pages()?
+                }
+                outcome => break outcome?,
+            }
+        }
+        self.follow_directories(command, request);
         Ok(response)
     }
 
@@ -52,8 +71,19 @@ impl Guest {
         request: impl FnOnce(u64) -> Request,
     ) -> Result<Response> {
         let directory = self.memory.directory(pages)?;
-        let response = self.command(command, &request(directory.physical(0)));
-        self.memory.free(directory);
+        let request = request(directory.physical(0));
+        let mut response: Result<Response> = self.command(command, &request);
+        match &mut response {
+            Ok(response) if pages.len() > SAVED_PAGE_LIST => {
+                self.keep_directory(
+                    command,
+                    request.as_bytes(),
+                    response.as_mut_bytes(),
+                    vec![directory],
+                );
+            }
+            _ => self.memory.free(directory),
+        }
         response
     }
 
@@ -127,8 +157,22 @@ impl Guest {
         let doorbell_page = (1..u32::MAX)
             .find(|page| !self.doorbell_pages.contains(page))
             .ok_or(Error::Exhausted("doorbell pages"))?;
-        let uar_pfn = self.device.doorbell_frame + u64::from(doorbell_page);
-        let Handle { handle, .. } = self.command(Command::CREATE_UC, &CreateContext { uar_pfn })?;
+        let has_bitmap = self.device.features.contains(Features::SEND_BITMAP);
+        let bitmap = has_bitmap.then(|| self.alloc(1, Placement::Adjacent));
+        let bitmap = bitmap.transpose()?;
+        let uar_pfn = match &bitmap {
+            Some(bitmap) => bitmap.physical(0) / PAGE_SIZE,
+            None => self.device.doorbell_frame + u64::from(doorbell_page),
+        };
+        let created = self.command(Command::CREATE_UC, &CreateContext { uar_pfn });
+        match (&created, bitmap) {
+            (&Ok(Handle { handle, .. }), Some(page)) => {
+                (self.send_bitmaps).insert(&mut self.memory, handle, (), page)?;
+            }
+            (Err(_), Some(page)) => self.free(page),
+            (_, None) => {}
+        }
+        let Handle { handle, .. } = created?;
         self.doorbell_pages.insert(doorbell_page);
         Ok(Context {
             handle,
@@ -138,7 +182,9 @@ impl Guest {
 
     pub fn destroy_context(&mut self, context: Context) -> Result<()> {
         self.doorbell_pages.remove(&context.doorbell_page);
-        self.command(Command::DESTROY_UC, &handle(context.handle))
+        self.command::<()>(Command::DESTROY_UC, &handle(context.handle))?;
+        self.send_bitmaps.remove(&mut self.memory, context.handle);
+        Ok(())
     }
 
     pub fn create_pd(&mut self, context: Context) -> Result<Pd> {
@@ -163,7 +209,17 @@ impl Guest {
     ) -> Result<Mr> {
         let start = buffer.address() + range.start as u64;
         let length = range.len() as u64;
-        self.register_pages(pd, buffer.pages_of(range), start, length, access)
+        let pages = buffer.pages_of(range);
+        if pages.len() as u64 <= MAX_PAGES || !self.device.features.contains(Features::LARGE_MRS) {
+            return self.register_pages(pd, pages, start, length, access);
+        }
+        let listing = self.list_chunks(start, length, |page| pages[page as usize])?;
+        let registered = self.register_chunked(pd, &listing, access);
+        match &registered {
+            Ok(mr) => self.keep_listing(*mr, listing),
+            Err(_) => self.free_listing(listing),
+        }
+        registered
     }
 
     /// Registers any pages at any address.
@@ -354,7 +410,8 @@ impl Guest {
         let queues = QpQueues {
             number,
             cqs: [config.send_cq, config.recv_cq],
-            send: WorkQueue::new(send, pd.context, DoorbellKind::SEND, handle),
+            send: WorkQueue::new(send, pd.context, DoorbellKind::SEND, handle)
+                .marking_in(self.send_bitmap(pd.context)),
             recv: recv.map(|ring| WorkQueue::new(ring, pd.context, DoorbellKind::RECV, handle)),
         };
         self.qps.insert(&mut self.memory, handle, queues, pages)?;
@@ -402,6 +459,14 @@ impl Guest {
         self.command(Command::QUERY_QP, &request)
     }
 
+    pub fn attach_to_group(&mut self, qp: Qp, group: Gid) -> Result<()> {
+        self.command(Command::ATTACH_TO_GROUP, &attachment(qp, group))
+    }
+
+    pub fn detach_from_group(&mut self, qp: Qp, group: Gid) -> Result<()> {
+        self.command(Command::DETACH_FROM_GROUP, &attachment(qp, group))
+    }
+
     /// Polls skip the QP's earlier CQEs.
     pub fn destroy_qp(&mut self, qp: Qp) -> Result<()> {
         self.command::<()>(Command::DESTROY_QP, &handle(qp.handle))?;
@@ -424,6 +489,11 @@ impl Guest {
         self.qps.pages(qp.handle)
     }
 
+    /// The address of a context's send bitmap, if it has one.
+    pub fn send_bitmap(&mut self, context: Context) -> Option<u64> {
+        Some(self.send_bitmaps.pages(context.handle).ok()?.physical(0))
+    }
+
     pub fn cq_pages(&mut self, cq: Cq) -> Result<Buffer> {
         self.cqs.pages(cq.handle)
     }
@@ -433,7 +503,7 @@ impl Guest {
     }
 }
 
-fn mr_at(address: u64, response: CreateMrResponse) -> Mr {
+pub(super) fn mr_at(address: u64, response: CreateMrResponse) -> Mr {
     Mr {
         handle: response.mr_handle,
         lkey: response.lkey,

@@ -3,6 +3,9 @@
 mod commands;
 mod data_path;
 mod queues;
+mod regions;
+mod resize;
+mod saved;
 mod waiting;
 
 use std::any::Any;
@@ -15,6 +18,7 @@ use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::Event;
 
 use self::queues::{CqQueue, QpQueues, RecvQueue, Table};
+pub use self::regions::{ChunkListing, MrChange};
 use crate::link::{DeviceInfo, Link, MemoryChange, VfioUser, VhostUser};
 use crate::{Buffer, Cq, Memory, Placement, Region, Result, TIMEOUT};
 
@@ -23,8 +27,11 @@ pub struct Guest {
     link: Box<dyn Link>,
     memory: Memory,
     device: DeviceInfo,
+    saved: saved::SavedState,
     timeout: Duration,
     doorbell_pages: BTreeSet<u32>,
+    /// By context, for those that have one.
+    send_bitmaps: Table<()>,
     cqs: Table<CqQueue>,
     qps: Table<QpQueues>,
     srqs: Table<RecvQueue>,
@@ -53,18 +60,22 @@ impl Guest {
 
     /// Loads the driver over a link that was made from `memory`.
     pub fn new(memory: Memory, mut link: impl Link) -> Result<Self> {
-        Ok(Self {
+        let mut guest = Self {
+            saved: Default::default(),
             device: link.start(memory.ram())?,
             link: Box::new(link),
             memory,
             timeout: TIMEOUT,
             doorbell_pages: BTreeSet::new(),
+            send_bitmaps: Table::new("send bitmap of a context"),
             cqs: Table::new("CQ"),
             qps: Table::new("QP"),
             srqs: Table::new("SRQ"),
             events: VecDeque::new(),
             notifications: VecDeque::new(),
-        })
+        };
+        guest.begin_saved_state()?;
+        Ok(guest)
     }
 
     pub fn device(&self) -> &DeviceInfo {
@@ -134,6 +145,11 @@ impl Guest {
         self.link.resume(self.memory.ram())
     }
 
+    /// What a VMM does when its daemon is back, or when it takes the guest over from another VMM.
+    pub fn reconnect(&mut self, socket: impl AsRef<Path>) -> Result<()> {
+        (self.link).reconnect(UnixStream::connect(socket)?, self.memory.ram())
+    }
+
     /// Reboots: [`Self::reset_machine`], then [`Self::load_driver`].
     pub fn reset(&mut self) -> Result<()> {
         self.reset_machine()?;
@@ -152,12 +168,13 @@ impl Guest {
     /// Starts the device afresh. Every object and GID is gone.
     pub fn load_driver(&mut self) -> Result<()> {
         self.device = self.link.start(self.memory.ram())?;
+        self.send_bitmaps.clear(&mut self.memory);
         self.cqs.clear(&mut self.memory);
         self.qps.clear(&mut self.memory);
         self.srqs.clear(&mut self.memory);
         self.doorbell_pages.clear();
         self.events.clear();
         self.notifications.clear();
-        Ok(())
+        self.begin_saved_state()
     }
 }

@@ -1,9 +1,9 @@
 //! The guest's ends of the rings, kept by handle.
 
 use pvrdma_ring::abi::extension::{Doorbell, DoorbellKind, word};
-use pvrdma_ring::abi::{Cqe, RecvHeader, SendHeader};
-use pvrdma_ring::guest::{Armer, Ringer};
-use pvrdma_ring::{Consumer, Entry, GuestRam, Layout, Producer, Ring};
+use pvrdma_ring::abi::{Cqe, PAGE_SIZE, RecvHeader, SendHeader};
+use pvrdma_ring::guest::{Armer, Ringer, is_unwatched};
+use pvrdma_ring::{Consumer, Entry, GuestRam, Layout, Producer, Ring, SendBitmap};
 
 use crate::link::Link;
 use crate::{Buffer, Context, Cq, Error, Memory, Payload, Result};
@@ -65,6 +65,11 @@ impl<T> Table<T> {
         Ok(())
     }
 
+    pub fn replace_pages(&mut self, memory: &mut Memory, handle: u32, pages: Buffer) -> Result<()> {
+        memory.free(std::mem::replace(&mut self.slot(handle)?.1, pages));
+        Ok(())
+    }
+
     pub fn remove(&mut self, memory: &mut Memory, handle: u32) {
         if let Some((_, pages)) = self.slots.get_mut(handle as usize).and_then(Option::take) {
             memory.free(pages);
@@ -82,6 +87,7 @@ pub struct WorkQueue<T> {
     producer: Producer<T>,
     ringer: Ringer,
     wake_word: u64,
+    send_bitmap: Option<u64>,
     doorbell: Doorbell,
     doorbell_page: u32,
 }
@@ -96,10 +102,18 @@ impl<T: Entry> WorkQueue<T> {
         };
         Self {
             wake_word: ring.state_page() + wake_offset,
+            send_bitmap: None,
             producer: Producer::new(ring),
             ringer: Ringer::default(),
             doorbell: Doorbell { kind, handle },
             doorbell_page: context.doorbell_page,
+        }
+    }
+
+    pub fn marking_in(self, send_bitmap: Option<u64>) -> Self {
+        Self {
+            send_bitmap,
+            ..self
         }
     }
 
@@ -120,9 +134,16 @@ impl<T: Entry> WorkQueue<T> {
             Ok(())
         });
         let must_ring = posted > 0
-            && match self.producer.ring().layout() {
-                Layout::Stock => true,
-                Layout::Stamped => self.ringer.after_post(ram.word(self.wake_word)?),
+            && match (self.producer.ring().layout(), self.send_bitmap) {
+                (Layout::Stock, _) => true,
+                (Layout::Stamped, None) => self.ringer.after_post(ram.word(self.wake_word)?),
+                (Layout::Stamped, Some(page)) => {
+                    is_unwatched(ram.word(self.wake_word)?) && {
+                        let bitmap = SendBitmap::at(ram, page)?;
+                        bitmap.mark(self.doorbell.handle);
+                        self.ringer.claim(bitmap.wake)
+                    }
+                }
             };
         if must_ring {
             link.ring(ram, self.doorbell_page, self.doorbell)?;
@@ -131,6 +152,16 @@ impl<T: Entry> WorkQueue<T> {
             pvrdma_ring::Error::Full => Error::QueueFull { posted },
             other => other.into(),
         })
+    }
+
+    pub fn producer(&self) -> &Producer<T> {
+        &self.producer
+    }
+
+    /// Goes on in a ring that has the last `posted` entries.
+    pub fn move_to(&mut self, ring: Ring<T>, posted: u32) {
+        self.wake_word = self.wake_word % PAGE_SIZE + ring.state_page();
+        self.producer.move_to(ring, posted);
     }
 
     fn restart(&mut self) {

@@ -6,10 +6,11 @@ mod vhost_user;
 mod virtqueue;
 
 use std::any::Any;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use pvrdma_ring::abi::command::Command;
-use pvrdma_ring::abi::extension::Doorbell;
+use pvrdma_ring::abi::extension::{Doorbell, Features};
 use pvrdma_ring::abi::{Capabilities, Event};
 use pvrdma_ring::{GuestRam, Layout};
 use vm_memory::GuestRegionMmap;
@@ -25,6 +26,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceInfo {
     pub layout: Layout,
+    pub features: Features,
     pub capabilities: Capabilities,
     pub max_inline_data: u32,
     /// The page frame at which the stock device's doorbell BAR starts.
@@ -80,6 +82,11 @@ pub trait Link: Any + Send {
     fn pause(&mut self) -> Result<()>;
 
     fn resume(&mut self, ram: &GuestRam) -> Result<()>;
+
+    /// Goes on with the daemon behind `socket`, and leaves the machine running.
+    fn reconnect(&mut self, _socket: UnixStream, _ram: &GuestRam) -> Result<()> {
+        Err(Error::Unsupported("reconnect"))
+    }
 
     /// Resets the machine, paused or not. The driver is then not loaded.
     fn reset(&mut self, ram: &GuestRam) -> Result<()>;

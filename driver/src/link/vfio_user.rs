@@ -212,6 +212,7 @@ impl Link for VfioUser {
         match self.control(Control::ACTIVATE)? {
             0 => Ok(DeviceInfo {
                 layout: Layout::Stock,
+                features: Default::default(),
                 capabilities,
                 max_inline_data: 0,
                 doorbell_frame: DOORBELL_FRAME,

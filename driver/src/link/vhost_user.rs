@@ -7,18 +7,18 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use pvrdma_ring::abi::Event;
 use pvrdma_ring::abi::command::{Command, MAX_RESPONSE_SIZE, RequestHeader, ResponseHeader};
 use pvrdma_ring::abi::extension::{
     CARRIER_CONFIG_OFFSET, COMMAND_QUEUE, CONFIG_MAGIC, Config, Doorbell, EVENT_QUEUE, Features,
     Hello, HelloResponse, QUEUE_COUNT, WAKE_QUEUE,
 };
+use pvrdma_ring::abi::{Event, PAGE_SIZE};
 use pvrdma_ring::{GuestRam, Layout};
 use vhost::vhost_user::message::{VhostUserConfigFlags, VhostUserHeaderFlag};
 use vhost::vhost_user::{
     Frontend, VhostUserFrontend, VhostUserProtocolFeatures, VhostUserVirtioFeatures,
 };
-use vhost::{VhostBackend, VhostUserMemoryRegionInfo};
+use vhost::{VhostBackend, VhostUserDirtyLogRegion, VhostUserMemoryRegionInfo};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_bindings::virtio_ring::{VRING_DESC_F_NEXT, VRING_DESC_F_WRITE};
 use vm_memory::GuestMemoryBackend;
@@ -37,14 +37,20 @@ const PROTOCOL_FEATURES: VhostUserProtocolFeatures = VhostUserProtocolFeatures::
     .union(VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS);
 /// How much config space QEMU's vhost-user-blk reads.
 const BLOCK_CONFIG_SIZE: usize = 57;
+/// Most commands are answered sooner than a thread could sleep and wake again.
+const POLL_TIME: Duration = Duration::from_micros(20);
 const EVENT_BUFFER_SIZE: usize = 8 * size_of::<Event>();
 /// Follows the queues' indices among the epoll tokens.
 const HANG_UP: u64 = QUEUE_COUNT as u64;
 
 pub struct VhostUser {
+    /// What the next start of the driver asks for.
+    pub wanted_features: Features,
     frontend: Frontend,
     socket: UnixStream,
     config: Config,
+    /// Those of virtio and vhost, which change for a dirty log.
+    features: u64,
     queues: [Virtqueue; QUEUE_COUNT],
     interrupts: Epoll,
     /// Where each queue stopped, while the machine is paused.
@@ -81,9 +87,14 @@ impl VhostUser {
         interrupts.ctl(ControlOperation::Add, socket.as_raw_fd(), hang_up)?;
 
         Ok(Self {
+            wanted_features: Features::FAST_RINGS
+                | Features::SEND_BITMAP
+                | Features::SAVED_STATE
+                | Features::VERBS,
             frontend: Frontend::from_stream(socket.try_clone()?, QUEUE_COUNT as u64),
             socket,
             config: Config::default(),
+            features: FEATURES,
             queues,
             interrupts,
             stopped_at: Some([0; QUEUE_COUNT]),
@@ -91,6 +102,10 @@ impl VhostUser {
             free_doorbells: Vec::new(),
             events: VecDeque::new(),
         })
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.stopped_at.is_some()
     }
 
     pub fn queues(&self) -> &[Virtqueue] {
@@ -118,6 +133,25 @@ impl VhostUser {
         self.config
     }
 
+    /// Begins a migration. The log has a bit for each page of `ram`, and fills the result's boot region.
+    pub fn start_dirty_log(&mut self, ram: &GuestRam) -> Result<Memory> {
+        let size = ram.memory().last_addr().0 / PAGE_SIZE / 8 + 1;
+        let log = Memory::new(size)?;
+        let file = log.mapping(Memory::BOOT_REGION)?.file_offset();
+        let region = file.map(|file| VhostUserDirtyLogRegion {
+            mmap_size: size,
+            mmap_offset: 0,
+            mmap_handle: file.file().as_raw_fd(),
+        });
+        self.features |= VhostUserVirtioFeatures::LOG_ALL.bits();
+        let features = self.features;
+        self.converse(|frontend, _| {
+            frontend.set_log_base(0, region)?;
+            Ok(frontend.set_features(features)?)
+        })?;
+        Ok(log)
+    }
+
     /// For tests that play a VMM that misbehaves.
     pub fn frontend(&mut self) -> &mut Frontend {
         &mut self.frontend
@@ -133,6 +167,10 @@ impl VhostUser {
     /// Puts any bytes on the command queue, and returns what the device wrote in answer.
     pub fn exchange(&mut self, ram: &GuestRam, request: &[u8]) -> Result<Vec<u8>> {
         self.submit(ram, request)?;
+        let (start, queue) = (Instant::now(), &self.queues[COMMAND_QUEUE]);
+        while !queue.has_used(ram)? && start.elapsed() < POLL_TIME {
+            std::hint::spin_loop();
+        }
         self.next_response(ram, TIMEOUT)?
             .ok_or(Error::Timeout("the response to a command"))
     }
@@ -228,7 +266,8 @@ fn negotiate(frontend: &mut Frontend, ram: &GuestRam) -> Result<Config> {
     if !offered.contains(PROTOCOL_FEATURES) {
         return Err(Error::Protocol(format!("it offers only {offered:?}")));
     }
-    frontend.set_protocol_features(PROTOCOL_FEATURES)?;
+    let log = offered & VhostUserProtocolFeatures::LOG_SHMFD;
+    frontend.set_protocol_features(PROTOCOL_FEATURES | log)?;
     frontend.set_hdr_flags(VhostUserHeaderFlag::NEED_REPLY);
     frontend.set_features(FEATURES)?;
 
@@ -248,12 +287,13 @@ fn negotiate(frontend: &mut Frontend, ram: &GuestRam) -> Result<Config> {
 
 impl Link for VhostUser {
     fn start(&mut self, ram: &GuestRam) -> Result<DeviceInfo> {
-        let features = Features::FAST_RINGS;
+        let features = self.wanted_features;
         let mut answer = HelloResponse::default();
         let hello = Hello { features };
         self.command(ram, Command::HELLO, hello.as_bytes(), answer.as_mut_bytes())?;
         Ok(DeviceInfo {
             layout: Layout::Stamped,
+            features: answer.features,
             capabilities: answer.capabilities,
             max_inline_data: answer.max_inline_data,
             doorbell_frame: 0,
@@ -358,8 +398,9 @@ impl Link for VhostUser {
         let Some(bases) = self.stopped_at.take() else {
             return Ok(());
         };
+        let features = self.features;
         self.converse(|frontend, queues| {
-            frontend.set_features(FEATURES)?;
+            frontend.set_features(features)?;
             for (index, queue) in queues.iter().enumerate() {
                 frontend.set_vring_num(index, virtqueue::SIZE)?;
                 frontend.set_vring_base(index, bases[index])?;
@@ -372,6 +413,18 @@ impl Link for VhostUser {
             }
             Ok(())
         })
+    }
+
+    fn reconnect(&mut self, socket: UnixStream, ram: &GuestRam) -> Result<()> {
+        let hang_up = EpollEvent::new(EventSet::READ_HANG_UP, HANG_UP);
+        (self.interrupts).ctl(ControlOperation::Delete, self.socket.as_raw_fd(), hang_up)?;
+        (self.interrupts).ctl(ControlOperation::Add, socket.as_raw_fd(), hang_up)?;
+        self.frontend = Frontend::from_stream(socket.try_clone()?, QUEUE_COUNT as u64);
+        (self.socket, self.features) = (socket, FEATURES);
+        self.config = self.converse(|frontend, _| negotiate(frontend, ram))?;
+        // The device goes by the used rings.
+        self.stopped_at.get_or_insert([0; QUEUE_COUNT]);
+        self.resume(ram)
     }
 
     fn reset(&mut self, ram: &GuestRam) -> Result<()> {

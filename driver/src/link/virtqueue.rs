@@ -120,10 +120,15 @@ impl Virtqueue {
         Ok(())
     }
 
+    /// Whether there is a chain to collect.
+    pub fn has_used(&self, ram: &GuestRam) -> Result<bool> {
+        Ok((ram.word(self.base + USED)?.load(Ordering::Acquire) >> 16) as u16 != self.collected)
+    }
+
     /// The next chain that the device is done with, and how many bytes it wrote.
     pub fn collect(&mut self, ram: &GuestRam) -> Result<Option<(u16, usize)>> {
         let ring = self.base + USED;
-        if (ram.word(ring)?.load(Ordering::Acquire) >> 16) as u16 == self.collected {
+        if !self.has_used(ram)? {
             return Ok(None);
         }
         let element = ring + RING_HEADER + 8 * u64::from(self.collected % SIZE);

@@ -6,7 +6,8 @@ use pvrdma_driver::abi::command::{
     Command, CreateBind, CreateCq, CreateMr, CreateQp, CreateSrq, MAX_REQUEST_SIZE, ModifyQp,
     MrKind, RequestHeader, ResponseHeader, SrqAttributes,
 };
-use pvrdma_driver::abi::{self, GidType, PAGE_SIZE, QpType};
+use pvrdma_driver::abi::extension::{GroupAttachment, Reregister, ReregisterMr, ResizeQueue};
+use pvrdma_driver::abi::{self, Gid, GidType, PAGE_SIZE, QpType};
 use pvrdma_driver::{
     Connection, Cq, FULL_ACCESS, Guest, Placement, QpConfig, datagram_transitions, numbered_gid,
 };
@@ -16,6 +17,7 @@ use crate::input::Input;
 use crate::stage::{MOMENT, PAGE, Stage, Watched};
 
 const LISTED_PAGES: u32 = 4;
+pub(crate) const GROUP: Gid = Gid([0xff; 16]);
 
 /// The address of a directory of pages that the device may do anything to.
 pub(crate) fn scratch_directory(guest: &mut Guest) -> Result<u64> {
@@ -28,7 +30,7 @@ fn body(input: &mut Input<'_>, command: Command, pdir_dma: u64) -> Vec<u8> {
     let mut handle = || input.below(4) as u32;
     let (first, second, nchunks) = (handle(), handle(), LISTED_PAGES);
     let gid = numbered_gid(second as usize);
-    let kind = input.pick(&[QpType::RC, QpType::UD, QpType::GSI]);
+    let kind = input.pick(&[QpType::RC, QpType::UC, QpType::UD, QpType::GSI]);
     match command {
         Command::CREATE_MR => CreateMr {
             start: 0,
@@ -36,7 +38,7 @@ fn body(input: &mut Input<'_>, command: Command, pdir_dma: u64) -> Vec<u8> {
             pdir_dma,
             pd_handle: first,
             access_flags: input.pick(&[FULL_ACCESS, abi::Access::LOCAL_WRITE]),
-            kind: MrKind(second),
+            kind: MrKind(input.pick(&[0, MrKind::CHUNKED.0]) + second),
             nchunks,
         }
         .as_bytes()
@@ -83,6 +85,7 @@ fn body(input: &mut Input<'_>, command: Command, pdir_dma: u64) -> Vec<u8> {
         Command::MODIFY_QP => {
             let step = input.pick(&match kind {
                 QpType::RC => Connection::to(gid, first).transitions(),
+                QpType::UC => Connection::to(gid, first).unreliable_transitions(),
                 _ => datagram_transitions(kind, 1),
             });
             let modify = ModifyQp {
@@ -101,17 +104,44 @@ fn body(input: &mut Input<'_>, command: Command, pdir_dma: u64) -> Vec<u8> {
             };
             bind.as_bytes().into()
         }
+        Command::REREGISTER_MR => ReregisterMr {
+            mr_handle: first,
+            changes: input.any::<Reregister>() & Reregister::all(),
+            pd_handle: second,
+            access_flags: FULL_ACCESS,
+            donor_handle: second,
+            reserved: 0,
+        }
+        .as_bytes()
+        .into(),
+        Command::MOVE_CQ | Command::MOVE_SRQ => ResizeQueue {
+            pdir_dma,
+            handle: first,
+            entries: 1 << second,
+            nchunks,
+            reserved: 0,
+        }
+        .as_bytes()
+        .into(),
+        Command::ATTACH_TO_GROUP | Command::DETACH_FROM_GROUP => GroupAttachment {
+            qp_handle: first,
+            reserved: 0,
+            gid: input.pick(&[GROUP, GROUP, gid]),
+        }
+        .as_bytes()
+        .into(),
         _ => [first, second, 0, 0, 0, 0].as_bytes().into(),
     }
 }
 
 /// A whole request, with its header.
 pub(crate) fn request(input: &mut Input<'_>, directory: u64) -> Vec<u8> {
-    let command = match input.below(32) as u32 {
+    let command = match input.below(38) as u32 {
         stock @ ..=20 => Command(stock),
         21 => input.pick(&[Command::HEARTBEAT, Command::HELLO, Command::GOODBYE]),
         22 => return input.bytes(MAX_REQUEST_SIZE).into(),
         23..=25 => Command::CREATE_QP,
+        added @ 32.. => Command(Command::LOAD_MR.0 + added - 32),
         _ => Command::MODIFY_QP,
     };
     let header = RequestHeader {

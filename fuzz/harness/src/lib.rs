@@ -4,8 +4,10 @@
 pub mod commands;
 pub mod control;
 mod input;
+pub mod peer_frames;
 pub mod peer_link;
 pub mod rings;
+pub mod saved_state;
 pub mod sequences;
 mod stage;
 pub mod vfio_user;

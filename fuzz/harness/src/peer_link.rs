@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use pvrdma_backend::directory::{Change, Datagram, Directory, Member, Message, Route};
+use pvrdma_backend::directory::{Change, Claim, Datagram, Directory, Member, Message, Route, Use};
 use pvrdma_backend::link::{Key, Link, Sender};
 use pvrdma_device::{Address, AddressChange, Destination};
 use pvrdma_driver::{TIMEOUT, numbered_gid};
@@ -99,8 +99,18 @@ fn message(input: &mut Input<'_>) -> Message {
             Change::Join { network, host: gid }
         }
         3 | 4 => Change::Bind(gid),
-        // It announces no MAC, with which its guest could share an address as on Ethernet.
-        5 => Change::HoldsGid(gid, !input.one_in(4)),
+        // It announces no MAC, grant or earlier claim, with which its guest would be in the right.
+        5 => {
+            let usage = input.pick(&[Use::Active, Use::Suspended, Use::Yielded(u64::MAX)]);
+            let claim = Claim {
+                first: u64::MAX,
+                last: input.pick(&[0, 1, u64::MAX]),
+                is_granted: false,
+                usage,
+                tenant: None,
+            };
+            Change::Claims(Address::Gid(gid), (!input.one_in(4)).then_some(claim))
+        }
         6 => Change::Unbind(gid),
         7 | 8 => Change::AddQp(number),
         9 => Change::RemoveQp(number),

@@ -69,12 +69,20 @@ pub struct Stage {
 
 impl Stage {
     pub fn new(input: &mut Input<'_>) -> Result<Self> {
+        let world = Self::world(input);
+        Self::around(world.boot()?, world)
+    }
+
+    pub fn world(input: &mut Input<'_>) -> Arc<World> {
         let tuning = Tuning {
             empty_poll_warn: input.pick(&[4, 0]),
             linger: input.pick(&[MOMENT, Duration::ZERO]),
+            pause_limit: Duration::from_secs(1),
         };
-        let world = World::new(input.pick(&[Layout::Stamped, Layout::Stock]), tuning);
-        let mut bystander = world.boot()?;
+        World::new(input.pick(&[Layout::Stamped, Layout::Stock]), tuning)
+    }
+
+    pub fn around(mut bystander: Node, world: Arc<World>) -> Result<Self> {
         let Node {
             guest, pd, cq, gid, ..
         } = &mut bystander;

@@ -37,7 +37,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
     let settings = split_settings("socket=unused,transport=vfio-user")?;
     let config = DeviceConfig::from_settings(&settings, None)?;
     let (worker, fabric) = (
-        Worker::spawn("worker".into(), None)?,
+        Worker::spawn(0, None, &Default::default(), None)?,
         LocalFabric::default(),
     );
     let slot = worker

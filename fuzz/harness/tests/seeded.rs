@@ -33,7 +33,9 @@ targets! {
     rings: 2000,
     commands: 300,
     sequences: 500,
+    saved_state: 500,
     vfio_user: 300,
+    peer_frames: 300,
     peer_link: 30,
     control: 100,
 }

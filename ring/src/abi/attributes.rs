@@ -3,7 +3,15 @@
 use super::Gid;
 
 wire_enum! {
-    QpType(u8) { GSI = 1, RC = 2, UD = 4, }
+    QpType(u8) { GSI = 1, RC = 2, UC = 3, UD = 4, }
+}
+
+impl QpType {
+    /// Whether such a QP has one peer.
+    #[inline]
+    pub fn is_connected(self) -> bool {
+        matches!(self, Self::RC | Self::UC)
+    }
 }
 
 wire_enum! {
@@ -32,7 +40,7 @@ wire_enum! {
 wire_flags! {
     Access(u32) {
         LOCAL_WRITE = 0, REMOTE_WRITE = 1, REMOTE_READ = 2, REMOTE_ATOMIC = 3,
-        MW_BIND = 4, ZERO_BASED = 5, ON_DEMAND = 6,
+        MW_BIND = 4, ZERO_BASED = 5, ON_DEMAND = 6, FLUSH_GLOBAL = 8, FLUSH_PERSISTENT = 9,
     }
 }
 
@@ -95,7 +103,12 @@ wire_structs! {
         reserved_116: u32,
         max_res_rd_atom: u32,
         max_qp_init_rd_atom: u32,
-        reserved_128: [u32; 9],
+        reserved_128: [u32; 3],
+        max_mw: u32,
+        reserved_144: [u32; 2],
+        max_mcast_grp: u32,
+        max_mcast_qp_attach: u32,
+        max_total_mcast_qp_attach: u32,
         max_ah: u32,
         reserved_168: [u32; 2],
         max_srq: u32,

@@ -16,7 +16,9 @@ wire_enum! {
         MODIFY_QP = 10, QUERY_QP = 11, DESTROY_QP = 12, CREATE_UC = 13, DESTROY_UC = 14,
         CREATE_BIND = 15, DESTROY_BIND = 16, CREATE_SRQ = 17, MODIFY_SRQ = 18, QUERY_SRQ = 19,
         DESTROY_SRQ = 20, HELLO = 0x100, GOODBYE = 0x101, HEARTBEAT = 0x102,
-        SET_LINK = 0x103, QUERY_COUNTERS = 0x104,
+        SET_LINK = 0x103, QUERY_COUNTERS = 0x104, KEEP_STATE = 0x110,
+        LOAD_MR = 0x120, REREGISTER_MR = 0x121, MOVE_CQ = 0x122, MOVE_SRQ = 0x123,
+        ATTACH_TO_GROUP = 0x124, DETACH_FROM_GROUP = 0x125,
     }
 }
 
@@ -46,7 +48,7 @@ impl Command {
 }
 
 wire_enum! {
-    MrKind(u32) { USER = 0, DMA = 1, FAST = 2, }
+    MrKind(u32) { USER = 0, DMA = 1, FAST = 2, CHUNKED = 0x10, WINDOW_1 = 0x11, WINDOW_2 = 0x12, }
 }
 
 wire_structs! {
@@ -95,6 +97,7 @@ wire_structs! {
         pd_handle: u32,
         access_flags: Access,
         kind: MrKind,
+        /// Pages. For a chunked MR, how many pages into its first chunk it starts.
         nchunks: u32,
     }
 

@@ -11,8 +11,9 @@ wire_enum! {
 
 wire_enum! {
     CqeOpcode(u32) {
-        SEND = 0, WRITE = 1, READ = 2, COMPARE_SWAP = 3, FETCH_ADD = 4, LOCAL_INV = 7,
-        FAST_REGISTER = 8, RECV = 128, RECV_WRITE_WITH_IMM = 129,
+        SEND = 0, WRITE = 1, READ = 2, COMPARE_SWAP = 3, FETCH_ADD = 4, BIND_WINDOW = 5,
+        LOCAL_INV = 7, FAST_REGISTER = 8, FLUSH = 0x20, ATOMIC_WRITE = 0x21,
+        RECV = 128, RECV_WRITE_WITH_IMM = 129,
     }
 }
 

@@ -18,6 +18,11 @@ impl Gid {
         Ipv6Addr::from(self.0).to_canonical()
     }
 
+    #[inline]
+    pub fn is_multicast(self) -> bool {
+        self.ip().is_multicast()
+    }
+
     /// The link-local GID that Linux binds first for a NIC.
     pub fn default_for([a, b, c, d, e, f]: Mac) -> Self {
         let mut gid = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0).octets();

@@ -7,7 +7,8 @@ use super::Gid;
 wire_enum! {
     Opcode(u32) {
         WRITE = 0, WRITE_WITH_IMM = 1, SEND = 2, SEND_WITH_IMM = 3, READ = 4, COMPARE_SWAP = 5,
-        FETCH_ADD = 6, SEND_WITH_INV = 8, LOCAL_INV = 10, FAST_REGISTER = 11,
+        FETCH_ADD = 6, SEND_WITH_INV = 8, LOCAL_INV = 10, FAST_REGISTER = 11, BIND_WINDOW = 14,
+        FLUSH = 0x20, ATOMIC_WRITE = 0x21,
     }
 }
 
@@ -19,6 +20,10 @@ impl Opcode {
 
 wire_flags! {
     SendFlags(u32) { FENCE = 0, SIGNALLED = 1, SOLICITED = 2, INLINE = 3, }
+}
+
+wire_flags! {
+    FlushFlags(u32) { GLOBAL = 0, PERSISTENT = 1, WHOLE_MR = 2, }
 }
 
 wire_structs! {
@@ -77,6 +82,24 @@ wire_structs! {
         length: u32,
         access_flags: super::Access,
         rkey: u32,
+        reserved: u32,
+    }
+
+    BindOperands(32) {
+        address: u64,
+        length: u64,
+        /// The window's name, with its next tag.
+        rkey: u32,
+        mr_key: u32,
+        access_flags: super::Access,
+        reserved: u32,
+    }
+
+    FlushOperands(24) {
+        remote_addr: u64,
+        rkey: u32,
+        length: u32,
+        flags: FlushFlags,
         reserved: u32,
     }
 

@@ -2,13 +2,14 @@
 
 use std::mem::offset_of;
 
+use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::extension::{CARRIER_BLOCK_SIZE, CARRIER_CONFIG_OFFSET, Config};
 use vhost_user_backend::VringState;
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_BLK_SIZE, VIRTIO_BLK_F_RO, VIRTIO_BLK_S_IOERR, virtio_blk_config,
 };
 use virtio_queue::{QueueOwnedT, QueueT};
-use vm_memory::{Address, Bytes, GuestMemoryMmap};
+use vm_memory::Address;
 use zerocopy::IntoBytes;
 
 use super::virtqueue::interrupt;
@@ -45,8 +46,8 @@ pub(super) enum Screened {
 
 /// Keeps a block request, whose sector would be read as a command's number, from being run.
 /// Such a request ends in a status byte, where a command has room for its response.
-pub(super) fn screen(vring: &mut VringState<Memory>, memory: &GuestMemoryMmap) -> Screened {
-    let queue = vring.get_queue_mut();
+pub(super) fn screen(vring: &mut VringState<Memory>, ram: &GuestRam) -> Screened {
+    let (queue, memory) = (vring.get_queue_mut(), ram.memory());
     let Some(chain) = queue.pop_descriptor_chain(memory) else {
         return Screened::Nothing;
     };
@@ -58,7 +59,7 @@ pub(super) fn screen(vring: &mut VringState<Memory>, memory: &GuestMemoryMmap) -
         return Screened::Command;
     };
     let status = last.addr().checked_add(u64::from(last.len()) - 1);
-    let written = status.is_some_and(|at| memory.write_obj(VIRTIO_BLK_S_IOERR as u8, at).is_ok());
+    let written = status.is_some_and(|at| ram.write(at.0, &(VIRTIO_BLK_S_IOERR as u8)).is_ok());
     // A guest that broke its own used ring just gets no answer.
     let _ = queue.add_used(memory, head, written.into());
     interrupt(vring, memory);

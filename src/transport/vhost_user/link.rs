@@ -69,6 +69,10 @@ impl GuestChannel for Virtqueues {
         self.deliver_events(ram);
     }
 
+    fn has_events(&self) -> bool {
+        self.backlog.lock().front().is_some()
+    }
+
     fn discard_events(&self) {
         self.backlog.lock().clear();
     }

@@ -1,9 +1,15 @@
 //! vhost-user: the device as a virtio device with three virtqueues. See `docs/guest-abi.md`.
 
+mod anchor;
+mod blame;
 mod block;
+mod command_watch;
+mod dirty_log;
 mod link;
+mod memory;
 mod relay;
 mod session;
+mod views;
 mod virtqueue;
 mod vring;
 
@@ -15,6 +21,7 @@ use vhost_user_backend::{Error as DaemonError, VhostUserDaemon};
 use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
 use vmm_sys_util::event::{EventFlag, new_event_consumer_and_notifier};
 
+pub use self::blame::blame_served_guest;
 use self::session::Session;
 use super::incoming::IncomingVmm;
 use super::lost_memory::LossGuard;

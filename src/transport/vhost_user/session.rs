@@ -7,9 +7,8 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use pvrdma_device::GuestChannel;
-use pvrdma_ring::GuestRam;
-use pvrdma_ring::abi::command::MAX_REQUEST_SIZE;
+use pvrdma_device::{GuestChannel, Resumed};
+use pvrdma_ring::abi::command::{Command, MAX_REQUEST_SIZE};
 use pvrdma_ring::abi::extension::{
     COMMAND_QUEUE, CONFIG_MAGIC, CONFIG_VERSION, Config, MAX_QUEUE_SIZE, QUEUE_COUNT, WAKE_QUEUE,
 };
@@ -18,13 +17,18 @@ use vhost::vhost_user::{VhostUserProtocolFeatures, VhostUserVirtioFeatures};
 use vhost_user_backend::{VhostUserBackend, VringEpollHandler, VringT};
 use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
 use virtio_queue::QueueT;
-use vm_memory::GuestAddressSpace;
+use vm_memory::{GuestAddressSpace, GuestMemoryBackend, MmapRegion};
 use vmm_sys_util::epoll::EventSet;
 use vmm_sys_util::event::{EventConsumer, EventNotifier};
 use zerocopy::IntoBytes;
 
+use super::anchor;
+use super::blame::Suspect;
 use super::block::{self, Screened};
+use super::command_watch::CommandWatch;
+use super::dirty_log::LogReceiver;
 use super::link::Virtqueues;
+use super::memory::VmmMemory;
 use super::virtqueue::{Buffer, interrupt};
 use super::vring::{Memory, Vring};
 use crate::config::DeviceConfig;
@@ -47,13 +51,18 @@ enum Phase {
 pub(super) struct Session {
     this: Weak<Self>,
     slot: Arc<DeviceSlot>,
-    loss_guard: Arc<LossGuard>,
+    /// Taken after `phase`.
+    memory: Mutex<VmmMemory>,
+    suspect: Arc<Suspect>,
+    /// Whether the device can take its guest's connections along.
+    can_migrate: bool,
     config: Config,
     had_handshake: AtomicBool,
     queues: Arc<Virtqueues>,
     event_loop: OnceLock<Weak<EventLoop>>,
     /// Held through each command, so that a stop or a new memory map waits for it.
     phase: Mutex<Phase>,
+    command_watch: Mutex<CommandWatch>,
     /// The wake-up queue's kick, while the worker listens to it.
     wake_kick: Mutex<Option<EventConsumer>>,
     /// Kept here until `vhost-user-backend` takes it for its one event loop.
@@ -72,8 +81,11 @@ impl Session {
         slot.device.freeze();
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
+            command_watch: Mutex::new(CommandWatch::new(slot.device.spin_time())),
+            memory: Mutex::new(VmmMemory::new(loss_guard)),
+            suspect: Suspect::new(slot.clone()),
+            can_migrate: slot.device.can_save(),
             slot,
-            loss_guard,
             config: Config {
                 magic: CONFIG_MAGIC,
                 version: CONFIG_VERSION,
@@ -96,9 +108,16 @@ impl Session {
     /// Ends all use of the VMM's memory and descriptors.
     pub fn stop(&self) {
         let mut phase = self.phase.lock();
-        self.slot.device.freeze();
+        self.freeze();
         self.hand_kick_to_worker(None);
         *phase = Phase::Over;
+    }
+
+    fn freeze(&self) {
+        self.slot.device.freeze();
+        let memory = self.memory.lock();
+        self.suspect.set_state(memory.ram(), None);
+        memory.finish_log(self.queues.vrings.get().map_or(&[], Vec::as_slice));
     }
 
     /// Freezes or thaws the device as a virtqueue stops or starts, before the VMM is answered.
@@ -110,42 +129,88 @@ impl Session {
         if has_started {
             self.resume(&mut phase, vrings);
         } else if let Phase::Running = *phase {
-            self.slot.device.freeze();
+            self.freeze();
             *phase = Phase::Stopped(Some(positions(vrings)));
             log::debug!(target: self.slot.device.name(), "the virtqueues have stopped");
         }
     }
 
-    /// Thaws the device once all queues run.
+    /// Thaws the device once all queues run: as it was, as its saved state describes it, or empty.
     fn resume(&self, phase: &mut Phase, vrings: &[Vring]) {
-        if let Phase::Stopped(stopped_at) = phase
-            && vrings.iter().all(|vring| vring.running().is_some())
-        {
-            if stopped_at
+        let (Phase::Stopped(stopped_at), device) = (&phase, &self.slot.device) else {
+            return;
+        };
+        if !vrings.iter().all(|vring| vring.running().is_some()) {
+            return;
+        }
+        let root = anchor::read(vrings, self.memory.lock().ram());
+        if let Some(root) = root {
+            self.resume_from(root, vrings);
+        } else {
+            let has_moved = stopped_at
                 .as_ref()
-                .is_some_and(|old| *old != positions(vrings))
-            {
-                log::debug!(target: self.slot.device.name(), "the guest has reset the device");
-                self.slot.device.reset();
+                .is_some_and(|old| *old != positions(vrings));
+            if has_moved || device.saved_root().is_some() {
+                log::debug!(target: device.name(), "the guest has reset the device");
+                device.reset();
             }
-            self.slot.device.thaw();
+            device.thaw();
             if stopped_at.is_none() && vrings[COMMAND_QUEUE].queue_next_avail() != 0 {
+                log::info!(target: device.name(), "the guest's driver has lost its daemon, and its objects");
                 self.report_lost_objects();
             }
-            *phase = Phase::Running;
+        }
+        self.publish_root();
+        *phase = Phase::Running;
+    }
+
+    fn resume_from(&self, root: u64, vrings: &[Vring]) {
+        let (device, start) = (&self.slot.device, Instant::now());
+        match device.resume(root, start) {
+            Resumed::Unchanged => return,
+            Resumed::Restored => {
+                let (qps, took) = (device.status().objects.qps, start.elapsed());
+                log::info!(target: device.name(), "restored the guest's objects, with {qps} QPs, in {took:.1?}");
+            }
+            Resumed::Lost(error) => {
+                log::warn!(target: device.name(), "cannot restore the guest's objects: {error}");
+                self.report_lost_objects();
+            }
+        }
+        self.memory.lock().mark_everything();
+        // An earlier daemon may have ended between a buffer and its interrupt.
+        for state in vrings.iter().filter_map(Vring::running) {
+            let _ = state.signal_used_queue();
         }
     }
 
-    /// For a driver that has had answers from an earlier daemon. Its next heartbeat would tell
-    /// it too, but seconds later.
+    /// Says where the device's state lies now, to a later daemon and to the panic hook.
+    fn publish_root(&self) {
+        let (device, vrings) = (&self.slot.device, self.queues.vrings.get());
+        let root = device.saved_root();
+        device.with_memory(|ram| anchor::write(vrings.map_or(&[], Vec::as_slice), ram, root));
+        self.suspect.set_state(self.memory.lock().ram(), root);
+    }
+
+    /// The driver's next heartbeat would tell it too, but seconds later.
     fn report_lost_objects(&self) {
-        let device = &self.slot.device;
-        log::info!(target: device.name(), "the guest's driver has lost its daemon, and its objects");
         let fatal = Event {
             kind: EventType::DEVICE_FATAL,
             info: 0,
         };
-        device.with_memory(|ram| self.queues.raise(ram, fatal));
+        self.slot
+            .device
+            .with_memory(|ram| self.queues.raise(ram, fatal));
+    }
+
+    fn change_memory<T>(&self, change: impl FnOnce(&mut VmmMemory) -> T) -> T {
+        let (phase, mut memory) = (self.phase.lock(), self.memory.lock());
+        let result = change(&mut memory);
+        if let Phase::Running = *phase {
+            self.suspect
+                .set_state(memory.ram(), self.slot.device.saved_root());
+        }
+        result
     }
 
     /// Takes the wake-up queue's kick from the crate's thread, so that it wakes the worker alone.
@@ -176,14 +241,33 @@ impl Session {
         });
     }
 
+    /// Runs commands for as long as they follow each other. In the gaps it maps the pages of new
+    /// MRs. Each command has also kicked, so this is called again for any that it leaves.
+    fn serve_commands(&self, vring: &Vring) {
+        let (device, mut watch) = (&self.slot.device, self.command_watch.lock());
+        loop {
+            device.with_memory(|ram| self.queues.deliver_events(ram));
+            let mut was_served = false;
+            while self.run_command(vring) {
+                was_served = true;
+            }
+            let is_needed = || vring.has_buffer() != Some(false);
+            if !(was_served && watch.awaits_next(is_needed) || device.prefault(is_needed)) {
+                return;
+            }
+        }
+    }
+
     /// Runs the next command, or refuses a block request. Returns false if there is neither.
     fn run_command(&self, vring: &Vring) -> bool {
         let phase = self.phase.lock();
+        let memory = self.memory.lock();
         // A block driver starts only this queue, so the device is still frozen for it.
         let screened = match (&*phase, vring.running()) {
             (Phase::Over, _) | (_, None) => Screened::Nothing,
-            (_, Some(mut state)) => block::screen(&mut state, &vring.memory.memory()),
+            (_, Some(mut state)) => block::screen(&mut state, memory.ram()),
         };
+        drop(memory);
         if screened != Screened::Command {
             parking_lot::MutexGuard::unlock_fair(phase);
             return screened == Screened::BlockRequest;
@@ -199,6 +283,12 @@ impl Session {
             return false;
         };
         let reply = device.execute(&request[..len], Instant::now());
+        if matches!(
+            reply.command,
+            Command::HELLO | Command::GOODBYE | Command::KEEP_STATE
+        ) {
+            self.publish_root();
+        }
         // The ring may be marked stopped by now, but the VMM is not told until we are done.
         device.with_memory(|ram| {
             let mut vring = vring.get_mut();
@@ -222,7 +312,7 @@ fn positions(vrings: &[Vring]) -> Positions {
 }
 
 impl VhostUserBackend for Session {
-    type Bitmap = ();
+    type Bitmap = LogReceiver;
     type Vring = Vring;
 
     fn num_queues(&self) -> usize {
@@ -234,20 +324,27 @@ impl VhostUserBackend for Session {
     }
 
     fn features(&self) -> u64 {
+        let mut log = VhostUserVirtioFeatures::empty();
+        log.set(VhostUserVirtioFeatures::LOG_ALL, self.can_migrate);
         1 << VIRTIO_F_VERSION_1
+            | log.bits()
             | block::FEATURES
             | VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits()
     }
 
     fn protocol_features(&self) -> VhostUserProtocolFeatures {
         self.had_handshake.store(true, Ordering::Relaxed);
-        VhostUserProtocolFeatures::CONFIG
+        let mut log = VhostUserProtocolFeatures::empty();
+        log.set(VhostUserProtocolFeatures::LOG_SHMFD, self.can_migrate);
+        log | VhostUserProtocolFeatures::CONFIG
             | VhostUserProtocolFeatures::MQ
             | VhostUserProtocolFeatures::REPLY_ACK
             | VhostUserProtocolFeatures::CONFIGURE_MEM_SLOTS
     }
 
     fn acked_features(&self, features: u64) {
+        let wants_log = features & VhostUserVirtioFeatures::LOG_ALL.bits() != 0;
+        self.change_memory(|memory| memory.want_log(wants_log, &self.slot.device));
         let has_protocol = features & VhostUserVirtioFeatures::PROTOCOL_FEATURES.bits() != 0;
         if has_protocol && !self.had_handshake.swap(true, Ordering::Relaxed) {
             log::warn!(
@@ -275,9 +372,16 @@ impl VhostUserBackend for Session {
     }
 
     fn update_memory(&self, memory: Memory) -> io::Result<()> {
-        let _no_command = self.phase.lock();
-        let memory = (*memory.memory()).clone();
-        (self.slot.device).set_memory(self.loss_guard.cover(GuestRam::new(memory)));
+        let mappings = (*memory.memory()).clone();
+        for region in mappings.iter() {
+            let session = self.this.clone();
+            MmapRegion::bitmap(region).on_log(move |log| {
+                if let Some(session) = session.upgrade() {
+                    session.change_memory(|memory| memory.offer_log(log, &session.slot.device));
+                }
+            });
+        }
+        self.change_memory(|memory| memory.set_mappings(mappings, &self.slot.device))?;
         crate::limits::check_spare()
     }
 
@@ -313,10 +417,7 @@ impl VhostUserBackend for Session {
             // The first start comes before the hooks.
             self.resume(&mut phase, vrings);
         }
-        self.slot
-            .device
-            .with_memory(|ram| self.queues.deliver_events(ram));
-        while self.run_command(&vrings[COMMAND_QUEUE]) {}
+        self.serve_commands(&vrings[COMMAND_QUEUE]);
         Ok(())
     }
 }

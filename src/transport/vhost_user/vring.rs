@@ -2,14 +2,18 @@
 
 use std::fs::File;
 use std::io;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, MutexGuard, OnceLock};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use vhost_user_backend::{VringMutex, VringState, VringStateGuard, VringStateMutGuard, VringT};
 use virtio_queue::{Error, QueueT};
-use vm_memory::{GuestMemoryAtomic, GuestMemoryMmap};
+use vm_memory::{GuestAddressSpace, GuestMemoryAtomic, GuestMemoryMmap};
 
-pub(super) type Memory = GuestMemoryAtomic<GuestMemoryMmap>;
+use super::dirty_log::LogReceiver;
+
+pub(super) type Mappings = GuestMemoryMmap<LogReceiver>;
+pub(super) type Memory = GuestMemoryAtomic<Mappings>;
 type Hook = Box<dyn Fn(bool) + Send + Sync>;
 type Guard<'a> = MutexGuard<'a, VringState<Memory>>;
 
@@ -31,6 +35,14 @@ impl Vring {
     /// The ring's state, if it may be used.
     pub fn running(&self) -> Option<Guard<'_>> {
         Some(self.inner.get_mut()).filter(|state| state.is_enabled() && state.get_queue().ready())
+    }
+
+    /// Whether the guest has offered a buffer that is not taken yet. None unless the ring may be used.
+    pub fn has_buffer(&self) -> Option<bool> {
+        let state = self.running()?;
+        let queue = state.get_queue();
+        let offered = queue.avail_idx(&*self.memory.memory(), Ordering::Acquire);
+        Some(offered.ok()?.0 != queue.next_avail())
     }
 
     fn report(&self, running: bool) {

@@ -7,6 +7,7 @@ use pvrdma_testkit::end::{
     End, QKEY, expect_delivery, expect_health, impatient, pair, pair_with, usual,
 };
 use pvrdma_testkit::expect_errno;
+use pvrdma_testkit::linked::spread_news;
 
 use super::datagrams::deliver_along;
 use super::retries::expect_silence;
@@ -38,6 +39,7 @@ fn add_address(end: &mut End) -> Result<Gid> {
 fn expect_route(a: &mut End, source: Gid, b: &mut End, destination: Gid) -> Result<()> {
     let (qa, qb, mut address) = (a.ud()?, b.ud()?, a.address_handle(destination));
     address.gid_index = 1;
+    spread_news(a, b)?;
     deliver_along((a, qa), (b, qb), (source, address))
 }
 
@@ -80,6 +82,7 @@ fn removed_address_is_unreachable(a: &mut End, b: &mut End) -> Result<()> {
     let (qa, qb) = (a.qp(usual)?, b.qp(usual)?);
     b.connect(qb, from_index_1(here, qa))?;
     b.guest().unbind_gid(1, there)?;
+    spread_news(a, b)?;
     a.connect(qa, impatient(from_index_1(there, qb)))?;
     expect_silence(a, qa, b)
 }
@@ -89,6 +92,7 @@ fn clash(a: &mut End, b: &mut End) -> Result<Gid> {
     let (contested, own) = (add_address(a)?, b.spare_address(2));
     b.guest().bind_gid(1, contested)?;
     b.guest().bind_gid(2, own)?;
+    spread_news(a, b)?;
     let (qa, qb, mut address) = (a.ud()?, b.ud()?, b.address_handle(contested));
     address.gid_index = 2;
     deliver_along((b, qb), (a, qa), (own, address))?;
@@ -150,6 +154,7 @@ fn first_claimant_keeps_a_gid_across_a_reboot(a: &mut End, b: &mut End) -> Resul
     b.guest().bind_gid(1, contested)?;
     a.reopen()?;
     a.guest().bind_gid(1, contested)?;
+    spread_news(a, b)?;
     let (qa, qb, way) = (a.ud()?, b.ud()?, (b.address(), b.address_handle(contested)));
     deliver_along((b, qb), (a, qa), way)
 }
@@ -166,6 +171,7 @@ fn resolved_mac_decides_who_receives(a: &mut End, b: &mut End) -> Result<()> {
     let (floating, [mac_a, mac_b]) = (clash(a, b)?, MACS);
     add_nic(a, mac_a)?;
     add_nic(b, mac_b)?;
+    spread_news(a, b)?;
     let at = |end: &End, gid, dmac| AddressVector {
         dmac,
         ..end.address_handle(gid)
@@ -203,6 +209,7 @@ fn mac_stays_with_its_device_across_a_reboot(a: &mut End, b: &mut End) -> Result
     let (contested, [mac, _]) = (clash(a, b)?, MACS);
     add_nic(a, mac)?;
     add_nic(b, mac)?;
+    spread_news(a, b)?;
     expect_clash(b, "02:00:00:00:00:0a")?;
     // A clean shutdown removes the addresses first.
     a.guest().unbind_gid(1, contested)?;
@@ -212,6 +219,7 @@ fn mac_stays_with_its_device_across_a_reboot(a: &mut End, b: &mut End) -> Result
     a.reopen()?;
     a.guest().bind_gid(1, contested)?;
     add_nic(a, mac)?;
+    spread_news(a, b)?;
     let address = AddressVector {
         dmac: mac,
         ..b.address_handle(contested)
@@ -248,6 +256,7 @@ fn first_claimant_keeps_a_gid(a: &mut End, b: &mut End) -> Result<()> {
     let contested = clash(a, b)?;
     b.guest().unbind_gid(1, contested)?;
     let fresh = add_address(b)?;
+    spread_news(a, b)?;
     expect_route(a, contested, b, fresh)?;
     expect_route(b, fresh, a, contested)
 }
@@ -256,9 +265,11 @@ fn released_gid_is_lent_until_it_is_bound_again(a: &mut End, b: &mut End) -> Res
     let (contested, fresh) = (clash(a, b)?, a.spare_address(3));
     a.guest().unbind_gid(1, contested)?;
     a.guest().bind_gid(1, fresh)?;
+    spread_news(a, b)?;
     expect_route(a, fresh, b, contested)?;
     expect_route(b, contested, a, fresh)?;
     a.guest().bind_gid(1, contested)?;
+    spread_news(a, b)?;
     expect_no_loopback(b, contested, Mac::default())
 }
 

@@ -137,7 +137,7 @@ fn bad_regions_change_nothing(a: &mut End, b: &mut End) -> Result<()> {
         };
         let spoilers: &[Spoiler<CreateMr>] = &[
             (EINVAL, |mr| mr.pd_handle = UNKNOWN),
-            (EINVAL, |mr| mr.kind = MrKind(3)),
+            (EOPNOTSUPP, |mr| mr.kind = MrKind(3)),
             (EINVAL, |mr| mr.nchunks = 0),
             (EINVAL, |mr| mr.nchunks = u32::MAX),
             (EINVAL, |mr| mr.length += 1),
@@ -239,7 +239,7 @@ fn bad_qps(end: &mut End) -> Result<()> {
         (EINVAL, |qp| qp.send_cq_handle = UNKNOWN),
         (EINVAL, |qp| qp.recv_cq_handle = UNKNOWN),
         (EINVAL, |qp| (qp.is_srq, qp.srq_handle) = (1, UNKNOWN)),
-        (EOPNOTSUPP, |qp| qp.qp_type = QpType(3)),
+        (EOPNOTSUPP, |qp| qp.qp_type = QpType(8)),
         (EINVAL, |qp| qp.total_chunks = 0),
         (EINVAL, |qp| qp.total_chunks = 2),
         (EINVAL, |qp| qp.send_chunks = 0),

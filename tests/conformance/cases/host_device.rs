@@ -42,7 +42,7 @@ fn unsignalled_work_alone_never_fills_the_queue(a: &mut End, b: &mut End) -> Res
     Ok(())
 }
 
-fn srq_keeps_its_depth_as_qps_come_and_go(a: &mut End, b: &mut End) -> Result<()> {
+pub fn srq_keeps_its_depth_as_qps_come_and_go(a: &mut End, b: &mut End) -> Result<()> {
     let pd = b.pd;
     let srq = b.create_srq(pd, 2, 1)?;
     for round in 0..8 {

@@ -11,6 +11,7 @@ use pvrdma_driver::{
 };
 use pvrdma_testkit::end::{Area, End, PAGE, pair};
 use pvrdma_testkit::expect_errno;
+use pvrdma_testkit::linked::spread_news;
 
 use super::datagrams::expect_datagram;
 
@@ -134,6 +135,7 @@ fn qp1_carries_them_over_ipv6(a: &mut End, b: &mut End) -> Result<()> {
     let gids = [a.spare_address(1), b.spare_address(1)];
     a.guest().bind_gid(1, gids[0])?;
     b.guest().bind_gid(1, gids[1])?;
+    spread_news(a, b)?;
     request_and_reply(a, b, 1, gids)
 }
 
@@ -172,6 +174,7 @@ fn qp1_names_the_vlan_of_a_datagram(a: &mut End, b: &mut End) -> Result<()> {
         b.guest()
             .bind_gid_on(index, there, [2, 0, 0, 0, 0, 2], vlan)?;
     }
+    spread_news(a, b)?;
     for (index, vlan) in [(1, None), (2, Some(10)), (3, Some(20))] {
         server.listen(b)?;
         client.send(a, index, there)?;

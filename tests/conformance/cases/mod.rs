@@ -16,15 +16,23 @@ mod errors;
 pub mod fabric;
 pub mod host_device;
 mod kernel;
+mod large_regions;
 mod machine;
+mod multicast;
 pub mod native_programs;
+mod negotiation;
 mod notifications;
 mod operation;
 mod ordering;
+mod placement;
+mod reregistration;
+mod resizing;
 mod retries;
 mod shared_receives;
 mod states;
 mod transfers;
+mod unreliable;
+mod windows;
 
 use anyhow::Result;
 use pvrdma_testkit::end::End;
@@ -42,6 +50,8 @@ pub enum Need {
     HugeMr,
     /// The commands and fields that only our own driver has.
     OwnDriver,
+    /// What our own driver negotiates beyond the stock ABI: windows, UC, multicast and so on.
+    AllVerbs,
     /// The SQD state.
     Drain,
     /// What the local backend promises about order, beyond the verbs specification.
@@ -82,6 +92,14 @@ pub fn all() -> impl Iterator<Item = Case> {
         ("notifications", notifications::CASES),
         ("datagrams", datagrams::CASES),
         ("shared_receives", shared_receives::CASES),
+        ("large_regions", large_regions::CASES),
+        ("reregistration", reregistration::CASES),
+        ("windows", windows::CASES),
+        ("resizing", resizing::CASES),
+        ("unreliable", unreliable::CASES),
+        ("multicast", multicast::CASES),
+        ("placement", placement::CASES),
+        ("negotiation", negotiation::CASES),
         ("kernel", kernel::CASES),
         ("addresses", addresses::CASES),
         ("commands", commands::CASES),

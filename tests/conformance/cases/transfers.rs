@@ -364,7 +364,8 @@ fn region_of_one_gibibyte(a: &mut End, b: &mut End) -> Result<()> {
 }
 
 fn largest_region_may_start_anywhere(a: &mut End, b: &mut End) -> Result<()> {
-    let size = b.guest().device().capabilities.max_mr_size as usize;
+    // Those beyond one page directory have cases of their own.
+    let size = (b.guest().device().capabilities.max_mr_size).min(1 << 30) as usize;
     let ((qa, _), (from, bytes)) = (pair(a, b)?, a.source(8)?);
     let (pd, address) = (b.pd, b.alloc(size + PAGE)?);
     for skew in [16, PAGE as u64 - 1] {

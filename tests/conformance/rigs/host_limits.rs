@@ -14,7 +14,7 @@ use pvrdma_driver::{FULL_ACCESS, Node, Placement, QpConfig, SendWr, pattern, wai
 use pvrdma_testkit::{Daemon, expect_errno, send_between, verbs_args};
 use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap};
 
-type Check = fn(&str) -> Result<()>;
+pub type Check = fn(&str) -> Result<()>;
 
 pub const CHECKS: &[(&str, Check)] = &[
     ("too_little_locked_memory", too_little_locked_memory),
@@ -176,11 +176,8 @@ fn peers_have_names(device: &str) -> Result<()> {
     let (mut first, second) = (start("127.0.0.1")?, start("127.0.0.2")?);
     await_metric(&first, r#"{peer="127.0.0.2:7820"} 1"#)?;
     await_metric(&second, r#"{peer="localhost:7820"} 1"#)?;
-    assert!(
-        second
-            .ask(&["status"])?
-            .ends_with("localhost:7820  127.0.0.1  linked\n")
-    );
+    let status = second.ask(&["status"])?;
+    assert!(status.contains("localhost:7820  127.0.0.1 ") && status.ends_with(" linked\n"));
     assert!(first.process.stop(Signal::SIGTERM)?.success());
     Ok(await_metric(&second, r#"{peer="localhost:7820"} 0"#)?)
 }

@@ -1,9 +1,12 @@
 //! Where the two endpoints come from. A new rig is a file here, and a line in [`all`].
 
+mod adapters;
 mod host_limits;
 mod local;
+mod restoring;
 mod spawned;
 mod stock;
+mod tcp;
 mod two_hosts;
 mod verbs;
 
@@ -54,9 +57,12 @@ pub fn all() -> Vec<Arc<dyn Rig>> {
     vec![
         Arc::new(local::over_vhost_user(1)),
         Arc::new(local::over_vhost_user(2)),
+        Arc::new(restoring::Restoring),
         Arc::new(stock::at_both_ends()),
         Arc::new(stock::at_the_first_end()),
         Arc::new(stock::at_the_second_end()),
+        Arc::new(tcp::Apart("vhost_user_tcp", local::over_vhost_user(2))),
+        Arc::new(tcp::Apart("vfio_user_tcp", stock::at_both_ends())),
     ]
 }
 
@@ -65,13 +71,18 @@ pub fn other_trials() -> Vec<Trial> {
     let Some(device) = ib_device().filter(|_| Host::from_environment().is_none()) else {
         return Vec::new();
     };
-    let limits = host_limits::CHECKS.iter().map(|&(name, check)| {
-        let device = device.clone();
-        Trial::test(format!("verbs::host_limits::{name}"), move || {
-            Ok(check(&device)?)
-        })
-    });
-    let mut trials: Vec<_> = limits.collect();
+    let mut trials = Vec::new();
+    for (topic, checks) in [
+        ("host_limits", host_limits::CHECKS),
+        ("adapters", adapters::CHECKS),
+    ] {
+        trials.extend(checks.iter().map(|&(name, check)| {
+            let device = device.clone();
+            Trial::test(format!("verbs::{topic}::{name}"), move || {
+                Ok(check(&device)?)
+            })
+        }));
+    }
     trials.push(Trial::test("verbs::selftest", move || {
         verbs::selftest(&device)
     }));

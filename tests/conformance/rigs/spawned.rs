@@ -36,6 +36,21 @@ pub struct Spawned {
     pub objection: fn(&Case) -> Option<&'static str>,
 }
 
+impl Spawned {
+    pub fn device_options(&self, case: &Case) -> [String; 2] {
+        let apart = case.needs.contains(&Need::SeparateNetworks);
+        let networks = ["red", if apart { "blue" } else { "red" }];
+        let [mut first, second] = [0, 1].map(|device| {
+            let (transport, network) = (self.transports[device].name, networks[device]);
+            format!("transport={transport},network={network}")
+        });
+        if case.needs.contains(&Need::NarrowReach) {
+            first += &format!(",reach={}", numbered_gid(0));
+        }
+        [first, second]
+    }
+}
+
 impl Rig for Spawned {
     fn name(&self) -> String {
         self.name.clone()
@@ -46,16 +61,9 @@ impl Rig for Spawned {
     }
 
     fn endpoints(&self, case: &Case) -> Result<[Box<dyn Endpoint>; 2]> {
-        let apart = case.needs.contains(&Need::SeparateNetworks);
-        let networks = ["red", if apart { "blue" } else { "red" }];
-        let [mut first, second] = [0, 1].map(|device| {
-            let (transport, network) = (self.transports[device].name, networks[device]);
-            format!("transport={transport},network={network}")
-        });
-        if case.needs.contains(&Need::NarrowReach) {
-            first += &format!(",reach={}", numbered_gid(0));
-        }
-        let args: Vec<_> = self.daemon_args.iter().map(String::as_str).collect();
+        let [first, second] = self.device_options(case);
+        let args = self.daemon_args.iter().map(String::as_str);
+        let args = Vec::from_iter(args.chain(["--pause-limit=1"]));
         let daemon = Arc::new(Daemon::with_devices(&[&first, &second], &args)?);
         let endpoint = |device: usize| -> Result<Box<dyn Endpoint>> {
             let guest = (self.transports[device].connect)(daemon.socket(device), RAM_SIZE)?;

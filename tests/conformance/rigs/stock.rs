@@ -28,6 +28,7 @@ fn objection(case: &Case) -> Option<&'static str> {
     case.needs.iter().find_map(|need| match need {
         Need::Inline => Some("the stock ABI has no inline data"),
         Need::OwnDriver => Some("the stock driver tells the device of no link state, MAC or VLAN"),
+        Need::AllVerbs => Some("the stock driver has none of these verbs"),
         Need::Freeze => Some("vfio-user does not tell the device of a pause"),
         _ => None,
     })

@@ -1,12 +1,9 @@
 //! The rigs whose second end is a guest on another host.
 
-use std::time::{Duration, Instant};
-
-use anyhow::{Result, ensure};
-use pvrdma_driver::abi::GRH_SIZE;
-use pvrdma_driver::{Payload, QpConfig, SendWr, TIMEOUT};
-use pvrdma_testkit::end::{End, QKEY};
+use anyhow::Result;
+use pvrdma_testkit::end::End;
 use pvrdma_testkit::endpoint::Endpoint;
+use pvrdma_testkit::linked::await_route;
 use pvrdma_testkit::native::NativeEndpoint;
 
 use super::{Rig, verbs};
@@ -66,26 +63,6 @@ impl Rig for Linked {
 fn everyday_cases() -> impl Iterator<Item = Case> {
     let is_left_out = |need: &Need| matches!(need, Need::Device | Need::HugeMr);
     cases::all().filter(move |case| !case.needs.iter().any(is_left_out))
-}
-
-/// Sends datagrams until the daemons know enough of each other for one to arrive.
-fn await_route(from: &mut End, to: &mut End) -> Result<()> {
-    let (sent, arrived) = (from.create_cq(1024)?, to.create_cq(1)?);
-    let sender = from.datagram_qp(QpConfig::ud(sent), QKEY)?;
-    let receiver = to.datagram_qp(QpConfig::ud(arrived), QKEY)?;
-    let header = to.area(GRH_SIZE)?;
-    to.receive(receiver, header, 0)?;
-    let probe = SendWr::send(Payload::EMPTY);
-    let probe = probe.to(from.address_handle(to.address()), receiver.number, QKEY);
-    let start = Instant::now();
-    while to.poll(arrived)?.is_none() {
-        ensure!(start.elapsed() < TIMEOUT, "the hosts did not link up");
-        from.post(sender, probe)?;
-        from.next_completion(sent);
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    from.destroy_qp(sender)?;
-    to.destroy_qp(receiver)
 }
 
 /// A process on this host's bare device, and a guest that was granted the other host's GID.

@@ -62,6 +62,7 @@ fn objection_of_the_host(case: &Case) -> Option<&'static str> {
     let unmet = case.needs.iter().find_map(|need| match need {
         Need::LocalOrdering => Some("only the local backend promises this order"),
         Need::FastRegistration => Some("the verbs backend has no fast registration"),
+        Need::AllVerbs => Some("the verbs backend offers none of these verbs"),
         Need::Freeze => Some("host QPs cannot be frozen"),
         _ => None,
     });

@@ -6,6 +6,7 @@ use std::os::fd::AsRawFd;
 use std::{io, ptr};
 
 use nix::sys::statfs::{HUGETLBFS_MAGIC, fstatfs};
+use parking_lot::{Mutex, MutexGuard};
 use pvrdma_device::{Error, Result};
 use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::PAGE_SIZE;
@@ -15,6 +16,10 @@ use crate::mappings;
 
 const ANONYMOUS: i32 = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+
+/// Regions that need more mappings than this take turns, so that none fails for another's sake.
+const FEW_MAPPINGS: usize = 64;
+static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 
 /// Pages that are adjacent in one region of guest RAM.
 struct Run<'a> {
@@ -96,6 +101,7 @@ pub struct ContiguousMapping<'a> {
     len: usize,
     /// The range to unmap. There is none if the pages were adjacent already.
     reserved: Option<(*mut libc::c_void, usize)>,
+    turn: Option<MutexGuard<'static, ()>>,
     ram: PhantomData<&'a GuestRam>,
 }
 
@@ -116,6 +122,7 @@ impl<'a> ContiguousMapping<'a> {
             start: start.cast(),
             len,
             reserved: Some((start, len)),
+            turn: None,
             ram: PhantomData,
         })
     }
@@ -131,6 +138,7 @@ impl<'a> ContiguousMapping<'a> {
                 start: run.region.as_ptr().wrapping_add(run.offset as usize),
                 len: 0,
                 reserved: None,
+                turn: None,
                 ram: PhantomData,
             },
             runs => Self::map(runs, granule(runs)?)?,
@@ -150,10 +158,13 @@ impl<'a> ContiguousMapping<'a> {
             ));
         }
         // What is left of the reservation lies on both sides of the runs.
-        let _claim = mappings::claim(runs.len() + 2).map_err(|_| out_of_mappings())?;
+        let count = runs.len() + 2;
+        let turn = (count > FEW_MAPPINGS).then(|| ONE_AT_A_TIME.lock());
+        let _claim = mappings::claim_for_region(count).map_err(|_| out_of_mappings())?;
         // Room to align the start, and to round the first run down and the last one up.
         let total: u64 = runs.iter().map(|run| run.len).sum();
         let mut contiguous = Self::reserve(total + 3 * granule, libc::PROT_NONE)?;
+        contiguous.turn = turn;
         let padding = contiguous.start.addr().wrapping_neg() % granule as usize;
         let mut next = contiguous.start.wrapping_add(padding);
         contiguous.start = next.wrapping_add((extents[0].0 % granule) as usize);

@@ -4,6 +4,7 @@
 //! The library is thread-safe, and its numbers for states, flags and statuses are the guest's.
 #![allow(unsafe_code)]
 
+mod bounce;
 mod context;
 mod contiguous;
 mod lists;
@@ -12,6 +13,7 @@ mod queues;
 use std::io;
 use std::ptr::NonNull;
 
+pub use bounce::BounceBuffer;
 pub use context::{Context, DeviceLimits, Event, GidEntry, device_names, keep_payload_out_of_cqes};
 pub use contiguous::ContiguousMapping;
 pub use lists::{Completions, RecvList, SendList, Target};

@@ -111,8 +111,21 @@ impl Mr {
         iova: u64,
         access: Access,
     ) -> io::Result<Self> {
-        let (start, len, access) = (bytes.start().cast(), bytes.len(), access.bits() as i32);
         // SAFETY: the bytes are mapped, and no reference ever points into them.
+        unsafe { Self::over(pd, (bytes.start(), bytes.len()), iova, access) }
+    }
+
+    /// # Safety
+    ///
+    /// The bytes must be mapped, and the adapter must be free to do with them what `access` allows.
+    pub(super) unsafe fn over(
+        pd: &Arc<Pd>,
+        (start, len): (*mut u8, usize),
+        iova: u64,
+        access: Access,
+    ) -> io::Result<Self> {
+        let (start, access) = (start.cast(), access.bits() as i32);
+        // SAFETY: the PD is alive, and the caller answers for the bytes.
         unsafe {
             let raw = Raw::new(sys::ibv_reg_mr_iova(pd.raw.get(), start, len, iova, access))?;
             Ok(Self {
@@ -148,7 +161,8 @@ impl AhAttributes {
                 traffic_class: self.traffic_class,
             },
             dlid: 0,
-            sl: 0,
+            // Adapters take a VLAN's priority from this, and by custom it is the class's top bits.
+            sl: self.traffic_class >> 5,
             src_path_bits: 0,
             static_rate: 0,
             is_global: 1,
@@ -179,17 +193,23 @@ pub struct Cq {
 }
 
 impl Cq {
-    /// `token` comes back with each of the queue's events.
-    pub fn new(channel: &Arc<Channel>, entries: u32, token: usize) -> io::Result<Arc<Self>> {
+    pub fn new(channel: &Arc<Channel>, entries: u32) -> io::Result<Arc<Self>> {
         let _claim = claim_mappings_for_queue()?;
-        let (context, token) = (channel.context.0.get(), without_provenance_mut(token));
-        // SAFETY: the context and the channel are alive, and the token is never followed.
-        let cq =
-            unsafe { sys::ibv_create_cq(context, entries as i32, token, channel.raw.get(), 0) };
+        let context = channel.context.0.get();
+        // SAFETY: the context and the channel are alive.
+        let cq = unsafe {
+            sys::ibv_create_cq(context, entries as i32, null_mut(), channel.raw.get(), 0)
+        };
         Ok(Arc::new(Self {
             raw: Raw::new(cq)?,
             _channel: channel.clone(),
         }))
+    }
+
+    /// `token` comes back with each of the queue's events. Set it before the queue is used.
+    pub fn set_token(&self, token: usize) {
+        // SAFETY: the field is the user's, is read only for an event, and is never followed.
+        unsafe { (*self.raw.get()).cq_context = without_provenance_mut(token) };
     }
 
     /// Asks for one event, on the next completion.
@@ -205,11 +225,16 @@ pub struct Srq {
 }
 
 impl Srq {
-    /// `token` comes back with each of the queue's events.
-    pub fn new(pd: &Arc<Pd>, max_wr: u32, max_sge: u32, token: usize) -> io::Result<Arc<Self>> {
+    /// As [`Cq::set_token`].
+    pub fn set_token(&self, token: usize) {
+        // SAFETY: the field is the user's, is read only for an event, and is never followed.
+        unsafe { (*self.raw.get()).srq_context = without_provenance_mut(token) };
+    }
+
+    pub fn new(pd: &Arc<Pd>, max_wr: u32, max_sge: u32) -> io::Result<Arc<Self>> {
         let _claim = claim_mappings_for_queue()?;
         let mut request = sys::ibv_srq_init_attr {
-            srq_context: without_provenance_mut(token),
+            srq_context: null_mut(),
             attr: sys::ibv_srq_attr {
                 max_wr,
                 max_sge,
@@ -217,13 +242,14 @@ impl Srq {
             },
         };
         Ok(Arc::new(Self {
-            // SAFETY: the PD is alive, and the token is never followed.
+            // SAFETY: the PD is alive.
             raw: Raw::new(unsafe { sys::ibv_create_srq(pd.raw.get(), &raw mut request) })?,
             _pd: pd.clone(),
         }))
     }
 }
 
+#[derive(Clone)]
 pub struct QpRequest {
     pub kind: QpType,
     pub pd: Arc<Pd>,

@@ -3,11 +3,16 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use pvrdma_backend::SharedDevice;
+use pvrdma_device::Resumed;
+use pvrdma_driver::abi::command::MrKind;
 use pvrdma_driver::abi::{Access, QpType};
-use pvrdma_driver::{Context, Cq, FULL_ACCESS, FastMr, GuestRam, Mr, Node, Pd, Qp, QpConfig, Srq};
+use pvrdma_driver::{
+    Context, Cq, FULL_ACCESS, FastMr, GuestRam, Mr, MrChange, Node, Pd, Qp, QpConfig, Srq, Window,
+};
 
+use crate::commands::GROUP;
 use crate::input::Input;
 use crate::stage::{PAGE, Stage, Watched};
 
@@ -31,16 +36,24 @@ pub struct Actor {
     pub memory: Watched,
     pub is_paused: bool,
     pub is_unplugged: bool,
+    /// Its device could not always reach its saved state.
+    was_unplugged: bool,
     pds: Vec<Pd>,
     pub cqs: Vec<Cq>,
     pub srqs: Vec<Srq>,
     pub qps: Vec<(Qp, QpType)>,
     pub grants: Vec<Grant>,
     pub fast: Option<FastMr>,
+    /// Each with the length of its latest binding.
+    pub windows: Vec<(Window, usize)>,
     /// The names in the keys of all receives, reads and atomics that it has posted.
     pub offered: HashSet<u32>,
     /// Its rings may hold any WQE.
     pub has_scribbled: bool,
+}
+
+fn any_rights(input: &mut Input<'_>) -> Access {
+    input.any::<Access>() & (FULL_ACCESS | Access::MW_BIND | Access::FLUSH_GLOBAL)
 }
 
 impl Actor {
@@ -52,12 +65,14 @@ impl Actor {
             node,
             is_paused: false,
             is_unplugged: false,
+            was_unplugged: false,
             pds: Vec::new(),
             cqs: Vec::new(),
             srqs: Vec::new(),
             qps: Vec::new(),
             grants: Vec::new(),
             fast: None,
+            windows: Vec::new(),
             offered: HashSet::new(),
             has_scribbled: false,
         };
@@ -74,7 +89,11 @@ impl Actor {
                 self.fast = self.node.guest.create_fast_mr(self.pds[0], 2).ok();
             }
         }
-        self.register(self.pds[0], 104..3 * PAGE - 100, FULL_ACCESS)?;
+        self.register(
+            self.pds[0],
+            104..3 * PAGE - 100,
+            FULL_ACCESS | Access::MW_BIND | Access::FLUSH_GLOBAL,
+        )?;
         (0..input.below(4)).try_for_each(|_| self.create(input))
     }
 
@@ -82,8 +101,10 @@ impl Actor {
         let is_writable = |grant: &&Grant| {
             let is_offered = self.has_scribbled || self.offered.contains(&(grant.mr.lkey >> 8));
             let remote = Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
+            let may_have_window =
+                !self.windows.is_empty() && grant.access.contains(Access::MW_BIND);
             grant.access.intersects(remote)
-                || is_offered && grant.access.contains(Access::LOCAL_WRITE)
+                || (is_offered || may_have_window) && grant.access.contains(Access::LOCAL_WRITE)
         };
         let granted = self.grants.iter().filter(is_writable);
         let fast = self.fast.as_ref().map(|_| match self.has_scribbled {
@@ -108,6 +129,51 @@ impl Actor {
         Some(())
     }
 
+    /// The first chunk ends within the region, or just after it.
+    fn register_in_chunks(&mut self, pd: Pd, input: &mut Input<'_>) -> Option<()> {
+        let (guest, pages) = (&mut self.node.guest, self.memory.buffer.pages());
+        let (skew, access) = (input.below(PAGE), any_rights(input));
+        let start = (2 << 20) - (1 + input.below(4)) * PAGE + skew;
+        let range = skew..FAST_ZONE.start - input.below(PAGE);
+        let listing = guest.list_chunks(start as u64, range.len() as u64, |n| pages[n as usize]);
+        let mr = guest.register_chunked(pd, &listing.ok()?, access).ok()?;
+        self.grant(mr, range, access);
+        Some(())
+    }
+
+    /// Resizes a queue, joins or leaves the group, or re-registers.
+    pub fn change(&mut self, input: &mut Input<'_>) -> Option<()> {
+        let (guest, size) = (&mut self.node.guest, input.pick(&[1, 4, 16]));
+        match input.below(8) {
+            0 => guest.resize_cq(input.pick_if_any(&self.cqs)?, size),
+            1 => guest.resize_srq(input.pick_if_any(&self.srqs)?, size),
+            2 | 3 => guest.attach_to_group(input.pick_if_any(&self.qps)?.0, GROUP),
+            4 => guest.detach_from_group(input.pick_if_any(&self.qps)?.0, GROUP),
+            _ => return self.reregister(input),
+        }
+        .ok()
+    }
+
+    fn reregister(&mut self, input: &mut Input<'_>) -> Option<()> {
+        let count = self.grants.len().max(1);
+        let (index, other) = (input.below(count), input.below(count));
+        let (old, donor) = (*self.grants.get(index)?, *self.grants.get(other)?);
+        let change = MrChange {
+            pd: input.pick_if_any(&self.pds).filter(|_| input.one_in(4)),
+            access: Some(any_rights(input)).filter(|_| input.one_in(2)),
+            donor: Some(donor.mr).filter(|_| input.one_in(2)),
+        };
+        self.node.guest.reregister(old.mr, change).ok()?;
+        self.grants[index].access = change.access.unwrap_or(old.access);
+        for (place, new) in [(index, donor), (other, old)] {
+            if change.donor.is_some() {
+                let grant = &mut self.grants[place];
+                (grant.mr.address, grant.start, grant.len) = (new.mr.address, new.start, new.len);
+            }
+        }
+        Some(())
+    }
+
     fn grant(&mut self, mr: Mr, range: Range<usize>, access: Access) {
         let grant = Grant {
             mr,
@@ -120,7 +186,12 @@ impl Actor {
 
     pub fn create(&mut self, input: &mut Input<'_>) -> Option<()> {
         let (pd, guest) = (input.pick_if_any(&self.pds)?, &mut self.node.guest);
-        match input.below(8) {
+        match input.below(11) {
+            8 | 9 => {
+                let kind = input.pick(&[MrKind::WINDOW_1, MrKind::WINDOW_2]);
+                self.windows.push((guest.create_window(pd, kind).ok()?, 0));
+            }
+            10 => self.register_in_chunks(pd, input)?,
             0 | 4 => self.srqs.push(guest.create_srq(pd, 4, 2).ok()?),
             1 => self
                 .cqs
@@ -139,7 +210,7 @@ impl Actor {
             _ => {
                 let start = input.below(FAST_ZONE.start);
                 let end = start + 1 + input.below(FAST_ZONE.start - start);
-                self.register(pd, start..end, input.any::<Access>() & FULL_ACCESS)?;
+                self.register(pd, start..end, any_rights(input))?;
             }
         }
         Some(())
@@ -175,6 +246,7 @@ impl Actor {
             3 => guest.destroy_cq(input.pick_if_any(&self.cqs)?),
             4 => guest.destroy_srq(input.pick_if_any(&self.srqs)?),
             5 => guest.destroy_pd(input.pick_if_any(&self.pds)?),
+            7 => guest.destroy_window(input.pick_if_any(&self.windows)?.0),
             6 => guest.destroy_context(self.node.context),
             _ => guest.destroy_qp(input.pick_if_any(&self.qps)?.0),
         }
@@ -212,9 +284,27 @@ impl Actor {
         self.node.guest.resume().ok()
     }
 
+    /// Whatever a device has saved, the next one takes, with all objects and addresses.
+    pub fn restart(&mut self, stage: &Stage) -> Result<()> {
+        let device = stage.world.device(self.index);
+        if self.is_paused || self.was_unplugged || device.saved_root().is_none() {
+            return Ok(());
+        }
+        let describe = || (device.status().objects, device.status().gids);
+        let before = describe();
+        let resumed = stage.world.restart(self.index);
+        ensure!(matches!(resumed, Resumed::Restored), "{resumed:?}");
+        ensure!(
+            describe() == before,
+            "{before:?} came back as {:?}",
+            describe()
+        );
+        Ok(())
+    }
+
     /// Takes all RAM from the device, or gives it back.
     pub fn unplug_or_plug(&mut self, device: &SharedDevice) {
-        self.is_unplugged = !self.is_unplugged;
+        (self.is_unplugged, self.was_unplugged) = (!self.is_unplugged, true);
         device.set_memory(match self.is_unplugged {
             true => GuestRam::default(),
             false => self.node.guest.ram().clone(),
@@ -224,7 +314,7 @@ impl Actor {
     pub fn reset(&mut self, input: &mut Input<'_>) -> Option<()> {
         self.node.guest.reset().ok()?;
         (self.srqs, self.qps, self.grants, self.fast) = Default::default();
-        (self.offered, self.has_scribbled) = Default::default();
+        (self.windows, self.offered, self.has_scribbled) = Default::default();
         self.node.reopen().ok()?;
         self.furnish(input)
     }

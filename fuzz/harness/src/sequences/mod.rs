@@ -1,4 +1,5 @@
-//! Two guests that create, connect, post, ring, scribble, destroy, pause and reset in any order.
+//! Two guests that create, connect, post, ring, scribble, destroy, pause and reset in any order,
+//! while their devices are restored from saved state.
 
 mod actor;
 mod work;
@@ -7,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use pvrdma_device::StockDoorbell;
-use pvrdma_driver::abi::{GSI_QKEY, QpState, QpType};
+use pvrdma_driver::abi::{Access, GSI_QKEY, QpState, QpType};
 use pvrdma_driver::{Connection, FULL_ACCESS, datagram_transitions, numbered_gid};
 
 use self::actor::Actor;
@@ -23,6 +24,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
     let mut first = Actor::boot(&stage, 1, input)?;
     let mut second = Actor::boot(&stage, 2, input)?;
     connect(input, &stage, &mut first, &mut second);
+    let restores = input.one_in(2);
     for _ in 0..STEPS {
         if input.is_empty() {
             break;
@@ -33,6 +35,10 @@ pub fn run(bytes: &[u8]) -> Result<()> {
         };
         first.check()?;
         second.check()?;
+        if restores && input.one_in(2) {
+            first.restart(&stage)?;
+            second.restart(&stage)?;
+        }
     }
     stage.world.pass(MOMENT);
     first.check()?;
@@ -44,7 +50,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
 fn step(input: &mut Input<'_>, stage: &Stage, actor: &mut Actor, peer: &mut Actor) -> Option<()> {
     let (world, guest) = (&stage.world, &mut actor.node.guest);
     let device = world.device(actor.index);
-    match input.below(52) {
+    match input.below(55) {
         // A transport runs no command while the device is frozen.
         _ if actor.is_paused && input.one_in(2) => actor.resume()?,
         0..=3 => world.pass(MOMENT),
@@ -67,6 +73,7 @@ fn step(input: &mut Input<'_>, stage: &Stage, actor: &mut Actor, peer: &mut Acto
             .ok()?,
         26..=28 => connect(input, stage, actor, peer)?,
         29 | 30 => actor.create(input)?,
+        52..=54 => actor.change(input)?,
         31 => actor.destroy(input)?,
         32 | 33 => {
             use QpState as S;
@@ -118,28 +125,32 @@ fn connect(
     peer: &mut Actor,
 ) -> Option<()> {
     use QpType as T;
-    let kind = input.pick(&[T::RC, T::RC, T::RC, T::RC, T::UD, T::GSI]);
+    let kind = input.pick(&[T::RC, T::RC, T::RC, T::RC, T::UC, T::UD, T::GSI]);
     let ours = actor.create_qp(input, kind)?;
     let (own, bystander) = ((actor.node.gid, ours), (stage.bystander.gid, stage.qp));
-    let bring_up = |input: &mut Input<'_>,
-                    actor: &mut Actor,
-                    qp,
-                    (gid, to): (_, pvrdma_driver::Qp)| {
-        let mut transitions = match kind {
-            T::RC => Connection {
-                access: input.pick(&[FULL_ACCESS, FULL_ACCESS, FULL_ACCESS, Default::default()]),
-                timeout: input.pick(&[1, 0, 14]),
-                retry_count: input.pick(&[1, 7]),
-                rnr_retry: input.pick(&[7, 1, 0]),
-                ..Connection::to(gid, to.number)
-            }
-            .transitions(),
-            _ => datagram_transitions(kind, GSI_QKEY),
+    let bring_up =
+        |input: &mut Input<'_>, actor: &mut Actor, qp, (gid, to): (_, pvrdma_driver::Qp)| {
+            let mut transitions = match kind {
+                T::RC => Connection {
+                    access: input.pick(&[
+                        FULL_ACCESS,
+                        FULL_ACCESS,
+                        FULL_ACCESS | Access::FLUSH_GLOBAL,
+                        Default::default(),
+                    ]),
+                    timeout: input.pick(&[1, 0, 14]),
+                    retry_count: input.pick(&[1, 7]),
+                    rnr_retry: input.pick(&[7, 1, 0]),
+                    ..Connection::to(gid, to.number)
+                }
+                .transitions(),
+                T::UC => Connection::to(gid, to.number).unreliable_transitions(),
+                _ => datagram_transitions(kind, GSI_QKEY),
+            };
+            input.rarely_spoil(&mut transitions[1].attributes);
+            let steps = input.pick(&[3, 3, 3, 3, 3, 3, 3, 3, 2, 1]);
+            actor.node.guest.apply(qp, &transitions[..steps]).ok()
         };
-        input.rarely_spoil(&mut transitions[1].attributes);
-        let steps = input.pick(&[3, 3, 3, 3, 3, 3, 3, 3, 2, 1]);
-        actor.node.guest.apply(qp, &transitions[..steps]).ok()
-    };
     match input.below(8) {
         6 => bring_up(input, actor, ours, own),
         7 => bring_up(input, actor, ours, bystander),

@@ -1,9 +1,10 @@
 //! Work requests that are valid, or nearly so.
 
-use pvrdma_driver::abi::{GSI_QKEY, Opcode, QpType, Sge};
+use pvrdma_driver::abi::{Access, FlushFlags, GSI_QKEY, MULTICAST_QPN, Opcode, Sge};
 use pvrdma_driver::{FULL_ACCESS, Payload, RecvWr, Remote, SendWr};
 
 use super::actor::{Actor, FAST_ZONE};
+use crate::commands::GROUP;
 use crate::input::Input;
 use crate::stage::Stage;
 
@@ -11,6 +12,10 @@ use crate::stage::Stage;
 fn sge(input: &mut Input<'_>, actor: &Actor, len: usize) -> Option<Sge> {
     let (mr, size) = match &actor.fast {
         Some(fast) if input.one_in(8) => (fast.mr, FAST_ZONE.len()),
+        _ if !actor.windows.is_empty() && input.one_in(3) => {
+            let (window, len) = input.pick(&actor.windows);
+            (window.0, len)
+        }
         _ => input
             .pick_if_any(&actor.grants)
             .map(|grant| (grant.mr, grant.len))?,
@@ -56,6 +61,24 @@ pub fn post_receive(input: &mut Input<'_>, actor: &mut Actor) -> Option<()> {
     }
 }
 
+fn bind(input: &mut Input<'_>, actor: &mut Actor) -> Option<SendWr<'static>> {
+    let (grant, index) = (
+        input.pick_if_any(&actor.grants)?,
+        input.below(actor.windows.len()),
+    );
+    let (window, len) = &mut actor.windows[index];
+    let start = input.below(grant.len);
+    *len = input.pick(&[grant.len - start, grant.len - start, grant.len, 0]);
+    let access = input.pick(&[
+        FULL_ACCESS,
+        FULL_ACCESS | Access::ZERO_BASED,
+        Access::REMOTE_READ,
+    ]);
+    let operands = window.aim_at(grant.mr, start as u64..(start + *len) as u64, access);
+    window.0.lkey = window.0.rkey;
+    Some(SendWr::bind(operands))
+}
+
 pub fn post_send(
     input: &mut Input<'_>,
     stage: &Stage,
@@ -78,8 +101,11 @@ pub fn post_send(
         true => Payload::Inline(input.bytes(20)),
         false => Payload::List(&sges),
     };
-    let mut request = match input.below(14) {
-        _ if kind != QpType::RC => {
+    let mut request = match input.below(19) {
+        0..=4 if !kind.is_connected() => {
+            SendWr::send(payload).to(actor.node.pd.address_of(GROUP), MULTICAST_QPN, GSI_QKEY)
+        }
+        _ if !kind.is_connected() => {
             let (gid, to) = match input.below(8) {
                 1 => (stage.bystander.gid, stage.qp),
                 2 => (actor.node.gid, qp),
@@ -103,6 +129,17 @@ pub fn post_send(
                     .ok()?,
             )
         }
+        14 => SendWr::atomic_write(remote, input.any()),
+        15 => SendWr::flush(
+            remote,
+            target.length,
+            input.any::<FlushFlags>() & FlushFlags::all(),
+        ),
+        16 | 17 if !actor.windows.is_empty() => bind(input, actor)?,
+        18 if input.one_in(2) => {
+            SendWr::send(payload).invalidating(input.pick_if_any(&peer.windows)?.0.0.rkey)
+        }
+        18 => SendWr::local_invalidate(input.pick_if_any(&actor.windows)?.0.0.rkey),
         _ => SendWr::send(payload),
     };
     request = match input.below(8) {

@@ -1,0 +1,113 @@
+//! Guests that move to another device, and those that come back after their daemon has ended.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use pvrdma_device::{Address, Destination, Token};
+use serde::{Deserialize, Serialize};
+use snow::params::HashChoice;
+use snow::resolvers::{CryptoResolver, DefaultResolver};
+
+use super::claim::{Claim, Use};
+use super::lookup::{Directory, State};
+use super::peers::PeerId;
+
+/// How long hang-ups are remembered, and how many.
+const LONGEST_MEMORY: Duration = Duration::from_secs(3600);
+const MOST_HANG_UPS: usize = 64;
+
+/// The guest that a claim is for, wherever that has been.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tenant {
+    /// A hash of its token, since whoever knows that can take its addresses.
+    id: [u8; 16],
+    epoch: u64,
+}
+
+impl From<Token> for Tenant {
+    fn from(token: Token) -> Self {
+        let hash = DefaultResolver.resolve_hash(&HashChoice::Blake2s);
+        let (mut hash, mut digest) = (hash.expect("the link's handshake has it too"), [0; 32]);
+        hash.input(&token.secret);
+        hash.result(&mut digest);
+        Self {
+            id: std::array::from_fn(|index| digest[index]),
+            epoch: token.epoch,
+        }
+    }
+}
+
+impl Claim {
+    pub(super) fn is_for_the_guest_of(&self, other: &Self) -> bool {
+        self.tenant
+            .zip(other.tenant)
+            .is_some_and(|(a, b)| a.id == b.id)
+    }
+}
+
+/// Leaves one claim of each guest: that of the device which has it now, in the place of its first.
+/// So the device that it has left, or that runs an older snapshot of it, has none.
+pub(super) fn follow_guests<T: Copy>(claims: &mut Vec<(T, Claim)>) {
+    let rank = |claim: &Claim| {
+        let epoch = claim.tenant.map(|tenant| tenant.epoch);
+        (claim.usage == Use::Active, epoch, claim.last)
+    };
+    for (claimant, claim) in std::mem::take(claims) {
+        match claims
+            .iter_mut()
+            .find(|(_, kept)| kept.is_for_the_guest_of(&claim))
+        {
+            Some(kept) => {
+                let is_granted = kept.1.is_granted || claim.is_granted;
+                if rank(&claim) > rank(&kept.1) {
+                    *kept = (claimant, claim);
+                }
+                kept.1.is_granted = is_granted;
+            }
+            None => claims.push((claimant, claim)),
+        }
+    }
+}
+
+/// A daemon has closed its link, so its host is alive, and a new one may restore its guests.
+pub(super) struct HangUp {
+    time: Instant,
+    /// The GIDs of its guests that save their state, each with its network.
+    addresses: HashSet<(String, Address)>,
+}
+
+impl Directory {
+    pub(crate) fn note_hang_up(&self, id: PeerId, time: Instant) {
+        let mut state = self.write();
+        let Some(table) = state.peers.get(&id).map(|peer| peer.table()) else {
+            return;
+        };
+        let mut addresses = HashSet::new();
+        for address in table.claimed().filter(|address| address.gid().is_some()) {
+            let saving = table.claims_on(address).filter(|(_, guest)| {
+                let claim = &guest.claims[&address];
+                claim.usage == Use::Active && claim.tenant.is_some()
+            });
+            addresses.extend(saving.map(|(_, guest)| (guest.network.clone(), address)));
+        }
+        // Those of earlier hang-ups stay, for guests that were not back yet.
+        state
+            .hang_ups
+            .retain(|old| time - old.time < LONGEST_MEMORY);
+        if !addresses.is_empty() {
+            let oldest = state.hang_ups.len().saturating_sub(MOST_HANG_UPS - 1);
+            state.hang_ups.drain(..oldest);
+            state.hang_ups.push(HangUp { time, addresses });
+        }
+    }
+}
+
+impl State {
+    /// When a daemon last hung up that had the guest at `destination`.
+    pub fn hung_up(&self, network: &str, destination: Destination) -> Option<Instant> {
+        self.hang_ups.first()?;
+        let key = (network.to_owned(), Address::Gid(destination.gid));
+        let latest = self.hang_ups.iter().rfind(|it| it.addresses.contains(&key));
+        latest.map(|it| it.time)
+    }
+}

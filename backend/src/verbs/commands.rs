@@ -1,0 +1,90 @@
+//! The host's commands, which take an adapter's firmware milliseconds, and so run with no lock held.
+//!
+//! A guest's command that needs one queues it and is deferred. When the guest's command is tried
+//! again, it finds the outcome. What a command destroys is gone before the guest gets its response.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pvrdma_device::{Error, HostWork, QpId, Result};
+
+#[derive(Default)]
+pub(super) struct HostCommands {
+    queued: Vec<HostWork>,
+    outcome: Arc<Mutex<Option<Box<dyn Any + Send>>>>,
+    /// The host is resetting or failing this QP, so its turns leave it alone.
+    pub changing: Option<QpId>,
+}
+
+impl HostCommands {
+    /// The outcome of `command`, once it has run.
+    pub fn run<T: Send + 'static>(
+        &mut self,
+        command: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        self.take_outcome().ok_or_else(|| self.defer(command))
+    }
+
+    pub fn defer<T: Send + 'static>(
+        &mut self,
+        command: impl FnOnce() -> T + Send + 'static,
+    ) -> Error {
+        let outcome = self.outcome.clone();
+        self.queue(move || {
+            let result = command();
+            *outcome.lock() = Some(Box::new(result));
+        });
+        Error::Deferred
+    }
+
+    pub fn take_outcome<T: 'static>(&mut self) -> Option<T> {
+        let found = self.outcome.lock().take_if(|outcome| outcome.is::<T>())?;
+        found.downcast().ok().map(|outcome| *outcome)
+    }
+
+    pub fn queue(&mut self, command: impl FnOnce() + Send + 'static) {
+        self.queued.push(Box::new(command));
+    }
+
+    pub fn discard(&mut self, objects: impl Send + 'static) {
+        self.queue(move || drop(objects));
+    }
+
+    /// An outcome is left over if the guest's command was refused when it was tried again.
+    pub fn end_guest_command(&mut self) {
+        self.changing = None;
+        let unused = self.outcome.lock().take();
+        if let Some(unused) = unused {
+            self.discard(unused);
+        }
+    }
+
+    pub fn take(&mut self) -> Option<HostWork> {
+        let queued = Some(std::mem::take(&mut self.queued)).filter(|all| !all.is_empty())?;
+        Some(Box::new(move || queued.into_iter().for_each(|run| run())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outcome_serves_only_the_command_that_asked_for_it() {
+        let (mut commands, object) = (HostCommands::default(), Arc::new(()));
+        assert!(matches!(commands.run(|| 1), Err(Error::Deferred)));
+        commands.take().unwrap()();
+        assert!(matches!(commands.run(|| 2), Ok(1)));
+
+        let copy = object.clone();
+        commands.defer(move || copy);
+        commands.take().unwrap()();
+        commands.end_guest_command();
+        assert!(commands.take_outcome::<Arc<()>>().is_none());
+        assert_eq!(Arc::strong_count(&object), 2);
+        commands.take().unwrap()();
+        assert_eq!(Arc::strong_count(&object), 1);
+        assert!(commands.take().is_none());
+    }
+}

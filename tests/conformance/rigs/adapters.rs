@@ -1,0 +1,253 @@
+//! The verbs backend over `tests/guest/adapters/layer.c`, which makes rxe behave as an adapter does.
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use pvrdma_driver::abi::{Mtu, QpState, Status};
+use pvrdma_driver::link::{Link, MemoryChange, VhostUser};
+use pvrdma_driver::{Connection, Payload, RecvWr, SendWr, pattern, wait_for};
+use pvrdma_testkit::end::{
+    End, QKEY, expect_delivery, expect_health, join, pair, pair_with, usual,
+};
+use pvrdma_testkit::endpoint::GuestEndpoint;
+use pvrdma_testkit::{Daemon, verbs_args};
+use tempfile::TempDir;
+use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap};
+
+use super::host_limits::Check;
+
+#[rustfmt::skip]
+pub const CHECKS: &[(&str, Check)] = &[
+    ("firmware_leaves_the_device_unlocked", firmware_leaves_the_device_unlocked),
+    ("all_limits_hold_together", all_limits_hold_together),
+    ("receive_goes_before_a_later_send", receive_goes_before_a_later_send),
+    ("traffic_class_is_the_operators", traffic_class_is_the_operators),
+    ("larger_mtu_connects", larger_mtu_connects),
+    ("srq_keeps_its_depth_with_no_last_wqe", srq_keeps_its_depth_with_no_last_wqe),
+    ("refusal_after_reset_is_explained", refusal_after_reset_is_explained),
+    ("daemon_waits_for_its_port", daemon_waits_for_its_port),
+    ("ram_on_disk_is_named", ram_on_disk_is_named),
+];
+
+/// The layer's `$ADAPTER_CONTROL`.
+struct Layer(TempDir);
+
+impl Layer {
+    fn new() -> Result<Self> {
+        let layer = Self(TempDir::new()?);
+        layer.hold("")?;
+        layer.forget()?;
+        Ok(layer)
+    }
+
+    /// Two guests, the first with `options`.
+    fn start(&self, device: &str, adapter: &str, options: &str) -> Result<(Arc<Daemon>, End, End)> {
+        let mut command = Command::new(pvrdma_testkit::binary());
+        command
+            .env("LD_PRELOAD", std::env::var("ADAPTER_LAYER")?)
+            .env("ADAPTER", adapter)
+            .env("ADAPTER_CONTROL", self.0.path())
+            .args(verbs_args(device));
+        let daemon = Arc::new(Daemon::launch(command, &[options, ""], &[])?);
+        let end = |index| {
+            let endpoint = GuestEndpoint::new(daemon.node(index)?, Some((daemon.clone(), index)));
+            End::new(Box::new(endpoint))
+        };
+        Ok((daemon.clone(), end(0)?, end(1)?))
+    }
+
+    /// The held call goes on only once the next is in place.
+    fn hold(&self, call: &str) -> Result<()> {
+        let mut options = fs::File::options();
+        let file =
+            (options.create(true).truncate(false).write(true)).open(self.0.path().join("hold"))?;
+        Ok(file.write_all_at(format!("{call:\0<31}").as_bytes(), 0)?)
+    }
+
+    fn forget(&self) -> Result<()> {
+        Ok(fs::write(self.0.path().join("trace"), "")?)
+    }
+
+    /// The lines of the trace that contain `word`.
+    fn lines(&self, word: &str) -> Vec<String> {
+        let trace = fs::read_to_string(self.0.path().join("trace")).expect("a trace");
+        let lines = trace.lines().filter(|line| line.contains(word));
+        lines.map(String::from).collect()
+    }
+
+    fn await_held(&self, call: &str, times: usize) -> Result<()> {
+        let is_held = || self.lines(&format!("held {call}")).len() >= times;
+        wait_for("a held call", || Ok(is_held().then_some(()))).context(call.to_owned())
+    }
+}
+
+/// `status` takes the device's lock.
+fn firmware_leaves_the_device_unlocked(device: &str) -> Result<()> {
+    let calls = "alloc_pd reg_mr_iova create_srq create_cq create_qp modify_qp destroy_qp \
+                 destroy_srq destroy_cq dereg_mr dealloc_pd";
+    let calls = Vec::from_iter(calls.split(' '));
+    let layer = Layer::new()?;
+    let (daemon, mut a, _b) = layer.start(device, "mlx5", "")?;
+    layer.hold(calls[0])?;
+    std::thread::scope(|scope| {
+        let operator = scope.spawn(|| {
+            calls.iter().enumerate().try_for_each(|(index, call)| {
+                layer.await_held(call, 1)?;
+                daemon.status(0)?;
+                layer.hold(calls.get(index + 1).unwrap_or(&""))
+            })
+        });
+        let pd = a.create_pd()?;
+        let area = a.area_in(pd, 0, 8, pvrdma_driver::FULL_ACCESS)?;
+        let srq = a.create_srq(pd, 4, 1)?;
+        let qp = a.qp(usual)?;
+        let [init, ..] = a.route(a.address(), qp).transitions();
+        a.apply(qp, &[init])?;
+        a.destroy_qp(qp)?;
+        a.guest().destroy_srq(srq)?;
+        a.deregister(area.mr)?;
+        a.guest().destroy_pd(pd)?;
+        operator.join().expect("no panic")
+    })?;
+    ensure!(layer.lines("gave up").is_empty());
+    Ok(())
+}
+
+fn all_limits_hold_together(device: &str) -> Result<()> {
+    for (adapter, expected, post) in [
+        ("mlx5", (4096, 16, 432), "post_send"),
+        ("bnxt_re", (16384, 6, 96), "post_inline"),
+        ("irdma", (16384, 13, 96), "post_inline"),
+    ] {
+        let layer = Layer::new()?;
+        let (_daemon, mut a, mut b) = layer.start(device, adapter, "")?;
+        let info = *a.guest().device();
+        let (depth, sges) = (info.capabilities.max_qp_wr, info.capabilities.max_sge);
+        assert_eq!((depth, sges, info.max_inline_data), expected, "{adapter}");
+        let qa = a.qp(|it| it.depth(depth).sges(sges).inline(info.max_inline_data))?;
+        let qb = b.qp(usual)?;
+        join((&mut a, qa), (&mut b, qb), usual)?;
+        let len = info.max_inline_data as usize;
+        let (bytes, into) = (pattern(1, 2 * len), b.area(2 * len)?);
+        let write = |at| SendWr::write(Payload::Inline(&bytes[at..][..len]), into.remote(at));
+        a.post_sends(qa, &[write(0).unsignalled(), write(len)])?;
+        a.succeeds(0);
+        b.expect_bytes(into, &[(0, &bytes)]);
+        assert_eq!(layer.lines("post_")[0], post);
+    }
+    Ok(())
+}
+
+/// The guest posts both while the daemon is between a turn's receives and its sends.
+fn receive_goes_before_a_later_send(device: &str) -> Result<()> {
+    let layer = Layer::new()?;
+    let (_daemon, mut a, mut b) = layer.start(device, "mlx5", "")?;
+    let ((qa, _), into) = (pair(&mut a, &mut b)?, b.area(8)?);
+    layer.hold("post_recv")?;
+    a.post_recvs(qa, &[RecvWr::new(Payload::EMPTY)])?;
+    layer.await_held("post_recv", 1)?;
+    a.post_recvs(qa, &[RecvWr::new(Payload::EMPTY)])?;
+    a.post(qa, SendWr::write(Payload::EMPTY, into.remote(0)))?;
+    layer.hold("")?;
+    a.succeeds(0);
+    assert_eq!(
+        layer.lines("post_"),
+        ["held post_recv", "post_recv", "post_send"]
+    );
+
+    // A peer that is no guest of this daemon gets a second chance.
+    let (qp, nobody) = (a.qp(usual)?, a.spare_address(9));
+    let connection = Connection {
+        rnr_retry: 0,
+        ..a.route(nobody, qp)
+    };
+    layer.forget()?;
+    a.connect(qp, connection)?;
+    assert_eq!(layer.lines("rnr_retry"), ["rnr_retry 1"]);
+    Ok(())
+}
+
+fn traffic_class_is_the_operators(device: &str) -> Result<()> {
+    let layer = Layer::new()?;
+    let (_daemon, mut a, mut b) = layer.start(device, "mlx5", "traffic-class=106")?;
+    for (end, expected) in [(&mut a, "class 106 level 3"), (&mut b, "class 0 level 0")] {
+        layer.forget()?;
+        let (connected, datagrams) = (end.qp(usual)?, end.ud()?);
+        let mut transitions = end.route(end.address(), connected).transitions();
+        transitions[1].attributes.path.traffic_class = 224;
+        end.apply(connected, &transitions)?;
+        let mut address = end.address_handle(end.address());
+        address.class_and_flow = 224 << 20;
+        let send = SendWr::send(Payload::EMPTY).to(address, datagrams.number, QKEY);
+        end.run(datagrams, send, Status::SUCCESS);
+        assert_eq!(layer.lines("class"), [expected; 2]);
+    }
+    Ok(())
+}
+
+fn larger_mtu_connects(device: &str) -> Result<()> {
+    let layer = Layer::new()?;
+    let (daemon, mut a, mut b) = layer.start(device, "mlx5", "")?;
+    let jumbo = |connection| Connection {
+        mtu: Mtu::BYTES_4096,
+        ..connection
+    };
+    let ((qa, qb), port) = (pair_with(&mut a, &mut b, usual, jumbo)?, a.mtu()?);
+    assert_eq!(layer.lines("mtu"), vec![format!("mtu {port}"); 2]);
+    daemon.await_log(&format!("4096 is lowered to the host port's {port}"))?;
+    let ((from, bytes), into) = (a.source(10_000)?, b.area(10_000)?);
+    b.receive(qb, into, 1)?;
+    a.run(qa, SendWr::send(from.sge(0, 10_000)), Status::SUCCESS);
+    b.succeeds(1);
+    b.expect_bytes(into, &[(0, &bytes)]);
+    Ok(())
+}
+
+fn srq_keeps_its_depth_with_no_last_wqe(device: &str) -> Result<()> {
+    let layer = Layer::new()?;
+    let (_daemon, mut a, mut b) = layer.start(device, "bnxt_re", "")?;
+    crate::cases::host_device::srq_keeps_its_depth_as_qps_come_and_go(&mut a, &mut b)
+}
+
+fn refusal_after_reset_is_explained(device: &str) -> Result<()> {
+    let layer = Layer::new()?;
+    let (daemon, mut a, mut b) = layer.start(device, "irdma", "")?;
+    let (qa, qb) = (a.qp(usual)?, b.qp(usual)?);
+    a.set_state(qa, QpState::RESET)?;
+    join((&mut a, qa), (&mut b, qb), usual)?;
+    expect_delivery((&mut a, qa), (&mut b, qb))?;
+    a.set_state(qa, QpState::RESET)?;
+    let connection = a.route(b.address(), qb);
+    ensure!(a.connect(qa, connection).is_err());
+    daemon.await_log("some adapters cannot after RESET")?;
+    expect_health(&mut a, &mut b)
+}
+
+fn daemon_waits_for_its_port(device: &str) -> Result<()> {
+    let layer = Layer::new()?;
+    layer.hold("port")?;
+    let (daemon, mut a, mut b) = std::thread::scope(|scope| {
+        scope.spawn(|| layer.await_held("port", 3).and_then(|()| layer.hold("")));
+        layer.start(device, "mlx5", "")
+    })?;
+    assert_eq!(daemon.log().matches("port 1 is down").count(), 1);
+    expect_health(&mut a, &mut b)
+}
+
+/// A lab guest's `/var/tmp` is on an overlay, which is no more tmpfs than a disk is.
+fn ram_on_disk_is_named(device: &str) -> Result<()> {
+    const LEN: usize = 1 << 20;
+    let layer = Layer::new()?;
+    let (daemon, mut a, _b) = layer.start(device, "mlx5", "")?;
+    ensure!(!daemon.log().contains("a file on disk"));
+    let file = tempfile::tempfile_in("/var/tmp")?;
+    file.set_len(LEN as u64)?;
+    let backing = Some(FileOffset::new(file, 0));
+    let region = GuestRegionMmap::from_range(GuestAddress(1 << 40), LEN, backing)?;
+    let link = a.guest().link::<VhostUser>().context("another link")?;
+    link.change_memory(MemoryChange::Plugged(&region))?;
+    daemon.await_log("a file on disk")
+}

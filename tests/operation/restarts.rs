@@ -1,0 +1,130 @@
+//! Guests keep their objects and connections when the daemon is restarted or killed.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+use pvrdma_driver::abi::command::{Command, Handle, RequestHeader};
+use pvrdma_driver::abi::extension::Features;
+use pvrdma_driver::abi::{EventType, Status};
+use pvrdma_driver::link::VhostUser;
+use pvrdma_driver::{Node, Placement, RecvWr, SendWr, pattern};
+use pvrdma_testkit::{Daemon, send_between};
+use zerocopy::IntoBytes;
+
+fn reconnect(daemon: &Daemon, nodes: [&mut Node; 2]) -> Result<()> {
+    let mut nodes = nodes.into_iter().enumerate();
+    Ok(nodes.try_for_each(|(device, node)| node.guest.reconnect(daemon.socket(device)))?)
+}
+
+#[test]
+fn a_stream_of_messages_outlives_any_end_of_the_daemon() -> Result<()> {
+    const DEPTH: usize = 512;
+    const SIZE: usize = 40_000;
+    let mut daemon = Daemon::start(2, &["--workers=2"])?;
+    let (mut from, mut to) = (daemon.node(0)?, daemon.node(1)?);
+    let (sender, receiver) = from.pair_with(&mut to, |config| config.depth(DEPTH as u32))?;
+    let (source, source_mr) = from.registered(SIZE + DEPTH, Placement::Scattered)?;
+    let (target, target_mr) = to.registered(DEPTH * SIZE, Placement::Scattered)?;
+    let mut random = fastrand::Rng::with_seed(1);
+    for round in 0..12 {
+        let bytes = pattern(round, SIZE + DEPTH);
+        from.guest.write(&source, 0, &bytes)?;
+        let lengths = Vec::from_iter((0..DEPTH).map(|_| [8, 4096, SIZE][random.usize(..3)]));
+        let receive = |n: usize| RecvWr::new(target_mr.sge(n * SIZE, SIZE)).id(n as u64);
+        let send = |n: usize| SendWr::send(source_mr.sge(n, lengths[n])).id(n as u64);
+        to.guest.post_recvs(receiver, (0..DEPTH).map(receive))?;
+        from.guest.post_sends(sender, (0..DEPTH).map(send))?;
+        let ends_at = random.usize(..DEPTH / 2);
+        for (n, &length) in lengths.iter().enumerate() {
+            if n == ends_at {
+                daemon.restart(
+                    [Signal::SIGKILL, Signal::SIGKILL, Signal::SIGTERM][round as usize % 3],
+                )?;
+                reconnect(&daemon, [&mut from, &mut to])?;
+            }
+            let cqe = to.guest.wait_completion(to.cq)?;
+            assert_eq!(
+                (cqe.wr_id, cqe.status, cqe.byte_len),
+                (n as u64, Status::SUCCESS, length as u32)
+            );
+        }
+        for (n, &length) in lengths.iter().enumerate() {
+            let cqe = from.guest.wait_completion(from.cq)?;
+            assert_eq!((cqe.wr_id, cqe.status), (n as u64, Status::SUCCESS));
+            assert!(to.guest.read(&target, n * SIZE, length)? == bytes[n..n + length]);
+        }
+    }
+    assert_eq!(
+        (from.guest.poll(from.cq)?, to.guest.poll(to.cq)?),
+        (None, None)
+    );
+    send_between(&mut from, &mut to)
+}
+
+#[test]
+fn a_command_that_waits_for_the_next_daemon_is_answered_by_it() -> Result<()> {
+    let mut daemon = Daemon::start(1, &[])?;
+    let mut node = daemon.node(0)?;
+    daemon.restart(Signal::SIGKILL)?;
+    let header = RequestHeader {
+        response: u64::MAX,
+        command: Command::CREATE_PD,
+        reserved: 0,
+    };
+    let body = Handle {
+        handle: node.context.handle,
+        reserved: 0,
+    };
+    let ram = node.guest.ram().clone();
+    let link = node.guest.link::<VhostUser>().unwrap();
+    link.submit(&ram, &[header.as_bytes(), body.as_bytes()].concat())?;
+    node.guest.reconnect(daemon.socket(0))?;
+    let link = node.guest.link::<VhostUser>().unwrap();
+    assert!(link.next_response(&ram, pvrdma_driver::TIMEOUT)?.is_some());
+    assert_eq!(daemon.status(0)?.objects.pds, 2);
+    Ok(())
+}
+
+/// The guest is told, and its driver can start afresh.
+fn expect_loss(daemon: &Daemon, node: &mut Node, reason: &str) -> Result<()> {
+    assert_eq!(node.guest.wait_event()?.kind, EventType::DEVICE_FATAL);
+    daemon.await_log(reason)?;
+    node.guest.reset()?;
+    Ok(node.reopen()?)
+}
+
+#[test]
+fn a_driver_that_gives_no_pages_loses_its_objects() -> Result<()> {
+    let mut daemon = Daemon::start(1, &[])?;
+    let mut node = daemon.node(0)?;
+    node.guest.link::<VhostUser>().unwrap().wanted_features = Features::FAST_RINGS;
+    node.guest.load_driver()?;
+    node.reopen()?;
+    daemon.restart(Signal::SIGTERM)?;
+    node.guest.reconnect(daemon.socket(0))?;
+    expect_loss(&daemon, &mut node, "has lost its daemon, and its objects")
+}
+
+#[test]
+fn a_device_of_another_network_says_why_it_cannot_take_a_guest() -> Result<()> {
+    let daemon = Daemon::with_devices(&["network=red", "network=blue"], &[])?;
+    let mut node = daemon.node(0)?;
+    node.guest.pause()?;
+    node.guest.reconnect(daemon.socket(1))?;
+    expect_loss(&daemon, &mut node, "the guest comes from another network")
+}
+
+#[test]
+fn a_guest_that_reboots_while_the_daemon_is_away_starts_empty() -> Result<()> {
+    let mut daemon = Daemon::start(1, &[])?;
+    let mut node = daemon.node(0)?;
+    daemon.restart(Signal::SIGKILL)?;
+    let ram = node.guest.ram().clone();
+    node.guest.link::<VhostUser>().unwrap().clear_queues(&ram)?;
+    node.guest.reconnect(daemon.socket(0))?;
+    assert!(node.guest.create_pd(node.context).is_err());
+    assert_eq!(daemon.status(0)?.objects, Default::default());
+    assert_eq!(node.guest.next_event(Duration::ZERO)?, None);
+    Ok(())
+}
