@@ -3,8 +3,11 @@
 
 #include <linux/rcupdate.h>
 #include <linux/scatterlist.h>
+#include <linux/timekeeping.h>
 
 #include "driver.h"
+
+#define POLL_NSEC (20 * NSEC_PER_USEC)
 
 void vpr_commands_init(struct vpr_dev *dev, struct virtqueue *vq)
 {
@@ -62,6 +65,8 @@ static int submit(struct vpr_commands *commands, struct vpr_exchange *exchange,
 	/* Keeps vpr_dev_close() from deleting the virtqueue. */
 	rcu_read_lock();
 	scoped_guard(spinlock_irqsave, &commands->lock) {
+		/* By this a new daemon knows a command that its predecessor carried out. */
+		exchange->request.header.response = ++commands->submitted;
 		if (!commands->closed) {
 			err = virtqueue_add_sgs(commands->vq, parts, 1, 1,
 						exchange, GFP_ATOMIC);
@@ -126,21 +131,51 @@ int vpr_command_await(struct vpr_dev *dev, long timeout, void *response,
 	return take_response(&dev->commands.call, response, response_size);
 }
 
+/* Most answers come sooner than this CPU could halt and wake again. */
+static void poll_for_answer(struct vpr_dev *dev)
+{
+	u64 end = ktime_get_ns() + POLL_NSEC;
+
+	while (!call_is_over(dev) && !need_resched() && ktime_get_ns() < end)
+		cpu_relax();
+}
+
 /*
  * No signal ends the wait: the device may be using pages that the caller would
  * then free. The heartbeat bounds it instead.
  */
+static int call(struct vpr_dev *dev, u32 cmd, const void *request,
+		size_t request_size, void *response, size_t response_size)
+{
+	int err = vpr_command_send(dev, cmd, request, request_size);
+
+	if (err)
+		return err;
+	poll_for_answer(dev);
+	wait_event(dev->commands.wait, call_is_over(dev));
+	return take_response(&dev->commands.call, response, response_size);
+}
+
+/* The caller has the mutex, or is the device's only user. */
+int vpr_give_pages(struct vpr_dev *dev)
+{
+	struct pvrdmad_keep_state request;
+
+	return vpr_saved_grow(dev, &request) ?:
+	       call(dev, PVRDMAD_CMD_KEEP_STATE, &request, sizeof(request), NULL, 0);
+}
+
 int vpr_command(struct vpr_dev *dev, u32 cmd, const void *request,
 		size_t request_size, void *response, size_t response_size)
 {
 	int err;
 
 	guard(mutex)(&dev->commands.mutex);
-	err = vpr_command_send(dev, cmd, request, request_size);
-	if (err)
-		return err;
-	wait_event(dev->commands.wait, call_is_over(dev));
-	return take_response(&dev->commands.call, response, response_size);
+	err = call(dev, cmd, request, request_size, response, response_size);
+	if (err == -ENOBUFS && dev->saved.count)
+		err = vpr_give_pages(dev) ?:
+		      call(dev, cmd, request, request_size, response, response_size);
+	return err;
 }
 
 /* It fails only where the device no longer has the object, which is as good. */

@@ -70,6 +70,23 @@ static inline void vpr_release_spinlock_irqsave(struct vpr_held *held)
 #define ib_umem_get_va ib_umem_get
 #endif
 
+/* An older kernel can neither advertise these nor pass the right on. */
+#ifndef HAVE_FLUSH
+#define IB_DEVICE_FLUSH_GLOBAL 0
+#define IB_ACCESS_FLUSH_GLOBAL 0
+#endif
+
+#ifndef HAVE_ATOMIC_WRITE
+#define IB_DEVICE_ATOMIC_WRITE 0
+#endif
+
+#ifdef HAVE_RESIZE_USER_CQ
+#define vpr_cq_size unsigned int
+#else
+#define vpr_cq_size int
+#define resize_user_cq resize_cq
+#endif
+
 /* A umem's scatterlist, and how many of its entries have DMA addresses */
 #ifdef HAVE_UMEM_APPEND_TABLE
 #define vpr_umem_list(umem) ((umem)->sgt_append.sgt.sgl)

@@ -44,7 +44,7 @@ static int create_cq(struct ib_cq *ib, const struct ib_cq_init_attr *attr,
 	err = vpr_ask(dev, PVRDMAD_CMD_CREATE_CQ, &request, &response);
 	if (err)
 		goto put_ring;
-	vpr_directory_free(&cq->ring.directory);
+	vpr_directory_was_read(dev, &cq->ring.directory);
 
 	ib->cqe = array.entries;
 	cq->handle = response.cq_handle;

@@ -3,6 +3,7 @@
 
 #include <linux/dma-mapping.h>
 #include <linux/rcupdate.h>
+#include <linux/sizes.h>
 #include <linux/slab.h>
 #include <linux/virtio_config.h>
 
@@ -122,7 +123,7 @@ int vpr_dev_await_hello(struct vpr_dev *dev, long timeout)
 		.max_srq_wr = ring_limit(dev->caps.max_srq_wr),
 		.max_srq_sge = dev->caps.max_srq_sge,
 	};
-	return 0;
+	return dev->features & PVRDMAD_FEATURE_SAVED_STATE ? vpr_give_pages(dev) : 0;
 }
 
 static void set_registered(struct vpr_dev *dev, bool registered)
@@ -157,6 +158,14 @@ static void describe(struct vpr_dev *dev)
 	ib_set_device_ops(ib, &vpr_post_ops);
 	if (dev->features & PVRDMAD_FEATURE_COUNTERS)
 		ib_set_device_ops(ib, &vpr_counter_ops);
+	if (dev->features & PVRDMAD_FEATURE_REREGISTRATION)
+		ib_set_device_ops(ib, &vpr_reregister_ops);
+	if (dev->features & PVRDMAD_FEATURE_WINDOWS)
+		ib_set_device_ops(ib, &vpr_window_ops);
+	if (dev->features & PVRDMAD_FEATURE_RESIZING)
+		ib_set_device_ops(ib, &vpr_resize_ops);
+	if (dev->features & PVRDMAD_FEATURE_MULTICAST)
+		ib_set_device_ops(ib, &vpr_multicast_ops);
 	if (dev->caps.max_srq)
 		ib_set_device_ops(ib, &vpr_srq_ops);
 	if ((dev->caps.bmme_flags & PVRDMAD_BMME_FAST_REGISTER) ==
@@ -182,6 +191,8 @@ int vpr_dev_publish(struct vpr_dev *dev, const char *name)
 	struct device *dma_device = dev->vdev->dev.parent;
 	int err = -ENFILE;
 
+	/* Otherwise the core would cut a huge page into 32 pieces. */
+	dma_set_max_seg_size(dma_device, SZ_2G);
 	describe(dev);
 	if (*name)
 		err = ib_register_device(&dev->ib, name, dma_device);
@@ -201,6 +212,7 @@ int vpr_dev_publish(struct vpr_dev *dev, const char *name)
 void vpr_dev_free(struct vpr_dev *dev)
 {
 	vpr_task_stop(&dev->health.notify);
+	vpr_saved_free(dev);
 	kfree(dev->events.buffers);
 	kfree(dev->doorbells.buffers);
 	kfree(dev->doorbells.spare);
@@ -225,6 +237,7 @@ struct vpr_dev *vpr_dev_alloc(struct vpr_binding *binding)
 	xa_init_flags(&dev->qps, XA_FLAGS_LOCK_IRQ);
 	xa_init_flags(&dev->srqs, XA_FLAGS_LOCK_IRQ);
 	mutex_init(&dev->qp_handle_mutex);
+	mutex_init(&dev->resize_mutex);
 	mutex_init(&dev->registered_mutex);
 	vpr_health_init(dev);
 	vpr_port_init(dev);

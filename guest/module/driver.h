@@ -16,7 +16,8 @@
 
 #define VPR_PORT 1
 #define VPR_ACCESS_FLAGS (IB_ACCESS_LOCAL_WRITE | IB_ACCESS_REMOTE_WRITE | \
-			  IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_ATOMIC)
+			  IB_ACCESS_REMOTE_READ | IB_ACCESS_REMOTE_ATOMIC | \
+			  IB_ACCESS_MW_BIND | IB_ACCESS_FLUSH_GLOBAL)
 
 /* For values that pass between verbs and the device untranslated */
 #define vpr_same_value(a, b) static_assert((int)(a) == (int)(b))
@@ -40,6 +41,7 @@ struct vpr_commands {
 	spinlock_t lock;		/* the virtqueue and in_flight */
 	bool closed;
 	unsigned int answered;
+	u64 submitted;
 	wait_queue_head_t wait;
 	struct mutex mutex;		/* `call` */
 	struct vpr_exchange call;
@@ -87,6 +89,13 @@ struct vpr_port {
 	bool was_active;
 };
 
+/* A page directory, as the device reads it */
+struct vpr_directory {
+	u64 *tables;
+	u32 capacity;
+	u32 count;
+};
+
 struct vpr_dev {
 	struct ib_device ib;
 	struct virtio_device *vdev;
@@ -101,11 +110,14 @@ struct vpr_dev {
 	struct xarray cqs, qps, srqs;
 	/* Keeps a QP handle from reuse while CQEs of its last owner remain. */
 	struct mutex qp_handle_mutex;
+	/* Makes the ring that we keep the one that the device was last given. */
+	struct mutex resize_mutex;
 
 	/* Whether ib_dispatch_event() may be called */
 	struct mutex registered_mutex;
 	bool registered;
 
+	struct vpr_directory saved;	/* the pages for the device's state */
 	struct vpr_commands commands;
 	struct vpr_doorbells doorbells;
 	struct vpr_events events;
@@ -135,23 +147,17 @@ static inline struct vpr_dev *vpr_queue_owner(struct virtqueue *vq)
 	return binding->owner;
 }
 
-/* A page directory, as the device reads it */
-struct vpr_directory {
-	u64 *tables;
-	u32 capacity;
-	u32 count;
-};
-
 /* The pages of a CQ, a QP or an SRQ */
 struct vpr_ring {
 	struct ib_umem *umem;	/* a process's */
 	void *kernel;		/* or our own */
-	struct vpr_directory directory;	/* until the device has read it */
+	struct vpr_directory directory;	/* while the device may read it */
 };
 
 struct vpr_context {
 	struct ib_ucontext ib;
 	u32 handle;
+	struct vpr_ring send_bitmap;	/* zeroed if it has none */
 };
 
 struct vpr_pd {
@@ -167,8 +173,15 @@ struct vpr_ah {
 struct vpr_mr {
 	struct ib_mr ib;
 	u32 handle;
+	int access;
 	struct ib_umem *umem;
-	struct vpr_directory directory;	/* for fast registration */
+	struct vpr_directory directory;	/* while the device may read it */
+	struct vpr_directory chunks;	/* of a large one */
+};
+
+struct vpr_mw {
+	struct ib_mw ib;
+	u32 handle;
 };
 
 struct vpr_cq {
@@ -201,6 +214,7 @@ struct vpr_qp {
 struct vpr_srq {
 	struct ib_srq ib;
 	u32 handle;
+	u32 max_sge;
 	struct vpr_ring ring;
 	struct vpr_wq recv;
 };
@@ -210,6 +224,7 @@ struct vpr_srq {
 #define to_pd(p) container_of(p, struct vpr_pd, ib)
 #define to_ah(p) container_of(p, struct vpr_ah, ib)
 #define to_mr(p) container_of(p, struct vpr_mr, ib)
+#define to_mw(p) container_of(p, struct vpr_mw, ib)
 #define to_cq(p) container_of(p, struct vpr_cq, ib)
 #define to_qp(p) container_of(p, struct vpr_qp, ib)
 #define to_srq(p) container_of(p, struct vpr_srq, ib)
@@ -256,6 +271,7 @@ int vpr_command_await(struct vpr_dev *dev, long timeout, void *response,
 		      size_t response_size);
 int vpr_command(struct vpr_dev *dev, u32 cmd, const void *request,
 		size_t request_size, void *response, size_t response_size);
+int vpr_give_pages(struct vpr_dev *dev);
 #define vpr_ask(dev, cmd, request, response) \
 	vpr_command(dev, cmd, request, sizeof(*(request)), \
 		    response, sizeof(*(response)))
@@ -290,6 +306,11 @@ void vpr_port_init(struct vpr_dev *dev);
 int vpr_port_start(struct vpr_dev *dev);
 void vpr_port_stop(struct vpr_dev *dev);
 
+/* saved.c */
+int vpr_saved_grow(struct vpr_dev *dev, struct pvrdmad_keep_state *request);
+void vpr_saved_free(struct vpr_dev *dev);
+void vpr_directory_was_read(struct vpr_dev *dev, struct vpr_directory *directory);
+
 /* counters.c */
 extern const struct ib_device_ops vpr_counter_ops;
 
@@ -297,12 +318,25 @@ extern const struct ib_device_ops vpr_counter_ops;
 int vpr_directory_alloc(struct vpr_directory *directory, size_t pages);
 int vpr_directory_of_umem(struct vpr_directory *directory, struct ib_umem *umem);
 int vpr_directory_append(struct vpr_directory *directory, u64 page);
+u64 *vpr_directory_entry(const struct vpr_directory *directory, u32 index);
 u64 vpr_directory_address(const struct vpr_directory *directory);
 void vpr_directory_free(struct vpr_directory *directory);
 int vpr_ring_get(struct vpr_ring *ring, struct vpr_dev *dev,
 		 struct ib_udata *udata, u32 pages);
 void *vpr_ring_page0(const struct vpr_ring *ring);
 void vpr_ring_put(struct vpr_ring *ring);
+
+/* chunks.c */
+u32 vpr_chunks_lead(const struct ib_umem *umem);
+int vpr_chunks_of_umem(struct vpr_directory *chunks, struct ib_umem *umem);
+void vpr_chunks_free(struct vpr_directory *chunks);
+
+/* resize.c */
+extern const struct ib_device_ops vpr_resize_ops;
+int vpr_resize_srq(struct vpr_srq *srq, u32 entries, struct ib_udata *udata);
+
+/* mr.c, window.c and multicast.c */
+extern const struct ib_device_ops vpr_reregister_ops, vpr_window_ops, vpr_multicast_ops;
 
 /* verbs.c, mr.c, cq.c, qp.c, srq.c and post.c */
 extern const struct ib_device_ops vpr_verbs_ops, vpr_mr_ops, vpr_fast_mr_ops,

@@ -22,7 +22,7 @@ static u32 table_count(const struct vpr_directory *directory)
 
 int vpr_directory_alloc(struct vpr_directory *directory, size_t pages)
 {
-	if (!pages || pages > PVRDMAD_MAX_PAGES)
+	if (!pages || pages > INT_MAX)
 		return -EINVAL;
 	*directory = (struct vpr_directory){ .capacity = pages };
 	directory->tables = alloc_addresses(table_count(directory));
@@ -54,14 +54,18 @@ void vpr_directory_free(struct vpr_directory *directory)
 	*directory = (struct vpr_directory){};
 }
 
+u64 *vpr_directory_entry(const struct vpr_directory *directory, u32 index)
+{
+	u64 *table = phys_to_virt(directory->tables[index / PVRDMAD_TABLE_ENTRIES]);
+
+	return &table[index % PVRDMAD_TABLE_ENTRIES];
+}
+
 int vpr_directory_append(struct vpr_directory *directory, u64 page)
 {
-	u64 *table;
-
 	if (directory->count == directory->capacity)
 		return -ENOMEM;
-	table = phys_to_virt(directory->tables[directory->count / PVRDMAD_TABLE_ENTRIES]);
-	table[directory->count++ % PVRDMAD_TABLE_ENTRIES] = page;
+	*vpr_directory_entry(directory, directory->count++) = page;
 	return 0;
 }
 

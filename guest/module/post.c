@@ -110,8 +110,8 @@ static int post_one_send(struct vpr_qp *qp, const struct ib_send_wr *wr)
 	wqe->send_flags = wr->send_flags &
 			  (IB_SEND_FENCE | IB_SEND_SIGNALED | IB_SEND_SOLICITED);
 	wqe->imm_or_rkey = wr->ex.invalidate_rkey;
-	err = qp->ib.qp_type == IB_QPT_RC ? fill_connected(wqe, wr) :
-					    fill_datagram(wqe, wr);
+	err = qp->ib.qp_type == IB_QPT_RC || qp->ib.qp_type == IB_QPT_UC ?
+	      fill_connected(wqe, wr) : fill_datagram(wqe, wr);
 	if (err)
 		return err;
 	if (wqe->header.num_sge > queue->max_sge)

@@ -7,8 +7,9 @@ static int check_init_attr(const struct ib_qp_init_attr *init, bool user)
 {
 	if (init->create_flags)
 		return -EOPNOTSUPP;
-	if (init->qp_type != IB_QPT_RC && init->qp_type != IB_QPT_UD &&
-	    (init->qp_type != IB_QPT_GSI || user))
+	/* The device refuses UC unless it has accepted that feature. */
+	if (init->qp_type != IB_QPT_RC && init->qp_type != IB_QPT_UC &&
+	    init->qp_type != IB_QPT_UD && (init->qp_type != IB_QPT_GSI || user))
 		return -EOPNOTSUPP;
 	return init->send_cq && init->recv_cq ? 0 : -EINVAL;
 }
@@ -52,7 +53,7 @@ static int create_on_device(struct vpr_qp *qp, const struct ib_qp_init_attr *ini
 
 	if (err)
 		return err;
-	vpr_directory_free(&qp->ring.directory);
+	vpr_directory_was_read(to_dev(qp->ib.device), &qp->ring.directory);
 	qp->id = (u64)response.qpn << 32 | response.qp_handle;
 	qp->ib.qp_num = response.qpn;
 	vpr_bell_init(&qp->send.bell, PVRDMAD_DOORBELL_SEND, response.qp_handle);

@@ -33,11 +33,12 @@ static int create_srq(struct ib_srq *ib, struct ib_srq_init_attr *init,
 	err = vpr_ask(dev, PVRDMAD_CMD_CREATE_SRQ, &request, &response);
 	if (err)
 		goto put_ring;
-	vpr_directory_free(&srq->ring.directory);
+	vpr_directory_was_read(dev, &srq->ring.directory);
 
 	init->attr.max_wr = array.entries;
 	init->attr.max_sge = array.max_sge;
 	srq->handle = response.handle;
+	srq->max_sge = array.max_sge;
 	spin_lock_init(&srq->recv.lock);
 	vpr_bell_init(&srq->recv.bell, PVRDMAD_DOORBELL_SRQ, srq->handle);
 	if (srq->ring.kernel)
@@ -74,10 +75,19 @@ static int modify_srq(struct ib_srq *ib, struct ib_srq_attr *attr,
 		.attr_mask = PVRDMAD_SRQ_LIMIT,
 		.attr.srq_limit = attr->srq_limit,
 	};
+	int err = 0;
 
-	if (mask & ~IB_SRQ_LIMIT)
+	if (mask & ~(IB_SRQ_LIMIT | IB_SRQ_MAX_WR))
 		return -EINVAL;
-	return mask ? vpr_tell(to_dev(ib->device), PVRDMAD_CMD_MODIFY_SRQ, &request) : 0;
+	if (mask & IB_SRQ_MAX_WR) {
+		/* A resize cannot be undone, so the limit must not fail after it. */
+		if (mask & IB_SRQ_LIMIT && attr->srq_limit > attr->max_wr)
+			return -EINVAL;
+		err = vpr_resize_srq(to_srq(ib), attr->max_wr, udata);
+	}
+	if (!err && mask & IB_SRQ_LIMIT)
+		err = vpr_tell(to_dev(ib->device), PVRDMAD_CMD_MODIFY_SRQ, &request);
+	return err;
 }
 
 static int query_srq(struct ib_srq *ib, struct ib_srq_attr *attr)

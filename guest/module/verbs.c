@@ -10,6 +10,21 @@
 #define PASSED_CAP_FLAGS (IB_DEVICE_BAD_PKEY_CNTR | IB_DEVICE_BAD_QKEY_CNTR | \
 			  IB_DEVICE_CURR_QP_STATE_MOD | IB_DEVICE_RC_RNR_NAK_GEN)
 
+static u64 negotiated_cap_flags(u64 features)
+{
+	u64 flags = 0;
+
+	if (features & PVRDMAD_FEATURE_WINDOWS)
+		flags |= IB_DEVICE_MEM_WINDOW | IB_DEVICE_MEM_WINDOW_TYPE_2B;
+	if (features & PVRDMAD_FEATURE_RESIZING)
+		flags |= IB_DEVICE_SRQ_RESIZE;
+	if (features & PVRDMAD_FEATURE_FLUSH)
+		flags |= IB_DEVICE_FLUSH_GLOBAL;
+	if (features & PVRDMAD_FEATURE_ATOMIC_WRITE)
+		flags |= IB_DEVICE_ATOMIC_WRITE;
+	return flags;
+}
+
 static int query_device(struct ib_device *ib, struct ib_device_attr *attr,
 			struct ib_udata *udata)
 {
@@ -23,11 +38,16 @@ static int query_device(struct ib_device *ib, struct ib_device_attr *attr,
 		.vendor_part_id = caps->vendor_part_id,
 		.hw_ver = caps->hw_ver,
 		.device_cap_flags = (caps->device_cap_flags & PASSED_CAP_FLAGS) |
+				    negotiated_cap_flags(to_dev(ib)->features) |
 				    IB_DEVICE_PORT_ACTIVE_EVENT |
 				    IB_DEVICE_SYS_IMAGE_GUID,
 		.page_size_cap = PVRDMAD_PAGE_SIZE,
 		.max_mr_size = caps->max_mr_size,
 		.max_mr = caps->max_mr,
+		.max_mw = caps->max_mw,
+		.max_mcast_grp = caps->max_mcast_grp,
+		.max_mcast_qp_attach = caps->max_mcast_qp_attach,
+		.max_total_mcast_qp_attach = caps->max_total_mcast_qp_attach,
 		.max_pd = caps->max_pd,
 		.max_ah = caps->max_ah,
 		.max_cq = caps->max_cq,
@@ -63,16 +83,35 @@ static void get_dev_fw_str(struct ib_device *ib, char *text)
 		 (u16)(version >> 16), (u16)version);
 }
 
+/* Returns its page frame, or 0: a process can do without, as when it may lock no more memory. */
+static u64 pin_send_bitmap(struct vpr_ring *bitmap, struct vpr_dev *dev,
+			   struct ib_udata *udata)
+{
+	u64 pfn;
+
+	if (!(dev->features & PVRDMAD_FEATURE_SEND_BITMAP) ||
+	    vpr_ring_get(bitmap, dev, udata, 1)) {
+		*bitmap = (struct vpr_ring){};
+		return 0;
+	}
+	pfn = PHYS_PFN(virt_to_phys(vpr_ring_page0(bitmap)));
+	vpr_directory_free(&bitmap->directory);
+	return pfn;
+}
+
 static int alloc_context(struct ib_ucontext *ib, struct ib_udata *udata)
 {
 	struct vpr_dev *dev = to_dev(ib->device);
 	struct pvrdmad_alloc_context_out out = { .limits = dev->limits };
-	struct pvrdmad_create_uc request = {};
+	struct vpr_ring *bitmap = &to_context(ib)->send_bitmap;
+	struct pvrdmad_create_uc request = { .pfn = pin_send_bitmap(bitmap, dev, udata) };
 	struct pvrdmad_handle response;
 	int err = vpr_reply(udata, &out, sizeof(out)) ?:
 		  vpr_ask(dev, PVRDMAD_CMD_CREATE_UC, &request, &response);
 
-	if (!err)
+	if (err)
+		vpr_ring_put(bitmap);
+	else
 		to_context(ib)->handle = response.handle;
 	return err;
 }
@@ -81,6 +120,7 @@ static void dealloc_context(struct ib_ucontext *ib)
 {
 	vpr_destroy(to_dev(ib->device), PVRDMAD_CMD_DESTROY_UC,
 		    to_context(ib)->handle);
+	vpr_ring_put(&to_context(ib)->send_bitmap);
 }
 
 /*

@@ -16,11 +16,16 @@ endif
 LIBRARY := $(OUT)/lib$(NAME)-rdmav$(PRIVATE_ABI).so
 INCLUDE := $(OUT)/rdma-core-include
 
+# Usage: $(call have,MACRO,NAME). Whether the installed library's header has that name.
+have = $(shell $(CC) $(CFLAGS) -E -include infiniband/verbs.h -x c /dev/null | grep -qw $(2) && \
+	echo -DHAVE_$(1))
+
 .PHONY: all install clean
 all: $(LIBRARY)
 
 $(LIBRARY): $(wildcard *.[ch] ../include/*.h) $(INCLUDE)/config.h
 	$(CC) $(CFLAGS) -std=gnu11 -D_GNU_SOURCE -Wall -Werror -I../include \
+		$(call have,WR_FLUSH,wr_flush) $(call have,WR_ATOMIC_WRITE,wr_atomic_write) \
 		-isystem $(INCLUDE) -fPIC -fvisibility=hidden -shared -Wl,-z,defs \
 		$(LDFLAGS) -o $@ *.c -libverbs -lpthread
 

@@ -7,10 +7,15 @@
 #include "send.h"
 
 #define UD_OPS (IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM)
+#define WINDOW_OPS (IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV)
+#define UC_OPS (UD_OPS | WINDOW_OPS | IBV_QP_EX_WITH_RDMA_WRITE | \
+		IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM)
 #define ATOMIC_OPS (IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD)
-#define RC_OPS (UD_OPS | ATOMIC_OPS | IBV_QP_EX_WITH_SEND_WITH_INV | \
-		IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM | \
-		IBV_QP_EX_WITH_RDMA_READ)
+#define RC_OPS (UC_OPS | ATOMIC_OPS | IBV_QP_EX_WITH_SEND_WITH_INV | IBV_QP_EX_WITH_RDMA_READ)
+
+/* The kernel's bits of device_cap_flags_ex, for which libibverbs has no names */
+#define CAN_FLUSH_GLOBALLY (1ull << 38)
+#define CAN_WRITE_ATOMICALLY (1ull << 40)
 
 #define from_ex(p) container_of(p, struct pv_qp, verbs.qp_ex)
 
@@ -142,6 +147,54 @@ static void fetch_add(struct ibv_qp_ex *ex, uint32_t rkey, uint64_t address,
 	begin_atomic(ex, PVRDMAD_WR_FETCH_ADD, rkey, address, add, 0);
 }
 
+static void bind_mw(struct ibv_qp_ex *ex, struct ibv_mw *mw, uint32_t rkey,
+		    const struct ibv_mw_bind_info *info)
+{
+	struct pvrdmad_send_wqe *wqe = begin(ex, PVRDMAD_WR_BIND_WINDOW, 0);
+
+	if (wqe && mw->type == IBV_MW_TYPE_2)
+		pv_set_binding(wqe, mw, rkey, info);
+	else if (wqe)
+		note(from_ex(ex), EINVAL);
+}
+
+static void local_inv(struct ibv_qp_ex *ex, uint32_t rkey)
+{
+	begin(ex, PVRDMAD_WR_LOCAL_INVALIDATE, rkey);
+}
+
+#ifdef HAVE_WR_ATOMIC_WRITE
+static void atomic_write(struct ibv_qp_ex *ex, uint32_t rkey, uint64_t address,
+			 const void *bytes)
+{
+	uint64_t value;
+
+	memcpy(&value, bytes, sizeof(value));
+	begin_atomic(ex, PVRDMAD_WR_ATOMIC_WRITE, rkey, address, 0, value);
+}
+#endif
+
+#ifdef HAVE_WR_FLUSH
+pv_same_value(PVRDMAD_FLUSH_GLOBAL, IBV_FLUSH_GLOBAL);
+pv_same_value(PVRDMAD_FLUSH_PERSISTENT, IBV_FLUSH_PERSISTENT);
+
+static void flush(struct ibv_qp_ex *ex, uint32_t rkey, uint64_t address, size_t length,
+		  uint8_t type, uint8_t level)
+{
+	struct pvrdmad_send_wqe *wqe = begin(ex, PVRDMAD_WR_FLUSH, 0);
+	bool whole = level == IBV_FLUSH_MR;
+
+	if (!wqe)
+		return;
+	if (type & ~(IBV_FLUSH_GLOBAL | IBV_FLUSH_PERSISTENT) ||
+	    (!whole && (level != IBV_FLUSH_RANGE || length > UINT32_MAX)))
+		note(from_ex(ex), EINVAL);
+	wqe->flush = (struct pvrdmad_flush_operands){
+		address, rkey, length, type | (whole ? PVRDMAD_FLUSH_WHOLE_MR : 0)
+	};
+}
+#endif
+
 static void set_ud_addr(struct ibv_qp_ex *ex, struct ibv_ah *ah, uint32_t qpn,
 			uint32_t qkey)
 {
@@ -183,19 +236,37 @@ static void set_inline_data_list(struct ibv_qp_ex *ex, size_t count,
 		set_inline_data(ex, pieces[i].addr, pieces[i].length);
 }
 
+/* All that an RC QP of this device can do */
+static uint64_t device_ops(const struct ibv_device_attr_ex *device)
+{
+	uint64_t ops = RC_OPS;
+
+	if (device->orig_attr.atomic_cap == IBV_ATOMIC_NONE)
+		ops &= ~ATOMIC_OPS;
+	if (!(device->orig_attr.device_cap_flags & IBV_DEVICE_MEM_WINDOW))
+		ops &= ~WINDOW_OPS;
+#ifdef HAVE_WR_ATOMIC_WRITE
+	if (device->device_cap_flags_ex & CAN_WRITE_ATOMICALLY)
+		ops |= IBV_QP_EX_WITH_ATOMIC_WRITE;
+#endif
+#ifdef HAVE_WR_FLUSH
+	if (device->device_cap_flags_ex & CAN_FLUSH_GLOBALLY)
+		ops |= IBV_QP_EX_WITH_FLUSH;
+#endif
+	return ops;
+}
+
 int pv_check_batch_ops(const struct ibv_qp_init_attr_ex *init)
 {
-	uint64_t offered = init->qp_type == IBV_QPT_RC ? RC_OPS : UD_OPS;
-	struct ibv_device_attr device;
+	struct ibv_device_attr_ex device;
+	int err = ibv_query_device_ex(init->pd->context, NULL, &device);
+	uint64_t offered;
 
-	if (init->send_ops_flags & ATOMIC_OPS) {
-		int err = ibv_query_device(init->pd->context, &device);
-
-		if (err)
-			return err;
-		if (device.atomic_cap == IBV_ATOMIC_NONE)
-			return EOPNOTSUPP;
-	}
+	if (err)
+		return err;
+	offered = device_ops(&device);
+	if (init->qp_type != IBV_QPT_RC)
+		offered &= init->qp_type == IBV_QPT_UC ? UC_OPS : UD_OPS;
 	return init->send_ops_flags & ~offered ? EOPNOTSUPP : 0;
 }
 
@@ -215,6 +286,14 @@ void pv_enable_batches(struct pv_qp *qp)
 	ex->wr_rdma_read = rdma_read;
 	ex->wr_atomic_cmp_swp = compare_swap;
 	ex->wr_atomic_fetch_add = fetch_add;
+	ex->wr_bind_mw = bind_mw;
+	ex->wr_local_inv = local_inv;
+#ifdef HAVE_WR_ATOMIC_WRITE
+	ex->wr_atomic_write = atomic_write;
+#endif
+#ifdef HAVE_WR_FLUSH
+	ex->wr_flush = flush;
+#endif
 	ex->wr_set_ud_addr = set_ud_addr;
 	ex->wr_set_sge = set_sge;
 	ex->wr_set_sge_list = set_sge_list;

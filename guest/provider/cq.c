@@ -79,5 +79,6 @@ static int destroy_cq(struct ibv_cq *verbs)
 const struct verbs_context_ops pv_cq_ops = {
 	.create_cq = create_cq,
 	.create_cq_ex = create_cq_ex,
+	.resize_cq = pv_resize_cq,
 	.destroy_cq = destroy_cq,
 };

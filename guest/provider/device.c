@@ -69,6 +69,7 @@ static void free_context(struct ibv_context *verbs)
 
 	munmap(context->status, PVRDMAD_PAGE_SIZE);
 	verbs_uninit_context(&context->verbs);
+	pv_ring_free(&context->send_bitmap);
 	free(context);
 }
 
@@ -82,14 +83,17 @@ static const struct verbs_context_ops device_ops = {
 
 static int open_context(struct pv_context *context, int fd)
 {
-	struct ibv_get_context command;
+	struct {
+		struct ibv_get_context core;
+		struct pvrdmad_create_ring_in in;
+	} command = { .in.address = (uintptr_t)context->send_bitmap.page0 };
 	struct {
 		struct ib_uverbs_get_context_resp core;
 		struct pvrdmad_alloc_context_out out;
 	} response;
 	int err;
 
-	err = ibv_cmd_get_context(&context->verbs, &command, sizeof(command),
+	err = ibv_cmd_get_context(&context->verbs, &command.core, sizeof(command),
 #if IBVERBS_PABI_VERSION >= 57
 				  NULL /* no descriptors */,
 #endif
@@ -97,6 +101,7 @@ static int open_context(struct pv_context *context, int fd)
 	if (err)
 		return err;
 	context->limits = response.out.limits;
+	context->marks_posts = pvrdmad_bitmap_is_accepted(context->send_bitmap.page0);
 	context->status = mmap(NULL, PVRDMAD_PAGE_SIZE, PROT_READ, MAP_SHARED, fd, 0);
 	return context->status == MAP_FAILED ? errno : 0;
 }
@@ -111,7 +116,12 @@ static struct verbs_context *alloc_context(struct ibv_device *device, int fd,
 					       RDMA_DRIVER_UNKNOWN);
 	if (!context)
 		return NULL;
-	err = open_context(context, fd);
+	err = pv_ring_alloc(&context->send_bitmap, 1);
+	if (!err) {
+		err = open_context(context, fd);
+		if (err)
+			pv_ring_free(&context->send_bitmap);
+	}
 	if (err) {
 		verbs_uninit_context(&context->verbs);
 		return pv_fail(context, err);

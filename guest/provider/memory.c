@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-/* Protection domains, memory regions and the memory of rings. */
+/* Protection domains, memory regions and windows, and the memory of rings. */
 
 #include <sys/mman.h>
 
@@ -64,6 +64,16 @@ static struct ibv_mr *reg_mr(struct ibv_pd *pd, void *address, size_t length,
 	return err ? pv_fail(mr, err) : &mr->ibv_mr;
 }
 
+static int rereg_mr(struct verbs_mr *mr, int flags, struct ibv_pd *pd, void *address,
+		    size_t length, int access)
+{
+	struct ib_uverbs_rereg_mr_resp response;
+	struct ibv_rereg_mr command;
+
+	return ibv_cmd_rereg_mr(mr, flags, address, length, (uintptr_t)address, access, pd,
+				&command, sizeof(command), &response, sizeof(response));
+}
+
 static int dereg_mr(struct verbs_mr *mr)
 {
 	int err = ibv_cmd_dereg_mr(mr);
@@ -73,9 +83,35 @@ static int dereg_mr(struct verbs_mr *mr)
 	return err;
 }
 
+static struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
+{
+	struct ibv_mw *mw = calloc(1, sizeof(*mw));
+	struct ib_uverbs_alloc_mw_resp response;
+	struct ibv_alloc_mw command;
+	int err;
+
+	if (!mw)
+		return NULL;
+	err = ibv_cmd_alloc_mw(pd, type, mw, &command, sizeof(command), &response,
+			       sizeof(response));
+	return err ? pv_fail(mw, err) : mw;
+}
+
+static int dealloc_mw(struct ibv_mw *mw)
+{
+	int err = ibv_cmd_dealloc_mw(mw);
+
+	if (!err)
+		free(mw);
+	return err;
+}
+
 const struct verbs_context_ops pv_memory_ops = {
 	.alloc_pd = alloc_pd,
 	.dealloc_pd = dealloc_pd,
 	.reg_mr = reg_mr,
+	.rereg_mr = rereg_mr,
 	.dereg_mr = dereg_mr,
+	.alloc_mw = alloc_mw,
+	.dealloc_mw = dealloc_mw,
 };

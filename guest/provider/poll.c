@@ -3,17 +3,34 @@
 
 #include "provider.h"
 
-/* The opcodes that differ belong to work that only the kernel may post. */
+/* IBV_WC_FLUSH and IBV_WC_ATOMIC_WRITE, which older headers lack */
+enum { WC_FLUSH = 8, WC_ATOMIC_WRITE = 9 };
+
 pv_same_value(PVRDMAD_WC_SEND, IBV_WC_SEND);
 pv_same_value(PVRDMAD_WC_WRITE, IBV_WC_RDMA_WRITE);
 pv_same_value(PVRDMAD_WC_READ, IBV_WC_RDMA_READ);
 pv_same_value(PVRDMAD_WC_COMPARE_SWAP, IBV_WC_COMP_SWAP);
 pv_same_value(PVRDMAD_WC_FETCH_ADD, IBV_WC_FETCH_ADD);
+pv_same_value(PVRDMAD_WC_BIND_WINDOW, IBV_WC_BIND_MW);
 pv_same_value(PVRDMAD_WC_RECV, IBV_WC_RECV);
 pv_same_value(PVRDMAD_WC_RECV_WRITE_IMM, IBV_WC_RECV_RDMA_WITH_IMM);
 pv_same_value(PVRDMAD_WC_GRH, IBV_WC_GRH);
 pv_same_value(PVRDMAD_WC_WITH_IMM, IBV_WC_WITH_IMM);
 pv_same_value(PVRDMAD_STATUS_FLUSHED, IBV_WC_WR_FLUSH_ERR);
+
+static inline uint32_t wc_opcode(uint32_t opcode)
+{
+	switch (opcode) {
+	case PVRDMAD_WC_LOCAL_INVALIDATE:
+		return IBV_WC_LOCAL_INV;
+	case PVRDMAD_WC_FLUSH:
+		return WC_FLUSH;
+	case PVRDMAD_WC_ATOMIC_WRITE:
+		return WC_ATOMIC_WRITE;
+	default:
+		return opcode;
+	}
+}
 
 static inline unsigned int wc_flags(uint32_t flags)
 {
@@ -25,7 +42,7 @@ static inline void fill_wc(struct ibv_wc *wc, const struct pvrdmad_cqe *cqe)
 {
 	wc->wr_id = cqe->wr_id;
 	wc->status = cqe->status;
-	wc->opcode = cqe->opcode;
+	wc->opcode = wc_opcode(cqe->opcode);
 	wc->vendor_err = cqe->vendor_err;
 	wc->byte_len = cqe->byte_len;
 	wc->invalidated_rkey = cqe->imm_or_rkey;
@@ -122,7 +139,7 @@ static void end_poll(struct ibv_cq_ex *ex)
 		return value;						\
 	}
 
-DEFINE_READER(enum ibv_wc_opcode, opcode, cqe->opcode)
+DEFINE_READER(enum ibv_wc_opcode, opcode, wc_opcode(cqe->opcode))
 DEFINE_READER(uint32_t, vendor_err, cqe->vendor_err)
 DEFINE_READER(uint32_t, byte_len, cqe->byte_len)
 DEFINE_READER(__be32, imm_data, cqe->imm_or_rkey)

@@ -39,6 +39,15 @@ static inline int fill_connected(struct pvrdmad_send_wqe *wqe,
 			.rkey = wr->wr.atomic.rkey,
 		};
 		return 0;
+	case IBV_WR_LOCAL_INV:
+		wqe->opcode = PVRDMAD_WR_LOCAL_INVALIDATE;
+		return 0;
+	case IBV_WR_BIND_MW:
+		if (!wr->bind_mw.mw || wr->bind_mw.mw->type != IBV_MW_TYPE_2)
+			return EINVAL;
+		wqe->opcode = PVRDMAD_WR_BIND_WINDOW;
+		pv_set_binding(wqe, wr->bind_mw.mw, wr->bind_mw.rkey, &wr->bind_mw.bind_info);
+		return 0;
 	default:
 		return EINVAL;
 	}
@@ -49,6 +58,9 @@ static inline int fill_data(const struct pv_qp *qp, struct pvrdmad_send_wqe *wqe
 {
 	int err = 0;
 
+	/* Programs leave the list of such a request unset. */
+	if (pvrdmad_rarely(wr->opcode == IBV_WR_LOCAL_INV || wr->opcode == IBV_WR_BIND_MW))
+		return 0;
 	if (!(wr->send_flags & IBV_SEND_INLINE) || !pv_may_be_inline(wqe->opcode))
 		return pv_set_sges(qp, wqe, wr->sg_list, wr->num_sge);
 
@@ -93,6 +105,29 @@ static int post_send(struct ibv_qp *verbs, struct ibv_send_wr *wr,
 	if (pvrdmad_rarely(err))
 		*bad_wr = wr;
 	return err;
+}
+
+/* For a window of type 1, whose next key is ours to choose */
+static int bind_mw(struct ibv_qp *verbs, struct ibv_mw *mw, struct ibv_mw_bind *bind)
+{
+	uint32_t rkey = ibv_inc_rkey(mw->rkey);
+	struct pv_qp *qp = to_qp(verbs);
+	struct pvrdmad_send_wqe *wqe;
+
+	if (!pv_may_send(qp) || pv_is_datagram(qp) ||
+	    bind->bind_info.mw_access_flags & IBV_ACCESS_ZERO_BASED)
+		return EINVAL;
+
+	pthread_spin_lock(&qp->send.lock);
+	wqe = pvrdmad_wq_reserve(&qp->send.queue);
+	if (wqe) {
+		pv_set_header(wqe, bind->wr_id, PVRDMAD_WR_BIND_WINDOW, bind->send_flags, 0);
+		pv_set_binding(wqe, mw, rkey, &bind->bind_info);
+		pvrdmad_wq_publish(&qp->send.queue, &wqe->header);
+		mw->rkey = rkey;
+	}
+	pv_end_sends_and_unlock(qp);
+	return wqe ? 0 : ENOMEM;
 }
 
 /* Sets *ring if the device wants the queue's doorbell. */
@@ -145,6 +180,7 @@ static int post_srq_recv(struct ibv_srq *verbs, struct ibv_recv_wr *wr,
 
 const struct verbs_context_ops pv_post_ops = {
 	.post_send = post_send,
+	.bind_mw = bind_mw,
 	.post_recv = post_recv,
 	.post_srq_recv = post_srq_recv,
 };

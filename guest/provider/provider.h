@@ -12,16 +12,18 @@
 /* For values that pass between verbs and the device untranslated */
 #define pv_same_value(a, b) static_assert((int)(a) == (int)(b), #a " is " #b)
 
+/* The pages of a CQ, a QP, an SRQ or a send bitmap */
+struct pv_ring {
+	void *page0;
+	size_t size;
+};
+
 struct pv_context {
 	struct verbs_context verbs;
 	struct pvrdmad_limits limits;
 	struct pvrdmad_status *status;
-};
-
-/* The pages of a CQ, a QP or an SRQ */
-struct pv_ring {
-	void *page0;
-	size_t size;
+	struct pv_ring send_bitmap;
+	bool marks_posts;	/* the driver and the device have taken that page */
 };
 
 struct pv_cq {
@@ -92,6 +94,10 @@ extern const struct verbs_context_ops pv_memory_ops;
 /* batch.c */
 int pv_check_batch_ops(const struct ibv_qp_init_attr_ex *init);
 void pv_enable_batches(struct pv_qp *qp);
+
+/* resize.c */
+int pv_resize_cq(struct ibv_cq *verbs, int entries);
+int pv_resize_srq(struct pv_srq *srq, struct ibv_srq_attr *attr, int mask);
 
 /* poll.c */
 void pv_enable_extended_polling(struct pv_cq *cq);

@@ -18,7 +18,8 @@ static void open_queue(struct pv_qp *qp, struct pv_wq *wq,
 
 static int check_init_attr(const struct ibv_qp_init_attr_ex *init)
 {
-	if (init->qp_type != IBV_QPT_RC && init->qp_type != IBV_QPT_UD)
+	if (init->qp_type != IBV_QPT_RC && init->qp_type != IBV_QPT_UC &&
+	    init->qp_type != IBV_QPT_UD)
 		return EOPNOTSUPP;
 	if (init->comp_mask & ~(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS |
 				IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
@@ -74,6 +75,9 @@ static struct ibv_qp *create_qp_ex(struct ibv_context *context,
 	qp->id = response.out.qp_id;
 	qp->max_inline_data = layout.cap.max_inline_data;
 	open_queue(qp, &qp->send, &layout.send, init->send_cq);
+	if (to_context(context)->marks_posts)
+		pvrdmad_wq_use_bitmap(&qp->send.queue, to_context(context)->send_bitmap.page0,
+				      pvrdmad_qp_handle(qp->id));
 	if (!init->srq)
 		open_queue(qp, &qp->recv, &layout.recv, init->recv_cq);
 	if (init->comp_mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)
@@ -156,4 +160,6 @@ const struct verbs_context_ops pv_qp_ops = {
 	.destroy_qp = destroy_qp,
 	.modify_qp = modify_qp,
 	.query_qp = query_qp,
+	.attach_mcast = ibv_cmd_attach_mcast,
+	.detach_mcast = ibv_cmd_detach_mcast,
 };

@@ -18,6 +18,7 @@ pv_same_value(PVRDMAD_WR_SEND_IMM, IBV_WR_SEND_WITH_IMM);
 pv_same_value(PVRDMAD_WR_READ, IBV_WR_RDMA_READ);
 pv_same_value(PVRDMAD_WR_COMPARE_SWAP, IBV_WR_ATOMIC_CMP_AND_SWP);
 pv_same_value(PVRDMAD_WR_FETCH_ADD, IBV_WR_ATOMIC_FETCH_AND_ADD);
+pv_same_value(PVRDMAD_ACCESS_ZERO_BASED, IBV_ACCESS_ZERO_BASED);
 
 /* The device takes sends from RTS on, and flushes them in the error states. */
 static inline bool pv_may_send(const struct pv_qp *qp)
@@ -62,6 +63,19 @@ static inline int pv_set_destination(struct pvrdmad_send_wqe *wqe,
 	wqe->ud.remote_qkey = qkey;
 	wqe->ud.av = to_ah(ah)->av;
 	return 0;
+}
+
+/* Only the low byte of `rkey` counts, since the rest names the window. */
+static inline void pv_set_binding(struct pvrdmad_send_wqe *wqe, const struct ibv_mw *mw,
+				  uint32_t rkey, const struct ibv_mw_bind_info *info)
+{
+	wqe->bind = (struct pvrdmad_bind_operands){
+		.address = info->addr,
+		.length = info->length,
+		.rkey = (mw->rkey & ~0xffu) | (rkey & 0xff),
+		.mr_key = info->mr ? info->mr->lkey : 0,
+		.access_flags = info->mw_access_flags,
+	};
 }
 
 static inline int pv_set_sges(const struct pv_qp *qp, struct pvrdmad_send_wqe *wqe,

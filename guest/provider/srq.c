@@ -54,6 +54,8 @@ static int modify_srq(struct ibv_srq *verbs, struct ibv_srq_attr *attr, int mask
 {
 	struct ibv_modify_srq command;
 
+	if (mask & IBV_SRQ_MAX_WR)
+		return pv_resize_srq(to_srq(verbs), attr, mask);
 	return ibv_cmd_modify_srq(verbs, attr, mask, &command, sizeof(command));
 }
 
