@@ -10,6 +10,9 @@ if [ "$GUEST" = 2 ]; then
     await tcp_listens
     exec lab-barrier
 fi
+if [ -n "${ADAPTER_LAYER:-}" ]; then
+    cc -Wall -Werror -shared -fPIC /share/adapters/layer.c -o "$ADAPTER_LAYER"
+fi
 lab-barrier
 # shellcheck disable=SC2046 # one word for each case
 "$PROGRAMS/$SUITE" --test-threads 1 --exact $(sed 's/^/--skip=/' "$PROGRAMS/skipped")

@@ -3,6 +3,8 @@
 set -eu
 # shellcheck source=tests/guest/lib.sh
 . /share/lib.sh
+# shellcheck source=tests/guest/workloads.sh
+. /share/workloads.sh
 
 heading() {
     lab-barrier
@@ -16,6 +18,16 @@ show_watchdog() {
     await logged "guest$GUEST.* 3 missing CQEs" >/dev/null
     kill $!
 }
+
+if [ "$HOSTS" -gt 1 ]; then
+    heading 'Two hosts, joined by encrypted TCP: ibv_rc_pingpong'
+    pingpong rc --size 4096
+    heading 'Two hosts: ib_write_bw'
+    perftest ib_write_bw 65536 --iters 5000
+    heading 'Guest 2 migrates to the host of guest 1, under rping, ib_write_bw and atomics'
+    survives on_server lab-migrate 2 1
+    exit
+fi
 
 heading 'The device, as ibv_devinfo sees it'
 on_server ibv_devinfo

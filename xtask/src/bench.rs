@@ -23,7 +23,7 @@ pub struct Selection {
     /// Run only native benchmarks, with this other pvrdmad as the reference of each
     #[arg(long, value_name = "PATH")]
     against: Option<PathBuf>,
-    /// About how long the comparison may take [default: ten minutes for all rows]
+    /// About how long the comparison may take [default: a quarter of an hour for all rows]
     #[arg(long, value_name = "N", requires = "against")]
     seconds: Option<u32>,
     /// The benchmarks to run; all by default
@@ -54,6 +54,7 @@ struct Spread {
 struct GuestBenchmark {
     name: &'static str,
     transport: Transport,
+    hosts: u8,
     /// Its name in `tests/guest/bench.sh`.
     measure: &'static str,
     unit: &'static str,
@@ -66,6 +67,7 @@ const GUEST_BENCHMARKS: &[GuestBenchmark] = &[
     GuestBenchmark {
         name: "guest_latency_vs_rxe",
         transport: Transport::VhostUser,
+        hosts: 1,
         measure: "latency",
         unit: "us",
         reference_name: RXE,
@@ -73,6 +75,7 @@ const GUEST_BENCHMARKS: &[GuestBenchmark] = &[
     GuestBenchmark {
         name: "guest_bandwidth_vs_rxe",
         transport: Transport::VhostUser,
+        hosts: 1,
         measure: "bandwidth",
         unit: "MiB/s",
         reference_name: RXE,
@@ -80,13 +83,31 @@ const GUEST_BENCHMARKS: &[GuestBenchmark] = &[
     GuestBenchmark {
         name: "guest_wakeups_per_message",
         transport: Transport::VhostUser,
+        hosts: 1,
         measure: "wakeups",
         unit: "count",
         reference_name: "messages of ib_write_bw",
     },
     GuestBenchmark {
+        name: "guest_tcp_bandwidth_vs_rxe",
+        transport: Transport::VhostUser,
+        hosts: 2,
+        measure: "bandwidth",
+        unit: "MiB/s",
+        reference_name: RXE,
+    },
+    GuestBenchmark {
+        name: "guest_nvme_vs_tcp",
+        transport: Transport::VhostUser,
+        hosts: 1,
+        measure: "nvme",
+        unit: "MiB/s",
+        reference_name: "NVMe over TCP between the same guests",
+    },
+    GuestBenchmark {
         name: "stock_latency_vs_rxe",
         transport: Transport::VfioUser,
+        hosts: 1,
         measure: "latency",
         unit: "us",
         reference_name: RXE,
@@ -118,14 +139,25 @@ fn run_everywhere(selection: &Selection, lab: &Lab) -> Result<Vec<Row>> {
     if names.is_empty() || !native.is_empty() {
         rows = run_natively(selection, &native, lab)?;
     }
-    for transport in [Transport::VhostUser, Transport::VfioUser] {
+    for (transport, hosts) in [
+        (Transport::VhostUser, 1),
+        (Transport::VhostUser, 2),
+        (Transport::VfioUser, 1),
+    ] {
         let chosen: Vec<_> = GUEST_BENCHMARKS
             .iter()
-            .filter(|benchmark| benchmark.transport == transport)
+            .filter(|benchmark| (benchmark.transport, benchmark.hosts) == (transport, hosts))
             .filter(|benchmark| names.is_empty() || names.iter().any(|n| n == benchmark.name))
             .collect();
         if !chosen.is_empty() {
-            rows.extend(run_in_guests(lab, transport, &chosen)?);
+            rows.extend(run_in_guests(
+                &Lab {
+                    hosts,
+                    ..lab.clone()
+                },
+                transport,
+                &chosen,
+            )?);
         }
     }
     let mut on_verbs = VERBS_BENCHMARKS.to_vec();
@@ -177,7 +209,7 @@ fn run_on_rxe(base: &Lab, names: &[&str]) -> Result<Vec<Row>> {
 
 fn run_in_guests(base: &Lab, transport: Transport, chosen: &[&GuestBenchmark]) -> Result<Vec<Row>> {
     let measures: Vec<_> = chosen.iter().map(|benchmark| benchmark.measure).collect();
-    let lab = Lab {
+    let mut lab = Lab {
         transports: vec![transport],
         rxe: Rxe::Beside,
         environment: vec![
@@ -187,6 +219,9 @@ fn run_in_guests(base: &Lab, transport: Transport, chosen: &[&GuestBenchmark]) -
         timeout: Some(Duration::from_secs(1200)),
         ..base.clone()
     };
+    if measures.contains(&"nvme") {
+        (lab.packages, lab.memory) = (vec!["fio".into(), "nvme-cli".into()], "2G".into());
+    }
     eprintln!("xtask: measuring in guests over {}", transport.name());
     let job = Job::Script(workspace::path("tests/guest/bench.sh"));
     let mut lines = Vec::new();

@@ -7,8 +7,15 @@ use anyhow::{Context, Result, ensure};
 use nix::unistd::Uid;
 use xshell::{Shell, cmd};
 
-/// What the bindings to libibverbs need to build.
-pub const RUST_BUILD: &[&str] = &["build-essential", "clang", "cmake", "libclang-dev"];
+/// What the bindings to libibverbs and the client of etcd need to build.
+pub const RUST_BUILD: &[&str] = &[
+    "build-essential",
+    "clang",
+    "cmake",
+    "libclang-dev",
+    "libprotobuf-dev",
+    "protobuf-compiler",
+];
 
 /// What makes the Debian tree and runs commands in it.
 pub const LAB: &[&str] = &["bubblewrap", "debian-archive-keyring", "mmdebstrap"];
@@ -27,6 +34,22 @@ pub const UNPRIVILEGED_LAB: &[&str] = &["uidmap"];
 /// Installs all that building, linting and testing need.
 pub fn set_up() -> Result<()> {
     install(&[RUST_BUILD, LAB, LINT].concat())?;
+    install_test_tools()
+}
+
+/// Installs the programs that cargo's tests run.
+pub fn install_test_tools() -> Result<()> {
+    install(&["etcd-client", "iproute2", "openssl"])?;
+    if Shell::new()?
+        .cmd("etcd")
+        .arg("--version")
+        .quiet()
+        .output()
+        .is_err()
+    {
+        apt_get().arg("update").status()?;
+        extract("etcd", "etcd-server")?;
+    }
     install_promtool()
 }
 
@@ -57,11 +80,9 @@ pub fn install(packages: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Installs `promtool`, which a test runs, unless it is on the `PATH`.
-///
-/// Older releases have it only in the package `prometheus`, which would also start a server, so
-/// the one program is taken out of that.
-pub fn install_promtool() -> Result<()> {
+/// Installs `promtool`, which a test runs, unless it is on the `PATH`. Older releases have it only
+/// in the package `prometheus`.
+fn install_promtool() -> Result<()> {
     let sh = Shell::new()?;
     if cmd!(sh, "promtool --version").quiet().output().is_ok() {
         return Ok(());
@@ -73,16 +94,22 @@ pub fn install_promtool() -> Result<()> {
     {
         return install(&["promtool"]);
     }
-    eprintln!("xtask: installing /usr/local/bin/promtool, from the package prometheus");
+    extract("promtool", "prometheus")
+}
+
+/// Takes one program out of a package whose installation would also start a server.
+fn extract(program: &str, package: &str) -> Result<()> {
+    eprintln!("xtask: installing /usr/local/bin/{program}, from the package {package}");
+    let sh = Shell::new()?;
     let folder = sh.create_temp_dir()?;
     sh.change_dir(folder.path());
-    cmd!(sh, "apt-get -qq download prometheus").quiet().run()?;
+    cmd!(sh, "apt-get -qq download {package}").quiet().run()?;
     let package = sh.read_dir(".")?;
     cmd!(sh, "dpkg-deb --extract {package...} .")
         .quiet()
         .run()?;
     let as_root = as_root();
-    cmd!(sh, "{as_root} install usr/bin/promtool /usr/local/bin")
+    cmd!(sh, "{as_root} install usr/bin/{program} /usr/local/bin")
         .quiet()
         .run()?;
     Ok(())

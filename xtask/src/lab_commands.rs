@@ -37,6 +37,13 @@ pub struct LabArguments {
     #[arg(long, value_name = "N", default_value_t = Lab::default().guests)]
     #[arg(value_parser = value_parser!(u8).range(1..=i64::from(lab::MAX_GUESTS)))]
     guests: u8,
+    /// Deal the guests in turn to this many linked daemons
+    #[arg(long, value_name = "N", default_value_t = Lab::default().hosts)]
+    #[arg(value_parser = value_parser!(u8).range(1..=i64::from(lab::MAX_GUESTS)))]
+    hosts: u8,
+    /// Let lab-migrate work with one host too
+    #[arg(long)]
+    migration: bool,
     /// What runs them
     #[arg(long, default_value = "qemu")]
     vmm: Vmm,
@@ -71,6 +78,8 @@ pub struct LabArguments {
 pub fn run_lab(arguments: LabArguments) -> Result<()> {
     let lab = Lab {
         guests: arguments.guests,
+        hosts: arguments.hosts,
+        migration: arguments.migration,
         vmm: arguments.vmm,
         qemu: arguments.qemu,
         release: arguments.release,
@@ -105,5 +114,6 @@ pub fn run_demo(mut lab: Lab) -> Result<()> {
     lab.qemu = Some(Qemu::V10_0);
     lab.timeout = Some(Duration::from_secs(600));
     let job = Job::Script(workspace::path("tests/guest/demo.sh"));
-    lab.run(&job, &mut lab::print)
+    lab.run(&job, &mut lab::print)?;
+    Lab { hosts: 2, ..lab }.run(&job, &mut lab::print)
 }

@@ -45,6 +45,10 @@ pub fn for_host(daemon: Option<&Path>, out: &Path) -> Result<PathBuf> {
     let (files, built) = (tempfile::tempdir()?, tempfile::tempdir()?);
     let (files, built) = (files.path(), built.path());
     fs::copy(&daemon, files.join("pvrdmad")).with_context(|| format!("cannot copy {daemon:?}"))?;
+    fs::copy(
+        workspace::release_program("pvrdmad-etcd")?,
+        files.join("pvrdmad-etcd"),
+    )?;
     fs::write(files.join("third-party-notices"), third_party_notices()?)?;
 
     let sh = workspace::shell()?;
@@ -91,7 +95,7 @@ fn deliver(package: &Path, out: &Path) -> Result<PathBuf> {
     Ok(copy)
 }
 
-/// The terms and licence files of every crate that is linked into the daemon.
+/// The terms and licence files of every crate that is linked into the daemon or its client of etcd.
 fn third_party_notices() -> Result<String> {
     #[derive(Deserialize)]
     struct Metadata {
@@ -108,7 +112,7 @@ fn third_party_notices() -> Result<String> {
     }
 
     let sh = workspace::shell()?;
-    let tree = "tree --locked --package pvrdmad --edges normal,no-proc-macro --prefix none";
+    let tree = "tree --locked --package pvrdmad --package pvrdmad-etcd --edges normal,no-proc-macro --prefix none";
     let linked = cmd!(sh, "cargo").args(tree.split(' ')).read()?;
     let linked: BTreeSet<_> = linked.lines().collect();
     let metadata = cmd!(

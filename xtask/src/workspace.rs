@@ -31,8 +31,13 @@ pub fn target_dir() -> Result<PathBuf> {
 
 /// Builds the optimised daemon and returns its path.
 pub fn release_daemon() -> Result<PathBuf> {
+    release_program("pvrdmad")
+}
+
+/// The same for any package whose program has its name.
+pub fn release_program(name: &str) -> Result<PathBuf> {
     crate::host::install(crate::host::RUST_BUILD)?;
     let sh = shell()?;
-    cmd!(sh, "cargo build --release --package pvrdmad").run()?;
-    Ok(target_dir()?.join("release/pvrdmad"))
+    cmd!(sh, "cargo build --release --package {name}").run()?;
+    Ok(target_dir()?.join("release").join(name))
 }

@@ -52,15 +52,6 @@ hot_plug() {
     done
 }
 
-migration_is_refused() {
-    prints 'Migration (is )?disabled' lab-call monitor migrate exec:false
-    # That names only one obstacle, and the lab's shared folders are some.
-    prints 'migration blocked:.*vhost-user backend lacks' lab-call monitor info migrate
-    lab-barrier
-    pingpong rc --events
-}
-
 check pci-parent pci_parent
 check disks only_real_disks
 check hot-plug hot_plug
-check migration migration_is_refused

@@ -1,5 +1,8 @@
 # shellcheck shell=sh
-# Whenever the daemon ends, the guests live on, and have a device again once it is back.
+# Connections outlive the daemon if the next one comes soon. After longer, guests get a new device.
+
+# shellcheck source=tests/guest/workloads.sh
+. "$(dirname "$0")/workloads.sh"
 
 all_works() {
     lab-barrier
@@ -9,17 +12,19 @@ all_works() {
     rping_to "$SERVER"
 }
 
-# Usage: under_traffic [--kill]. Programs get an error, and the device keeps its name.
-under_traffic() {
-    name=$(lab-driver device)
-    rdma dev set "$name" name renamed
-    start_traffic
+# Usage: restart_twice [--kill]
+restart_twice() {
     on_server lab-restart-daemon "$@"
-    lab-barrier
-    # shellcheck disable=SC2154 # start_traffic sets it
-    not wait "$traffic" || fail 'the program saw no error'
-    all_works
-    rdma dev set renamed name "$name"
+    workloads_flow
+    on_client lab-restart-daemon "$@"
+}
+
+pause_for_ten_seconds() {
+    if is_server; then
+        lab-pause 2
+        busybox sleep 10
+        lab-resume 2
+    fi
 }
 
 end_daemon() {
@@ -33,12 +38,18 @@ start_daemon() {
     on_server lab-restart-daemon
 }
 
+# Programs get an error, and the new device has the name of the old one.
 long_absence() {
-    port=/sys/class/infiniband/$(lab-driver device)/ports/1
+    name=$(lab-driver device)
+    rdma dev set "$name" name renamed
+    start_traffic
     end_daemon
-    await busybox grep -q DOWN "$port/state"
+    # shellcheck disable=SC2154 # start_traffic sets it
+    not wait "$traffic" || fail 'the program saw no error'
+    await busybox grep -q DOWN /sys/class/infiniband/renamed/ports/1/state
     start_daemon
     all_works
+    rdma dev set renamed name "$name"
 }
 
 loaded_meanwhile() {
@@ -67,12 +78,12 @@ while_paused() {
         lab-resume 2
         await has_gid 192.0.2.2 2
     fi
-    all_works
 }
 
-check stopped under_traffic
-check killed under_traffic --kill
+check stopped survives restart_twice
+check killed survives restart_twice --kill
+check paused survives pause_for_ten_seconds
 check long-absence long_absence
 check loaded-meanwhile loaded_meanwhile
 check without-a-driver without_a_driver
-check while-paused while_paused
+check while-paused survives while_paused

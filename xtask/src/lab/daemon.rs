@@ -1,6 +1,10 @@
-//! The lab's `pvrdmad`, with one device per guest.
+//! One host's `pvrdmad`, with one device for each of its guests.
 
 use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::mpsc::Sender;
@@ -23,17 +27,18 @@ impl Daemon {
     pub fn start(
         program: PathBuf,
         lab: &Lab,
+        host: u8,
         guests: &[Guest],
         run_folder: &Path,
         events: &Sender<Event>,
     ) -> Result<Self> {
-        let control = run_folder.join("control");
+        let control = run_folder.join(format!("host{host}.control"));
         let mut sockets = vec![control.clone()];
         let mut command = tethered(&program);
         command.arg("--control").arg(&control);
-        for guest in guests {
-            let socket = guest.path("device");
-            let mut device = format!("socket={},name={}", socket.display(), guest.name());
+        for guest in guests.iter().filter(|guest| guest.host == host) {
+            let socket = guest.device_socket();
+            let mut device = format!("socket={},name={}", socket.display(), guest.device_name());
             device += &match guest.transport {
                 Some(Transport::VfioUser) => ",transport=vfio-user".to_owned(),
                 _ => format!(",mac={}", guest.mac(0)),
@@ -48,9 +53,16 @@ impl Daemon {
             }
         }
         command.args((lab.backend == Backend::Verbs).then_some("--backend=verbs"));
+        let is_linked = lab.hosts > 1;
+        if is_linked {
+            link(&mut command, lab, host, run_folder)?;
+        }
+        if lab.can_migrate() || guests.iter().all(|guest| guest.host != host) {
+            command.arg("--socket-folder").arg(run_folder);
+        }
         command.args(&lab.daemon_arguments);
         Ok(Self {
-            process: Process::spawn(command, Source::Daemon, events)?,
+            process: Process::spawn(command, Source::Daemon(is_linked.then_some(host)), events)?,
             program,
             control,
             sockets,
@@ -70,6 +82,15 @@ impl Daemon {
 
     pub fn is_ready(&self) -> bool {
         self.sockets.iter().all(|socket| socket.exists())
+    }
+
+    /// Whether it is linked to all other hosts.
+    pub fn is_linked(&self) -> bool {
+        let status = self.ask(&["status", "--json"]).unwrap_or_default();
+        serde_json::from_str(&status).is_ok_and(|status: Value| {
+            let mut peers = status["peers"].as_array().into_iter().flatten();
+            peers.all(|peer| peer["problem"].is_null())
+        })
     }
 
     /// What a subcommand prints.
@@ -95,7 +116,7 @@ impl Daemon {
     pub fn status(&self, guest: &Guest) -> Result<Value> {
         let status: Value = serde_json::from_str(&self.ask(&["status", "--json"])?)?;
         let mut devices = status["devices"].as_array().into_iter().flatten();
-        let device = devices.find(|device| device["name"] == guest.name());
+        let device = devices.find(|device| device["name"] == guest.device_name());
         device.cloned().context("the status omits the device")
     }
 
@@ -107,4 +128,26 @@ impl Daemon {
             .find_map(|group| status[group][name].as_u64())
             .with_context(|| format!("the device has no counter {name:?}"))
     }
+}
+
+/// On the loopback interface, and apart from those of a lab that runs at the same time.
+fn address_of(host: u8) -> SocketAddr {
+    let [_, _, high, low] = std::process::id().to_be_bytes();
+    ([127, high | 0x80, low, host], 17820).into()
+}
+
+fn link(command: &mut Command, lab: &Lab, host: u8, run_folder: &Path) -> Result<()> {
+    let key = run_folder.join("peer-key");
+    if !key.exists() {
+        let mut file = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&key)?;
+        io::copy(&mut File::open("/dev/urandom")?.take(32), &mut file)?;
+    }
+    command.arg("--peer-key").arg(key);
+    command.arg(format!("--peer-listen={}", address_of(host)));
+    command.args((1..=lab.hosts).map(|peer| format!("--peer={}", address_of(peer))));
+    Ok(())
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::board::BootFiles;
-use super::{Lab, Rxe, Vmm, kit};
+use super::{Lab, Rxe, Vmm, disks, kit};
 use crate::tree::{Release, Tree};
 use crate::{parts, workspace};
 
@@ -14,6 +14,7 @@ pub struct Ingredients {
     /// Where the VMM and its helpers are installed.
     pub vmm_tree: Tree,
     pub initramfs: PathBuf,
+    pub tree_disk: Option<PathBuf>,
     pub boot_files: Option<BootFiles>,
     pub layers: Vec<Vec<PathBuf>>,
     pub daemon: Option<PathBuf>,
@@ -43,6 +44,10 @@ impl Ingredients {
             (None, _) => Some(workspace::release_daemon()?),
         };
         Ok(Self {
+            tree_disk: lab
+                .can_migrate()
+                .then(|| disks::of_tree(&tree))
+                .transpose()?,
             tree,
             vmm_tree,
             initramfs,

@@ -8,7 +8,7 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use super::guest::Guest;
-use super::{Job, Lab, Rxe, Transport};
+use super::{Job, Lab, Rxe, Transport, disks};
 use crate::tree::Tree;
 use crate::{parts, workspace};
 
@@ -16,6 +16,8 @@ use crate::{parts, workspace};
 pub struct Share {
     pub tag: String,
     pub folder: PathBuf,
+    /// Its image, if the guests can migrate.
+    pub disk: PathBuf,
     mount_point: String,
     /// Whether its files change while the guests run.
     live: bool,
@@ -24,6 +26,7 @@ pub struct Share {
 /// The script's folder, the lab's own shares, and `log_folder` at `/run/host`.
 pub fn shares(lab: &Lab, script: Option<&Path>, log_folder: &Path) -> Vec<Share> {
     let mut folders = vec![(log_folder.to_owned(), "/run/host".to_owned())];
+    folders.retain(|_| !lab.can_migrate());
     if let Some(folder) = script.and_then(Path::parent) {
         folders.push((folder.into(), "/share".into()));
     }
@@ -32,6 +35,7 @@ pub fn shares(lab: &Lab, script: Option<&Path>, log_folder: &Path) -> Vec<Share>
     let shares = shares.map(|(index, (folder, mount_point))| Share {
         tag: format!("share{index}"),
         live: folder == log_folder,
+        disk: log_folder.with_file_name(format!("share{index}.disk")),
         folder,
         mount_point,
     });
@@ -71,16 +75,23 @@ pub fn assemble(
 
     let hosts = (1..=lab.guests).map(|number| format!("192.0.2.{number} guest{number}\n"));
     let hosts = "127.0.0.1 localhost\n::1 localhost\n".to_owned() + &hosts.collect::<String>();
-    let mounts = shares.iter().map(|share| {
+    let mounts = shares.iter().zip(2..).map(|(share, index)| {
         let cache = if share.live { "none" } else { "loose" };
-        format!("{} {cache} {}\n", share.tag, share.mount_point)
+        let source = match lab.can_migrate() {
+            true => disks::device(index)?,
+            false => share.tag.clone(),
+        };
+        Ok(format!("{source} {cache} {}\n", share.mount_point))
     });
-    sh.change_dir(kit);
+    sh.change_dir(&kit);
     sh.write_file("etc/hosts", hosts)?;
     sh.write_file("etc/hostname", guest.name() + "\n")?;
     sh.write_file("etc/resolv.conf", "")?;
-    sh.write_file("etc/lab/shares", mounts.collect::<String>())?;
+    sh.write_file("etc/lab/shares", mounts.collect::<Result<String>>()?)?;
     sh.write_file("etc/lab/environment", environment(lab, job, guest)?)?;
+    if lab.can_migrate() {
+        disks::of_share(&kit, &guest.lasting_path("disk"))?;
+    }
     Ok(())
 }
 
@@ -105,6 +116,7 @@ fn environment(lab: &Lab, job: &Job, guest: &Guest) -> Result<String> {
     let ours = [
         ("GUEST", guest.number.to_string()),
         ("GUESTS", lab.guests.to_string()),
+        ("HOSTS", lab.hosts.to_string()),
         ("TRANSPORT", transport.into()),
         ("LAB_DRIVER", if lab.clean { "" } else { driver }.into()),
         ("LAB_DISKS", lab.board.disks.map_or("", |_| "yes").into()),

@@ -18,10 +18,13 @@ use crate::tree::Tree;
 pub const KERNEL_ARGUMENTS: &str =
     "quiet no_timer_check tsc=reliable mitigations=off norandmaps cryptomgr.notests oops=panic";
 
+#[derive(Clone, Copy)]
 pub struct Machine<'a> {
     pub tree: &'a Tree,
     pub vmm_tree: &'a Tree,
     pub initramfs: &'a Path,
+    /// The tree's image, if the guests can migrate.
+    pub tree_disk: Option<&'a Path>,
     pub boot_files: Option<&'a BootFiles>,
     pub daemon: Option<&'a Path>,
     pub lab: &'a Lab,
@@ -60,7 +63,7 @@ impl Machine<'_> {
         command.arg("attach-args").args(arguments);
         // Each boot then shows that the VMM gets such a path as it is.
         let socket = self.guest.path(r#"a,b 'c"<&>[d"#);
-        symlink(self.guest.path("device"), &socket)?;
+        symlink(self.guest.device_socket(), &socket)?;
         command.arg("--socket").arg(socket);
         command.args(["--transport", transport.name()]);
         if transport == Transport::VfioUser {

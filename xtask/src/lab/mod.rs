@@ -1,4 +1,4 @@
-//! Real guests under a real VMM, attached to one daemon. `docs/lab.md` is the manual.
+//! Real guests under a real VMM, attached to one daemon or several. `docs/lab.md` is the manual.
 //!
 //! Fill in a [`Lab`] and call [`Lab::run`]:
 //!
@@ -12,6 +12,7 @@ mod board;
 mod bridge;
 mod cloud_hypervisor;
 mod daemon;
+mod disks;
 mod guest;
 mod ingredients;
 mod interrupt;
@@ -24,6 +25,7 @@ mod process;
 mod qemu;
 mod qmp;
 mod session;
+mod transfer;
 mod vmm;
 
 use std::fmt;
@@ -107,6 +109,10 @@ impl Job {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Lab {
     pub guests: u8,
+    /// How many linked daemons the guests are dealt to, in turn.
+    pub hosts: u8,
+    /// Whether guests can migrate even with only one of those, from device to device.
+    pub migration: bool,
     pub vmm: Vmm,
     /// Without one, the oldest of Debian 13's that has the transports.
     pub qemu: Option<Qemu>,
@@ -143,6 +149,8 @@ impl Default for Lab {
     fn default() -> Self {
         Self {
             guests: 2,
+            hosts: 1,
+            migration: false,
             vmm: Vmm::Qemu,
             qemu: None,
             board: Board::default(),
@@ -180,12 +188,24 @@ impl Lab {
         }
         let is_for_qemu = self.qemu.is_none() || self.vmm == Vmm::Qemu;
         ensure!(is_for_qemu, "--qemu needs --vmm qemu");
+        let has_daemons = self.hosts == 1 || self.rxe != Rxe::Instead;
+        ensure!(has_daemons, "--rxe runs no daemon, so it takes no --hosts");
         let has_terminal = self.vmm == Vmm::Qemu || !matches!(job, Job::Shell);
         ensure!(has_terminal, "only QEMU gives a shell; use --run");
         match nested::host_lacks(self) {
             Some(lacking) => nested::run(self, lacking, job, output),
             None => session::run(self, job, output),
         }
+    }
+
+    /// Such guests get their files on disks.
+    fn can_migrate(&self) -> bool {
+        (self.hosts > 1 || self.migration)
+            && (self.vmm, self.backend) == (Vmm::Qemu, Backend::Local)
+            && self.board.disks.is_none()
+            && self
+                .guest_transports()
+                .any(|it| it == Some(Transport::VhostUser))
     }
 
     fn has_stock_guests(&self) -> bool {
@@ -230,7 +250,8 @@ pub enum Source {
     Job(u8),
     Kernel(u8),
     Vmm(u8),
-    Daemon,
+    /// With the number of its host, if there are several.
+    Daemon(Option<u8>),
     /// The guest that plays the host of a nested lab.
     Host,
 }
@@ -241,7 +262,8 @@ impl fmt::Display for Source {
             Self::Job(guest) => write!(f, "guest{guest}:"),
             Self::Kernel(guest) => write!(f, "guest{guest}: kernel:"),
             Self::Vmm(guest) => write!(f, "guest{guest}: vmm:"),
-            Self::Daemon => write!(f, "pvrdmad:"),
+            Self::Daemon(None) => write!(f, "pvrdmad:"),
+            Self::Daemon(Some(host)) => write!(f, "pvrdmad: host{host}:"),
             Self::Host => write!(f, "host:"),
         }
     }

@@ -2,8 +2,8 @@
 
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::sync::Arc;
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use anyhow::Result;
@@ -17,44 +17,51 @@ const HEADER: usize = 4;
 const QUEUE_FRAMES: usize = 4096;
 
 /// Wires up one LAN and returns the `-netdev` of each guest, whose id is `lan<number>`.
-/// A QEMU that `can_retry` a connection may start before the other end listens.
-pub fn connect(guests: &[Guest], lan: usize, can_retry: bool) -> Result<Vec<String>> {
+/// A QEMU that `takes_cable` retries its connection until the other end listens, and never migrates.
+pub fn connect(guests: &[Guest], lan: usize, takes_cable: bool) -> Result<Vec<String>> {
     let id = format!("lan{lan}");
     let netdev = |end: &Guest, role: &str| {
         let path = escape(&end.path(&id));
         format!("stream,id={id},addr.type=unix,addr.path={path},{role}")
     };
     // A plain cable where one will do, so that no switch slows the rxe that we compare with.
-    if let ([first, _], true) = (guests, can_retry) {
+    if let ([first, _], true) = (guests, takes_cable) {
         let roles = ["server=on", "reconnect-ms=100"];
         return Ok(roles.map(|role| netdev(first, role)).into());
     }
 
-    let (ports, queues): (Vec<_>, Vec<_>) =
-        guests.iter().map(|_| sync_channel(QUEUE_FRAMES)).unzip();
-    let ports = Arc::new(ports);
-    for (index, queue) in queues.into_iter().enumerate() {
-        let listener = UnixListener::bind(guests[index].path(&id))?;
-        let ports = ports.clone();
-        thread::spawn(move || serve_port(&listener, index, queue, &ports));
+    let ports = Arc::new(Ports::default());
+    for (index, guest) in guests.iter().enumerate() {
+        let (listener, ports) = (UnixListener::bind(guest.path(&id))?, ports.clone());
+        // While a guest migrates, both of its VMMs are connected.
+        thread::spawn(move || {
+            for nic in listener.incoming().map_while(io::Result::ok) {
+                let (port, queue) = sync_channel::<Vec<u8>>(QUEUE_FRAMES);
+                ports.lock().expect("no port panics").push((index, port));
+                let (nic, ports) = (Arc::new(nic), ports.clone());
+                let writer = nic.clone();
+                thread::spawn(move || {
+                    queue
+                        .iter()
+                        .try_for_each(|frame| (&*writer).write_all(&frame))
+                });
+                thread::spawn(move || serve_port(&nic, index, &ports));
+            }
+        });
     }
     let netdevs = guests.iter().map(|guest| netdev(guest, "server=off"));
     Ok(netdevs.collect())
 }
 
-fn serve_port(
-    listener: &UnixListener,
-    index: usize,
-    queue: Receiver<Vec<u8>>,
-    ports: &[SyncSender<Vec<u8>>],
-) -> io::Result<()> {
-    let (mut writer, _) = listener.accept()?;
-    let mut reader = BufReader::new(writer.try_clone()?);
-    thread::spawn(move || queue.iter().try_for_each(|frame| writer.write_all(&frame)));
+/// Each with the index of its guest.
+type Ports = Mutex<Vec<(usize, SyncSender<Vec<u8>>)>>;
+
+fn serve_port(nic: &UnixStream, index: usize, ports: &Ports) -> io::Result<()> {
+    let mut reader = BufReader::new(nic.try_clone()?);
     loop {
         let frame = read_frame(&mut reader)?;
-        for (other, port) in ports.iter().enumerate() {
-            if other != index && is_for(&frame[HEADER..], other) {
+        for (other, port) in ports.lock().expect("no port panics").iter() {
+            if *other != index && is_for(&frame[HEADER..], *other) {
                 let _ = port.try_send(frame.clone());
             }
         }
@@ -107,6 +114,23 @@ mod tests {
         let to_guest = |number| frame([0x52, 0x54, 0, 0, 0, number]);
         let broadcast = frame([0xff; 6]);
 
+        // A port gets frames only from the moment at which the switch has accepted it.
+        for index in [0, 1, 2] {
+            let (from, own) = ((index + 1) % 3, to_guest(index as u8 + 1));
+            nics[index]
+                .get_ref()
+                .set_read_timeout(Some(Duration::from_millis(500)))?;
+            while nics[from]
+                .get_ref()
+                .write_all(&own)
+                .and_then(|()| read_frame(&mut nics[index]))
+                .is_err()
+            {}
+            while read_frame(&mut nics[index]).is_ok() {}
+            nics[index]
+                .get_ref()
+                .set_read_timeout(Some(Duration::from_secs(60)))?;
+        }
         nics[0]
             .get_ref()
             .write_all(&[to_guest(3), broadcast.clone()].concat())?;

@@ -23,6 +23,8 @@ pub enum Event {
     Closed(Source),
     /// A guest's serial port, for the answers to its requests.
     Connected(u8, UnixStream),
+    /// A guest's migration has ended.
+    Migrated(u8, Result<String>),
 }
 
 /// Sends every line of `reader` as an event, until it ends.
@@ -69,6 +71,10 @@ impl Process {
         let events = events.clone();
         thread::spawn(move || forward_lines(reader, source, &events));
         Ok(Self(child.context("cannot run setpriv")?))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.0.id()
     }
 
     pub fn kill(&mut self) -> Result<()> {

@@ -71,6 +71,9 @@ pub fn command(machine: &Machine, netdevs: &[&str]) -> Result<Command> {
     add_nics(machine, netdevs, &mut qemu);
     let (before, after) = board::disk_arguments(machine);
     qemu.args(before).args(our_device(machine)?).args(after);
+    if machine.guest.migration > 0 {
+        qemu.args(["-incoming", "defer", "-S"]);
+    }
     Ok(qemu)
 }
 
@@ -78,7 +81,7 @@ pub fn command(machine: &Machine, netdevs: &[&str]) -> Result<Command> {
 fn our_device(machine: &Machine) -> Result<Vec<String>> {
     let Machine { lab, guest, .. } = machine;
     if lab.board.has_test_device {
-        let (memory, path) = (&lab.memory, escape(&guest.path("device")));
+        let (memory, path) = (&lab.memory, escape(&guest.device_socket()));
         let line = format!(
             "-object|memory-backend-memfd,id=pvrdmad-ram,size={memory},share=on|\
              -machine|memory-backend=pvrdmad-ram|-chardev|socket,id=pvrdmad,path={path}|\
@@ -144,10 +147,26 @@ fn add_board(machine: &Machine, qemu: &mut Command) -> Result<()> {
 pub fn kernel_arguments(lab: &Lab) -> String {
     let mut arguments = vec!["console=ttyS0", KERNEL_ARGUMENTS];
     arguments.extend(lab.slow_clock.then_some(SLOW_CLOCK_ARGUMENTS));
+    arguments.extend(lab.can_migrate().then_some("LAB_FS=ext4"));
     arguments.join(" ")
 }
 
 fn add_folders(machine: &Machine, qemu: &mut Command) {
+    if let Some(tree) = machine.tree_disk {
+        let own = [tree.into(), machine.guest.lasting_path("disk")];
+        let images = own
+            .into_iter()
+            .chain(machine.shares.iter().map(|share| share.disk.clone()));
+        for (index, image) in images.enumerate() {
+            let file = escape(&image);
+            qemu.args([
+                "-drive",
+                &format!("if=none,id=folder{index},readonly=on,format=raw,file={file}"),
+            ]);
+            qemu.args(["-device", &format!("virtio-blk-pci,drive=folder{index}")]);
+        }
+        return;
+    }
     for Folder { tag, path } in machine.folders() {
         let path = escape(&path);
         let policy = "security_model=none,readonly=on,multidevs=remap";

@@ -13,6 +13,13 @@ pub fn execute(socket: &Path, command: &str) -> Result<()> {
     exchange(socket, &json!({ "execute": command })).map(drop)
 }
 
+pub fn call(socket: &Path, command: &str, arguments: &Value) -> Result<Value> {
+    exchange(
+        socket,
+        &json!({ "execute": command, "arguments": arguments }),
+    )
+}
+
 /// Types `line` into the human monitor, and returns what that prints.
 pub fn type_line(socket: &Path, line: &str) -> Result<String> {
     let arguments = json!({ "command-line": line });

@@ -1,5 +1,8 @@
 //! One run of the lab: starts the processes, then serves the guests until their jobs end.
 
+mod migration;
+
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -10,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use self::migration::Migration;
 use super::barrier::{Barriers, Meeting};
 use super::daemon::Daemon;
 use super::guest::Guest;
@@ -18,7 +22,7 @@ use super::interrupt::InterruptWatch;
 use super::machine::Machine;
 use super::process::{Event, Process, forward_lines};
 use super::vmm::Launcher;
-use super::{Job, Lab, Output, Rxe, Source, Transport, Vmm, kit, nested, qemu, qmp};
+use super::{Job, Lab, Output, Rxe, Source, Transport, Vmm, disks, kit, nested, qemu, qmp};
 
 /// Starts a request among a guest's output: `@@lab@@ CALLER VERB ARGUMENTS`.
 const REQUEST_MARK: &str = "@@lab@@ ";
@@ -38,6 +42,7 @@ pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
         tree,
         vmm_tree,
         initramfs,
+        tree_disk,
         boot_files,
         layers,
         daemon,
@@ -51,27 +56,32 @@ pub fn run(lab: &Lab, job: &Job, output: &mut Output) -> Result<()> {
     let lans = if lab.rxe == Rxe::Beside { 2 } else { 1 };
     let launcher = Launcher::new(lab, &vmm_tree, &guests, lans)?;
 
-    let mut session = Session::new(lab, &guests, &log_folder, interrupt, output)?;
-    session.daemon_program = daemon.as_deref();
+    for share in shares.iter().filter(|_| lab.can_migrate()) {
+        disks::of_share(&share.folder, &share.disk)?;
+    }
+    let first = Machine {
+        tree: &tree,
+        vmm_tree: &vmm_tree,
+        initramfs: &initramfs,
+        tree_disk: tree_disk.as_deref(),
+        boot_files: boot_files.as_ref(),
+        daemon: daemon.as_deref(),
+        lab,
+        guest: &guests[0],
+        shares: &shares,
+        terminal: matches!(job, Job::Shell),
+    };
+
+    let mut session = Session::new(first, &launcher, &guests, &log_folder, interrupt, output)?;
     let mut boot_and_serve = || {
         if daemon.is_some() {
-            session.start_daemon()?;
-            session.serve_until(|session| session.daemon.iter().all(Daemon::is_ready))?;
+            (1..=lab.hosts).try_for_each(|host| session.start_daemon(host))?;
+            session.serve_until(|session| session.daemons.values().all(Daemon::is_ready))?;
+            session.serve_until(Session::are_hosts_linked)?;
         }
         for (index, guest) in guests.iter().enumerate() {
             kit::assemble(&layers[index], lab, job, guest, &shares)?;
-            let machine = Machine {
-                tree: &tree,
-                vmm_tree: &vmm_tree,
-                initramfs: &initramfs,
-                boot_files: boot_files.as_ref(),
-                daemon: daemon.as_deref(),
-                lab,
-                guest,
-                shares: &shares,
-                terminal: matches!(job, Job::Shell) && index == 0,
-            };
-            session.boot(&machine, &launcher)?;
+            session.state(guest.number).processes = session.launch(guest)?;
         }
         session.serve_until(|session| session.states.iter().all(|state| state.status.is_some()))
     };
@@ -104,11 +114,17 @@ struct GuestState {
     processes: Vec<Process>,
     port: Option<UnixStream>,
     boots: u32,
+    /// How many of its migrations have begun, and the one under way.
+    migrations: u32,
+    migration: Option<Migration>,
+    /// VMMs that a migration leaves over, and whose standard error is still open.
+    spare_vmms: usize,
     /// The exit status of its job.
     status: Option<u8>,
 }
 
 /// The process in a guest that waits for an answer.
+#[derive(Clone)]
 struct Caller {
     guest: u8,
     id: String,
@@ -117,10 +133,13 @@ struct Caller {
 struct Session<'a, 'o> {
     lab: &'a Lab,
     run_folder: PathBuf,
-    guests: &'a [Guest],
+    /// That of the first guest.
+    machine: Machine<'a>,
+    launcher: &'a Launcher,
+    guests: Vec<Guest>,
     states: Vec<GuestState>,
-    daemon_program: Option<&'a Path>,
-    daemon: Option<Daemon>,
+    /// Those that run, by host.
+    daemons: BTreeMap<u8, Daemon>,
     /// Daemons that a guest has had ended, and whose standard error is still open.
     ended_daemons: usize,
     /// Processes whose standard error is still open.
@@ -136,8 +155,9 @@ struct Session<'a, 'o> {
 
 impl<'a, 'o> Session<'a, 'o> {
     fn new(
-        lab: &'a Lab,
-        guests: &'a [Guest],
+        machine: Machine<'a>,
+        launcher: &'a Launcher,
+        guests: &[Guest],
         log_folder: &Path,
         interrupt: InterruptWatch,
         output: &'a mut Output<'o>,
@@ -145,12 +165,13 @@ impl<'a, 'o> Session<'a, 'o> {
         fs::create_dir(log_folder)?;
         let (sender, events) = mpsc::channel();
         Ok(Self {
-            lab,
+            lab: machine.lab,
+            machine,
+            launcher,
             run_folder: log_folder.with_file_name(""),
-            guests,
+            guests: guests.into(),
             states: guests.iter().map(|_| GuestState::default()).collect(),
-            daemon_program: None,
-            daemon: None,
+            daemons: BTreeMap::new(),
             ended_daemons: 0,
             running: 0,
             daemon_log: File::create(log_folder.join("pvrdmad.log"))?,
@@ -163,8 +184,14 @@ impl<'a, 'o> Session<'a, 'o> {
         })
     }
 
-    fn boot(&mut self, machine: &Machine, launcher: &Launcher) -> Result<()> {
-        let number = machine.guest.number;
+    /// Starts a VMM for the guest, and whatever that needs.
+    fn launch(&mut self, guest: &Guest) -> Result<Vec<Process>> {
+        let number = guest.number;
+        let machine = &Machine {
+            guest,
+            terminal: self.machine.terminal && number == 1,
+            ..self.machine
+        };
         for (purpose, source) in [
             ("console", Source::Kernel(number)),
             ("job", Source::Job(number)),
@@ -192,12 +219,12 @@ impl<'a, 'o> Session<'a, 'o> {
             true => Process::spawn_on_terminal,
             false => Process::spawn,
         };
-        for command in launcher.commands(machine)? {
-            let process = spawn(command, Source::Vmm(number), &self.sender)?;
-            self.state(number).processes.push(process);
+        let mut processes = Vec::new();
+        for command in self.launcher.commands(machine)? {
+            processes.push(spawn(command, Source::Vmm(number), &self.sender)?);
             self.running += 1;
         }
-        Ok(())
+        Ok(processes)
     }
 
     fn serve_until(&mut self, done: impl Fn(&Self) -> bool) -> Result<()> {
@@ -226,7 +253,14 @@ impl<'a, 'o> Session<'a, 'o> {
 
     fn handle(&mut self, event: Event) -> Result<()> {
         match event {
-            Event::Connected(guest, port) => self.state(guest).port = Some(port),
+            Event::Connected(guest, port) => {
+                let state = self.state(guest);
+                *state
+                    .migration
+                    .as_mut()
+                    .map_or(&mut state.port, |it| &mut it.port) = Some(port);
+            }
+            Event::Migrated(guest, outcome) => self.finish_migration(guest, outcome)?,
             Event::Line(source @ Source::Job(guest), line) => match line.split_once(REQUEST_MARK) {
                 Some((unfinished_line, request)) => {
                     if !unfinished_line.is_empty() {
@@ -245,12 +279,20 @@ impl<'a, 'o> Session<'a, 'o> {
             }
             Event::Closed(Source::Vmm(guest)) => {
                 self.running -= 1;
-                bail!("the VMM of guest{guest} ended before the lab did");
+                let spare = &mut self.state(guest).spare_vmms;
+                ensure!(
+                    *spare > 0,
+                    "the VMM of guest{guest} ended before the lab did"
+                );
+                *spare -= 1;
             }
-            Event::Closed(Source::Daemon) => {
+            Event::Closed(Source::Daemon(host)) => {
                 self.running -= 1;
                 if self.ended_daemons == 0 {
-                    self.stop_daemon()?;
+                    self.daemons
+                        .remove(&host.unwrap_or(1))
+                        .map(Daemon::stop)
+                        .transpose()?;
                     bail!("pvrdmad ended before the lab did");
                 }
                 self.ended_daemons -= 1;
@@ -262,7 +304,7 @@ impl<'a, 'o> Session<'a, 'o> {
 
     fn show(&mut self, source: Source, line: &str) {
         match source {
-            Source::Daemon => drop(writeln!(self.daemon_log, "{line}")),
+            Source::Daemon(_) => drop(writeln!(self.daemon_log, "{line}")),
             // QEMU's remark on the way that we end it.
             Source::Vmm(_) if line.contains("terminating on signal 15") => return,
             _ => {}
@@ -286,7 +328,7 @@ impl<'a, 'o> Session<'a, 'o> {
             ["barrier"] => self.barriers.enter(Meeting::Barrier, guest, caller),
             ["checkpoint"] => self.barriers.enter(Meeting::Checkpoint, guest, caller),
             ["kill-daemon"] => {
-                let killed = self.end_daemon(Daemon::kill);
+                let killed = self.end_daemon(self.host_of(guest), Daemon::kill);
                 self.answer(&caller, &killed.map(|()| String::new()));
             }
             ["restart-daemon", how] => {
@@ -295,8 +337,13 @@ impl<'a, 'o> Session<'a, 'o> {
                 } else {
                     Daemon::stop
                 };
-                let restarted = self.restart_daemon(end);
+                let restarted = self.restart_daemon(self.host_of(guest), end);
                 self.answer(&caller, &restarted.map(|()| String::new()));
+            }
+            ["migrate", guest, host, course] => {
+                if let Err(error) = self.start_migration(caller.clone(), [guest, host, course]) {
+                    self.answer(&caller, &Err(error));
+                }
             }
             ["exit", status] => {
                 self.state(guest).status = Some(status.parse()?);
@@ -315,24 +362,28 @@ impl<'a, 'o> Session<'a, 'o> {
 
     /// Serves the requests that are answered at once.
     fn query(&self, caller: u8, words: &[&str]) -> Result<String> {
-        let guest = |number: &str| {
-            let mut guests = self.guests.iter();
-            let guest = guests.find(|guest| guest.number.to_string() == number);
-            guest.with_context(|| format!("there is no guest {number:?}"))
-        };
+        let guest = |number| self.guest(number);
         let caller = &self.guests[usize::from(caller) - 1];
-        let daemon = || self.daemon.as_ref().context(NO_DAEMON);
+        let daemon = |guest: &Guest| self.daemon(self.host_of(guest.number));
         match *words {
             ["hello"] => {}
+            ["log"] => {
+                let log = fs::read_to_string(self.run_folder.join("log/pvrdmad.log"))?;
+                return Ok(log.trim_end().replace('\n', "\x1e"));
+            }
             ["pause", number] => self.lab.vmm.set_paused(guest(number)?, true)?,
             ["resume", number] => self.lab.vmm.set_paused(guest(number)?, false)?,
-            ["status", number] => return Ok(daemon()?.status(guest(number)?)?.to_string()),
+            ["status", number] => {
+                let guest = guest(number)?;
+                return Ok(daemon(guest)?.status(guest)?.to_string());
+            }
             ["counter", name, number] => {
-                return Ok(daemon()?.counter(guest(number)?, name)?.to_string());
+                let guest = guest(number)?;
+                return Ok(daemon(guest)?.counter(guest, name)?.to_string());
             }
             ["spare-arguments"] => {
                 let request = qemu::spare_device_request(self.lab, caller);
-                return Ok(daemon()?.ask(&request)?.trim_end().into());
+                return Ok(daemon(caller)?.ask(&request)?.trim_end().into());
             }
             ["monitor", ref line @ ..] => {
                 let printed = qmp::type_line(&caller.path("monitor"), &line.join(" "))?;
@@ -348,21 +399,36 @@ impl<'a, 'o> Session<'a, 'o> {
             Ok(text) => format!("ok {text}"),
             Err(error) => format!("error {error:#}").replace('\n', " "),
         };
-        if let Some(port) = &mut self.state(caller.guest).port {
+        self.send_to(caller.guest, &format!("{} {answer}\n", caller.id));
+    }
+
+    fn send_to(&mut self, guest: u8, lines: &str) {
+        let state = self.state(guest);
+        if let Some(migration) = &mut state.migration {
+            migration.held_answers += lines;
+        } else if let Some(port) = &mut state.port {
             // A VMM that is gone is reported by its own event.
-            let _ = port.write_all(format!("{} {answer}\n", caller.id).as_bytes());
+            let _ = port.write_all(lines.as_bytes());
         }
     }
 
-    /// Ends the guests and then the daemon, and shows their last words.
+    fn guest(&self, number: &str) -> Result<&Guest> {
+        let mut guests = self.guests.iter();
+        let guest = guests.find(|guest| guest.number.to_string() == number);
+        guest.with_context(|| format!("there is no guest {number:?}"))
+    }
+
+    /// Ends the guests and then the daemons, and shows their last words.
     fn stop(&mut self) -> Result<()> {
         for state in &mut self.states {
             state.processes.clear();
+            state.migration = None;
         }
-        let stopped = self.stop_daemon();
+        let daemons = std::mem::take(&mut self.daemons);
+        let stopped = daemons.into_values().try_for_each(Daemon::stop);
         while self.running > 0 {
             match self.events.recv_timeout(Duration::from_secs(1)) {
-                Ok(Event::Closed(Source::Vmm(_) | Source::Daemon)) => self.running -= 1,
+                Ok(Event::Closed(Source::Vmm(_) | Source::Daemon(_))) => self.running -= 1,
                 Ok(Event::Line(source, line)) if !line.contains(REQUEST_MARK) => {
                     self.show(source, &line);
                 }
@@ -373,43 +439,64 @@ impl<'a, 'o> Session<'a, 'o> {
         stopped
     }
 
-    fn start_daemon(&mut self) -> Result<()> {
-        let program = self.daemon_program.context("the lab has no daemon")?;
+    fn start_daemon(&mut self, host: u8) -> Result<()> {
+        let program = self.machine.daemon.context("the lab has no daemon")?;
         let (lab, folder) = (self.lab, &self.run_folder);
-        let daemon = Daemon::start(program.into(), lab, self.guests, folder, &self.sender)?;
-        self.daemon = Some(daemon);
+        let daemon = Daemon::start(
+            program.into(),
+            lab,
+            host,
+            &self.guests,
+            folder,
+            &self.sender,
+        )?;
+        self.daemons.insert(host, daemon);
         self.running += 1;
         Ok(())
     }
 
-    fn stop_daemon(&mut self) -> Result<()> {
-        self.daemon.take().map_or(Ok(()), Daemon::stop)
+    fn host_of(&self, guest: u8) -> u8 {
+        self.guests[usize::from(guest) - 1].host
+    }
+
+    fn daemon(&self, host: u8) -> Result<&Daemon> {
+        self.daemons.get(&host).context(NO_DAEMON)
+    }
+
+    fn are_hosts_linked(&self) -> bool {
+        self.daemons.len() < self.lab.hosts.max(2).into()
+            || self.daemons.values().all(Daemon::is_linked)
     }
 
     /// At a guest's request.
-    fn end_daemon(&mut self, end: fn(Daemon) -> Result<()>) -> Result<()> {
-        let daemon = self.daemon.take().context(NO_DAEMON)?;
+    fn end_daemon(&mut self, host: u8, end: fn(Daemon) -> Result<()>) -> Result<()> {
+        let daemon = self.daemons.remove(&host).context(NO_DAEMON)?;
         self.ended_daemons += 1;
         end(daemon)
     }
 
-    /// Returns once each guest that was using a device which reconnects has its GIDs again.
-    fn restart_daemon(&mut self, end: fn(Daemon) -> Result<()>) -> Result<()> {
-        let mut before = vec![None; self.guests.len()];
-        if let Some(daemon) = &self.daemon {
-            for (guest, gids) in self.guests.iter().zip(&mut before) {
+    /// Returns once each of the host's guests that was using a device which reconnects has its GIDs
+    /// again, and the hosts are linked.
+    fn restart_daemon(&mut self, host: u8, end: fn(Daemon) -> Result<()>) -> Result<()> {
+        let is_own = |guest: &&Guest| self.host_of(guest.number) == host;
+        let guests = Vec::from_iter(self.guests.iter().filter(is_own).cloned());
+        let mut before = vec![None; guests.len()];
+        if let Ok(daemon) = self.daemon(host) {
+            for (guest, gids) in guests.iter().zip(&mut before) {
                 if guest.transport == Some(Transport::VhostUser) && !self.lab.board.has_test_device
                 {
                     *gids = daemon.gid_count(guest)?;
                 }
             }
-            self.end_daemon(end)?;
+            self.end_daemon(host, end)?;
         }
-        self.start_daemon()?;
-        let daemon = self.daemon.as_ref().context(NO_DAEMON)?;
+        self.start_daemon(host)?;
+        let daemon = self.daemon(host)?;
         let deadline = Instant::now() + RESTART_TIME;
-        for (guest, before) in self.guests.iter().zip(before) {
-            while !daemon.gid_count(guest).is_ok_and(|now| now >= before) {
+        for (guest, before) in guests.iter().zip(before) {
+            while !daemon.gid_count(guest).is_ok_and(|now| now >= before)
+                || !self.are_hosts_linked()
+            {
                 self.interrupt.check()?;
                 let name = guest.name();
                 ensure!(

@@ -65,8 +65,8 @@ impl Launcher {
     pub fn new(lab: &Lab, tree: &Tree, guests: &[Guest], lans: usize) -> Result<Self> {
         Ok(match lab.vmm {
             Vmm::Qemu => {
-                let can_retry = lab.qemu() != Qemu::V7_2;
-                let lans = (0..lans).map(|lan| network::connect(guests, lan, can_retry));
+                let takes_cable = lab.qemu() != Qemu::V7_2 && !lab.can_migrate();
+                let lans = (0..lans).map(|lan| network::connect(guests, lan, takes_cable));
                 Self::Qemu(lans.collect::<Result<_>>()?)
             }
             Vmm::CloudHypervisor => Self::CloudHypervisor(Bridges::new(tree, guests, lans)?, lans),

@@ -13,11 +13,15 @@ struct Plan {
     name: &'static str,
     vmm: Vmm,
     guests: u8,
+    hosts: u8,
     transports: &'static [Transport],
     backend: Backend,
     rxe: Rxe,
     suites: &'static [&'static str],
     slow: bool,
+    /// What a slow lab's guests have, on the local backend under QEMU.
+    packages: &'static [&'static str],
+    memory: &'static str,
     /// When a check is taken to hang.
     check_seconds: u32,
     /// Whether guests that are nested under emulation would miss their kernel's own deadlines.
@@ -33,11 +37,14 @@ const fn quick(
         name,
         vmm: Vmm::Qemu,
         guests: 2,
+        hosts: 1,
         transports,
         backend: Backend::Local,
         rxe: Rxe::Off,
         suites,
         slow: false,
+        packages: SLOW_PACKAGES,
+        memory: "2G",
         check_seconds: 180,
         needs_speed: false,
     }
@@ -54,6 +61,7 @@ const PLANS: &[Plan] = &[
             "addresses",
             "attributes",
             "watchdog",
+            "features",
             "lifecycle",
             "provider",
         ],
@@ -99,6 +107,22 @@ const PLANS: &[Plan] = &[
     },
     Plan {
         slow: true,
+        packages: SERVER_PACKAGES,
+        check_seconds: 600,
+        ..quick(
+            "vhost-user",
+            &[VhostUser],
+            &["storage", "sockets", "clusters"],
+        )
+    },
+    Plan {
+        slow: true,
+        memory: "5G",
+        check_seconds: 600,
+        ..quick("vhost-user", &[VhostUser], &["large-memory"])
+    },
+    Plan {
+        slow: true,
         rxe: Rxe::Beside,
         check_seconds: 1200,
         ..quick("mixed", &[VhostUser, VfioUser], &["rdma-core"])
@@ -131,9 +155,37 @@ const PLANS: &[Plan] = &[
             ],
         )
     },
+    Plan {
+        hosts: 2,
+        ..quick(
+            "tcp-mixed",
+            &[VhostUser, VfioUser],
+            &["pingpong/rc-events", "pingpong/ud-events", "cm/rping-ipv4"],
+        )
+    },
+    apart("tcp-vhost-user", &[VhostUser]),
+    apart("tcp-vfio-user", &[VfioUser]),
+    Plan {
+        slow: true,
+        hosts: 2,
+        ..quick("tcp-vhost-user", &[VhostUser], &["features"])
+    },
     libvirt("libvirt-vhost-user", &[VhostUser]),
     libvirt("libvirt-vfio-user", &[VfioUser]),
 ];
+
+/// Each guest on a host of its own.
+const fn apart(name: &'static str, transports: &'static [Transport]) -> Plan {
+    Plan {
+        slow: true,
+        hosts: 2,
+        ..quick(
+            name,
+            transports,
+            &["pingpong", "perftest", "cm", "nvme", "hpc"],
+        )
+    }
+}
 
 /// One guest, and the checks that need no other.
 const fn libvirt(name: &'static str, transports: &'static [Transport]) -> Plan {
@@ -153,13 +205,22 @@ const fn libvirt(name: &'static str, transports: &'static [Transport]) -> Plan {
 /// An idle host needs about 22 minutes, and a busy one up to three times as long.
 const CRAWLING_LAB_TIME: Duration = Duration::from_secs(80 * 60);
 
-const SLOW_PACKAGES: &[&str] = &[
+pub const SLOW_PACKAGES: &[&str] = &[
     "fio",
     "libfabric-bin",
     "libopenmpi-dev",
     "nvme-cli",
     "openmpi-bin",
     "ucx-utils",
+];
+
+const SERVER_PACKAGES: &[&str] = &[
+    "ceph-mon",
+    "ceph-osd",
+    "g++",
+    "libgloo-dev",
+    "nfs-kernel-server",
+    "open-iscsi",
 ];
 
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
@@ -183,6 +244,7 @@ impl Plan {
         let mut lab = Lab {
             vmm: self.vmm,
             guests: self.guests,
+            hosts: self.hosts,
             transports: self.transports.into(),
             backend: self.backend,
             rxe: self.rxe,
@@ -195,8 +257,8 @@ impl Plan {
             lab.environment.push(("CRAWLING".into(), "1".into()));
         }
         if self.slow && self.backend == Backend::Local && self.vmm == Vmm::Qemu {
-            lab.packages = SLOW_PACKAGES.iter().map(|&name| name.into()).collect();
-            lab.memory = "2G".into();
+            lab.packages = self.packages.iter().map(|&name| name.into()).collect();
+            lab.memory = self.memory.into();
         }
         lab
     }

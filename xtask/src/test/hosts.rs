@@ -29,7 +29,11 @@ const PLANS: &[Plan] = &[
         suite: "conformance",
         slow: false,
         hosts: 1,
-        environment: &[("CONFORMANCE_IB_DEVICE", "rxe0")],
+        environment: &[
+            ("CONFORMANCE_IB_DEVICE", "rxe0"),
+            // Where the guest builds what makes rxe behave as an adapter.
+            ("ADAPTER_LAYER", "/tmp/layer.so"),
+        ],
     },
     Plan {
         name: "two-hosts",

@@ -68,7 +68,7 @@ impl Tally {
 pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
     let mut tally = Tally::default();
     if !selection.is_guests_only() {
-        native::run(&selection.filters, &mut tally)?;
+        native::run(&selection.filters, selection.slow, &mut tally)?;
     }
     doctor::run(selection, lab, &mut tally);
     guests::run(selection, lab, &mut tally)?;

@@ -8,20 +8,31 @@ use anyhow::{Context, Result};
 use super::Tally;
 use crate::{host, workspace};
 
-pub fn run(filters: &[String], tally: &mut Tally) -> Result<()> {
+/// Other programs ignore a test because it cannot run there.
+const SLOW_TESTS: &[&str] = &["--test=faults", "--test=fleet", "--", "--ignored"];
+
+pub fn run(filters: &[String], slow: bool, tally: &mut Tally) -> Result<()> {
     host::install(host::RUST_BUILD)?;
-    host::install_promtool()?;
-    if filters.is_empty() {
-        return run_cargo(None, tally);
-    }
+    host::install_test_tools()?;
     // The conformance suite's harness takes only one filter.
-    (filters.iter()).try_for_each(|filter| run_cargo(Some(filter), tally))
+    let filters = filters
+        .iter()
+        .map(Some)
+        .chain(filters.is_empty().then_some(None));
+    for filter in filters {
+        run_cargo(&["--"], filter, tally)?;
+        if slow {
+            run_cargo(SLOW_TESTS, filter, tally)?;
+        }
+    }
+    Ok(())
 }
 
-fn run_cargo(filter: Option<&String>, tally: &mut Tally) -> Result<()> {
+fn run_cargo(arguments: &[&str], filter: Option<&String>, tally: &mut Tally) -> Result<()> {
     let mut cargo = Command::new("cargo")
         .current_dir(workspace::path(""))
-        .args(["test", "--workspace", "--no-fail-fast", "--"])
+        .args(["test", "--workspace", "--no-fail-fast"])
+        .args(arguments)
         .args(filter)
         .stdout(Stdio::piped())
         .spawn()?;

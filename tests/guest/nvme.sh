@@ -1,0 +1,38 @@
+# shellcheck shell=sh
+# NVMe over Fabrics, by the kernel's own target and host. FABRIC is rdma or tcp.
+
+TARGET=/sys/kernel/config/nvmet
+
+# Usage: export_disk PORT FABRIC. Exports a RAM disk of 64 MiB there, unless that is done.
+export_disk() {
+    port=$TARGET/ports/$1 subsystem=$TARGET/subsystems/lab
+    [ ! -e "$port" ] || return 0
+    modprobe "nvmet-$2"
+    if [ ! -e $subsystem ]; then
+        modprobe brd rd_nr=1 rd_size=65536
+        mount -t configfs config /sys/kernel/config
+        mkdir $subsystem $subsystem/namespaces/1
+        echo 1 >$subsystem/attr_allow_any_host
+        printf /dev/ram0 >$subsystem/namespaces/1/device_path
+        echo 1 >$subsystem/namespaces/1/enable
+    fi
+    mkdir "$port"
+    echo "$2" >"$port/addr_trtype"
+    echo ipv4 >"$port/addr_adrfam"
+    echo "$SERVER" >"$port/addr_traddr"
+    echo 4420 >"$port/addr_trsvcid"
+    ln -s $subsystem "$port/subsystems/"
+}
+
+# Usage: attach_disk FABRIC
+attach_disk() {
+    modprobe "nvme-$1"
+    nvme connect --transport "$1" --traddr "$SERVER" --trsvcid 4420 --nqn lab --keep-alive-tmo 60
+    await find_disk
+}
+
+find_disk() { for disk in /dev/nvme*n1; do [ -b "$disk" ]; done; }
+detach_disk() { nvme disconnect --nqn lab; }
+
+# Usage: run_fio OPTION...
+run_fio() { fio --name lab --filename "$disk" --direct 1 --ioengine libaio --iodepth 16 "$@"; }
