@@ -309,6 +309,11 @@ impl SharedDevice {
         resumed
     }
 
+    /// See [`Device::depart`].
+    pub fn depart(&self) {
+        self.device.lock().depart();
+    }
+
     pub fn saved_root(&self) -> Option<u64> {
         self.device.lock().saved_root()
     }

@@ -73,6 +73,8 @@ pub enum AddressChange {
     Suspend(Address),
     /// The guest has given the address up. Others may have it until this device claims it again.
     Release(Address),
+    /// The guest is on its way to another device, and its peers are to wait for it.
+    Departing,
     /// The VM is off, and may start again on another device. Its MACs may follow it there.
     VmmLeft,
     /// The operator has changed its addresses or removed it, so those that are not in use are no longer its own.

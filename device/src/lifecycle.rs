@@ -45,6 +45,11 @@ impl Device {
         (self.objects.channel, self.objects.is_frozen) = (Some(channel), false);
     }
 
+    /// The VMM is leaving at the end of a migration, perhaps before the target has the guest.
+    pub fn depart(&mut self) {
+        self.backend.change_address(AddressChange::Departing);
+    }
+
     /// The VMM has left, and the device was frozen. Returns its memory map, which is slow to drop.
     pub fn disconnect(&mut self) -> GuestRam {
         self.reset();

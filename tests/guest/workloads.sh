@@ -15,7 +15,7 @@ start_workloads() {
     note_server
     serve adder verbs-atomic-sum
     if is_client; then
-        verbs-atomic-sum "$SERVER" >/tmp/adder &
+        verbs-atomic-sum "$SERVER" >/tmp/adder 2>&1 &
         adder=$!
         await busybox grep -q adding /tmp/adder
     fi

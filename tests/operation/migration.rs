@@ -1,9 +1,13 @@
 //! A guest moves to another device, of the same daemon or of another, and its connections go on.
 
+use std::os::fd::AsRawFd;
 use std::sync::atomic::Ordering::SeqCst;
+use std::thread::sleep;
+use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
+use nix::sys::socket::{Shutdown, shutdown};
 use pvrdma_driver::abi::command::NO_VLAN;
 use pvrdma_driver::abi::{PAGE_SIZE, QpState, Status};
 use pvrdma_driver::link::VhostUser;
@@ -16,6 +20,7 @@ use pvrdma_testkit::linked::{Peering, await_link};
 
 const DEPTH: usize = 64;
 const SIZE: usize = 100_000;
+const BEYOND_TIMEOUTS: Duration = Duration::from_secs(3);
 
 struct End {
     node: Node,
@@ -143,6 +148,26 @@ fn connections_follow_guests_between_one_copy_and_tcp() -> Result<()> {
 }
 
 #[test]
+fn peers_await_a_guest_whose_source_hangs_up_before_its_target_starts() -> Result<()> {
+    let peering = Peering::new()?;
+    let (hosts, mut ends) = two_hosts(&peering)?;
+    // Its peer is on another host at first, and then on its own.
+    for (seed, host) in [(0, 0), (1, 1)] {
+        exchange(&mut ends, seed, |[_, moving]| {
+            let guest = &mut moving.node.guest;
+            let ram = guest.ram().clone();
+            let _log = guest.link::<VhostUser>().unwrap().start_dirty_log(&ram)?;
+            guest.pause()?;
+            let source = guest.link::<VhostUser>().unwrap().frontend().as_raw_fd();
+            shutdown(source, Shutdown::Both)?;
+            sleep(BEYOND_TIMEOUTS);
+            Ok(guest.reconnect(hosts[host].socket(1))?)
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
 fn a_connection_outlives_the_daemon_of_one_of_its_two_hosts() -> Result<()> {
     let peering = Peering::new()?;
     let (mut hosts, mut ends) = two_hosts(&peering)?;
@@ -150,8 +175,7 @@ fn a_connection_outlives_the_daemon_of_one_of_its_two_hosts() -> Result<()> {
     for host in 0..2 {
         exchange(&mut ends, 1 + host as u64, |ends| {
             hosts[host].restart(Signal::SIGTERM)?;
-            // Longer than the other guest's own timeouts.
-            std::thread::sleep(std::time::Duration::from_secs(3));
+            sleep(BEYOND_TIMEOUTS);
             Ok(ends[host].node.guest.reconnect(hosts[host].socket(0))?)
         })?;
     }

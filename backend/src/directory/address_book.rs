@@ -47,6 +47,7 @@ impl AddressBook {
             }
             AddressChange::Suspend(address) => self.stop_using(device, address, Use::Suspended),
             AddressChange::Release(address) => self.stop_using(device, address, Use::Yielded(0)),
+            AddressChange::Departing => Vec::new(),
             AddressChange::VmmLeft => {
                 let mut macs = self.unused(device);
                 macs.retain(|address| matches!(address, Address::Mac(_)));

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use pvrdma_device::{Address, AddressChange, AddressSet, Clash, Destination};
@@ -89,6 +90,10 @@ impl Directory {
 
     pub(super) fn change_address(&self, id: GuestId, network: &str, change: AddressChange) {
         let state = &mut *self.write();
+        if change == AddressChange::Departing {
+            state.note_departure(Owner { peer: None, id }, Instant::now());
+            state.announce(id, Change::Depart);
+        }
         let book = state.books.entry(network.into()).or_default();
         let touched = book.apply(id, change, state.clock.tick());
         // A guest keeps its place before others, also once the device that it has left is gone.
@@ -172,8 +177,16 @@ impl Directory {
 
     pub fn learn(&self, peer: PeerId, id: GuestId, change: Change) -> Result<(), &'static str> {
         let mut state = self.write();
-        if let Change::Claims(_, Some(claim)) = &change {
-            state.clock.observe(claim);
+        match &change {
+            Change::Claims(_, Some(claim)) => state.clock.observe(claim),
+            Change::Depart => state.note_departure(
+                Owner {
+                    peer: Some(peer),
+                    id,
+                },
+                Instant::now(),
+            ),
+            _ => {}
         }
         let claimed = state.peers.learn(peer, id, change)?;
         state.log_clashes(&claimed);

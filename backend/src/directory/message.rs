@@ -77,6 +77,8 @@ pub enum Change {
     SetSource(u32, #[serde(with = "wire_gid")] Gid),
     /// It has a QP in this multicast group, or no longer.
     InGroup(#[serde(with = "wire_gid")] Gid, bool),
+    /// It is migrating, and is to be awaited once its addresses are gone.
+    Depart,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -9,12 +9,13 @@ use snow::params::HashChoice;
 use snow::resolvers::{CryptoResolver, DefaultResolver};
 
 use super::claim::{Claim, Use};
-use super::lookup::{Directory, State};
+use super::guests::Guest;
+use super::lookup::{Directory, Owner, State};
 use super::peers::PeerId;
 
 /// How long hang-ups are remembered, and how many.
 const LONGEST_MEMORY: Duration = Duration::from_secs(3600);
-const MOST_HANG_UPS: usize = 64;
+const MOST_HANG_UPS: usize = 256;
 
 /// The guest that a claim is for, wherever that has been.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,11 +70,18 @@ pub(super) fn follow_guests<T: Copy>(claims: &mut Vec<(T, Claim)>) {
     }
 }
 
-/// A daemon has closed its link, so its host is alive, and a new one may restore its guests.
+/// A daemon has closed its link, so its host is alive, and a new one may restore its guests. Or a
+/// VMM has closed its socket in a migration, and another may restore its guest.
 pub(super) struct HangUp {
     time: Instant,
-    /// The GIDs of its guests that save their state, each with its network.
+    /// The GIDs of those guests that save their state, each with its network.
     addresses: HashSet<(String, Address)>,
+}
+
+fn restorable(guest: &Guest, address: Address) -> Option<(String, Address)> {
+    let claim = &guest.claims[&address];
+    (address.gid().is_some() && claim.usage == Use::Active && claim.tenant.is_some())
+        .then(|| (guest.network.clone(), address))
 }
 
 impl Directory {
@@ -82,28 +90,36 @@ impl Directory {
         let Some(table) = state.peers.get(&id).map(|peer| peer.table()) else {
             return;
         };
-        let mut addresses = HashSet::new();
-        for address in table.claimed().filter(|address| address.gid().is_some()) {
-            let saving = table.claims_on(address).filter(|(_, guest)| {
-                let claim = &guest.claims[&address];
-                claim.usage == Use::Active && claim.tenant.is_some()
-            });
-            addresses.extend(saving.map(|(_, guest)| (guest.network.clone(), address)));
-        }
-        // Those of earlier hang-ups stay, for guests that were not back yet.
-        state
-            .hang_ups
-            .retain(|old| time - old.time < LONGEST_MEMORY);
-        if !addresses.is_empty() {
-            let oldest = state.hang_ups.len().saturating_sub(MOST_HANG_UPS - 1);
-            state.hang_ups.drain(..oldest);
-            state.hang_ups.push(HangUp { time, addresses });
-        }
+        let addresses = table.claimed().flat_map(|address| {
+            (table.claims_on(address)).filter_map(move |(_, guest)| restorable(guest, address))
+        });
+        let addresses = addresses.collect();
+        state.remember(HangUp { time, addresses });
     }
 }
 
 impl State {
-    /// When a daemon last hung up that had the guest at `destination`.
+    pub(super) fn note_departure(&mut self, owner: Owner, time: Instant) {
+        if let Some(guest) = self.guest(owner) {
+            let claimed = guest.claims.keys();
+            let addresses = claimed.filter_map(|&it| restorable(guest, it)).collect();
+            self.remember(HangUp { time, addresses });
+        }
+    }
+
+    fn remember(&mut self, new: HangUp) {
+        // Those of earlier hang-ups stay, for guests that were not back yet.
+        self.hang_ups.retain(|old| {
+            new.time - old.time < LONGEST_MEMORY && !old.addresses.is_subset(&new.addresses)
+        });
+        if !new.addresses.is_empty() {
+            let oldest = self.hang_ups.len().saturating_sub(MOST_HANG_UPS - 1);
+            self.hang_ups.drain(..oldest);
+            self.hang_ups.push(new);
+        }
+    }
+
+    /// When a daemon or a VMM last hung up that had the guest at `destination`.
     pub fn hung_up(&self, network: &str, destination: Destination) -> Option<Instant> {
         self.hang_ups.first()?;
         let key = (network.to_owned(), Address::Gid(destination.gid));

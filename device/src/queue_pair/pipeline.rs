@@ -58,7 +58,7 @@ pub enum Answer<'a> {
 #[derive(Clone, Copy, Debug)]
 pub enum Halt {
     TurnEnds(Progress),
-    /// The backend goes on with [`Requester::await_replies`].
+    /// The backend goes on with [`Requester::next_check`].
     AwaitsReplies,
 }
 

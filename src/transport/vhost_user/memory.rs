@@ -42,6 +42,10 @@ impl VmmMemory {
         &self.ram
     }
 
+    pub fn is_logged(&self) -> bool {
+        self.log.is_some()
+    }
+
     pub fn set_mappings(&mut self, mappings: Mappings, device: &SharedDevice) -> io::Result<()> {
         self.ram = self.loss_guard.cover(views::ram_of(&mappings)?);
         self.mappings = mappings;

@@ -108,6 +108,10 @@ impl Session {
     /// Ends all use of the VMM's memory and descriptors.
     pub fn stop(&self) {
         let mut phase = self.phase.lock();
+        // cloud-hypervisor hangs up before its target connects.
+        if matches!(*phase, Phase::Stopped(_)) && self.memory.lock().is_logged() {
+            self.slot.device.depart();
+        }
         self.freeze();
         self.hand_kick_to_worker(None);
         *phase = Phase::Over;

@@ -99,6 +99,15 @@ impl VringT<Memory> for Vring {
         self.report(ready);
     }
 
+    fn set_queue_next_used(&self, index: u16) {
+        // A VMM names a running ring's addresses again to start its dirty log. The crate then
+        // passes on the used index, which the device may have moved since the crate has read it.
+        let mut state = self.inner.get_mut();
+        if !state.get_queue().ready() {
+            state.get_queue_mut().set_next_used(index);
+        }
+    }
+
     fn set_kick(&self, file: Option<File>) {
         self.inner.set_kick(nonblocking(file));
     }
@@ -130,10 +139,24 @@ impl VringT<Memory> for Vring {
         fn set_queue_info(desc_table: u64, avail_ring: u64, used_ring: u64) -> Result<(), Error>;
         fn queue_next_avail() -> u16;
         fn set_queue_next_avail(base: u16);
-        fn set_queue_next_used(idx: u16);
         fn queue_used_idx() -> Result<u16, Error>;
         fn set_queue_size(num: u16);
         fn set_queue_event_idx(enabled: bool);
         fn set_err(file: Option<File>);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_stopped_ring_takes_a_used_index() -> Result<(), Error> {
+        let vring = Vring::new(Memory::new(Mappings::new()), 8)?;
+        vring.set_queue_next_used(5);
+        vring.set_queue_ready(true);
+        vring.set_queue_next_used(4);
+        assert_eq!(vring.get_ref().get_queue().next_used(), 5);
+        Ok(())
     }
 }

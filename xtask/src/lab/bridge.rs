@@ -14,6 +14,8 @@ use crate::tree::Tree;
 
 /// What `lab-init` sets in the guests.
 const MTU: u16 = 4200;
+/// Feeds `$BATCH` to the `ip` that the arguments name.
+const RUN_BATCH: &str = r#"printf %s "$BATCH" | "$@" -batch -"#;
 
 /// Holds the namespace open.
 pub struct Bridges(Child);
@@ -23,14 +25,11 @@ impl Bridges {
         let mut batch = String::new();
         for lan in 0..lans {
             batch += &format!("link add lan{lan} up type bridge\n");
-            for tap in guests.iter().map(|guest| tap(guest, lan)) {
-                batch += &format!("tuntap add {tap} mode tap\n");
-                batch += &format!("link set {tap} mtu {MTU} master lan{lan} up\n");
-            }
+            batch.extend(guests.iter().map(|guest| adding_tap(guest, lan)));
         }
         let holder = Command::new("unshare")
             .args(["--user", "--map-root-user", "--net", "sh", "-ec"])
-            .arg(r#"printf %s "$BATCH" | "$@" -batch -; echo ready; exec cat"#)
+            .arg(format!("{RUN_BATCH}; echo ready; exec cat"))
             .arg("sh")
             .args(tree_program_words(tree, "usr/bin/ip"))
             .env("BATCH", batch)
@@ -44,6 +43,20 @@ impl Bridges {
             "cannot link the guests; that needs user namespaces, /dev/net/tun and bridges"
         );
         Ok(bridges)
+    }
+
+    /// Gives the name of the guest's tap to a new one, for the target of its migration.
+    pub fn replace_tap(&self, tree: &Tree, guest: &Guest, lan: usize) -> Result<()> {
+        let (name, count) = (tap(guest, lan), guest.earlier_vmms);
+        let old = format!("{name}-{count}");
+        let renaming =
+            format!("link set {name} down\nlink set {name} name {old}\nlink set {old} up\n");
+        let mut ip = self.command("sh");
+        ip.args(["-c", RUN_BATCH, "sh"]);
+        ip.args(tree_program_words(tree, "usr/bin/ip"));
+        ip.env("BATCH", renaming + &adding_tap(guest, lan));
+        ensure!(ip.status()?.success(), "cannot replace {name}");
+        Ok(())
     }
 
     /// A command whose process sees the tap devices.
@@ -61,6 +74,11 @@ impl Drop for Bridges {
         // Waiting closes its input first, which ends it.
         let _ = self.0.wait();
     }
+}
+
+fn adding_tap(guest: &Guest, lan: usize) -> String {
+    let tap = tap(guest, lan);
+    format!("tuntap add {tap} mode tap\nlink set {tap} mtu {MTU} master lan{lan} up\n")
 }
 
 pub fn tap(guest: &Guest, lan: usize) -> String {

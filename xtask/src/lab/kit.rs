@@ -117,6 +117,7 @@ fn environment(lab: &Lab, job: &Job, guest: &Guest) -> Result<String> {
         ("GUEST", guest.number.to_string()),
         ("GUESTS", lab.guests.to_string()),
         ("HOSTS", lab.hosts.to_string()),
+        ("VMM", lab.vmm.name().into()),
         ("TRANSPORT", transport.into()),
         ("LAB_DRIVER", if lab.clean { "" } else { driver }.into()),
         ("LAB_DISKS", lab.board.disks.map_or("", |_| "yes").into()),

@@ -10,7 +10,7 @@ use super::board::BootFiles;
 use super::guest::Guest;
 use super::kit::Share;
 use super::process::tethered;
-use super::{Lab, Transport};
+use super::{Lab, Transport, Vmm};
 use crate::tree::Tree;
 
 /// `no_timer_check`: on a busy host the kernel would take the emulated timer for broken.
@@ -53,6 +53,13 @@ impl Machine<'_> {
         folders.collect()
     }
 
+    /// The same as images, in the order in which the guest is to see them, if it can migrate.
+    pub fn disks(&self) -> Option<Vec<PathBuf>> {
+        let own = [self.tree_disk?.into(), self.guest.lasting_path("disk")];
+        let shares = self.shares.iter().map(|share| share.disk.clone());
+        Some(own.into_iter().chain(shares).collect())
+    }
+
     /// What `pvrdmad attach-args` prints for the guest's device, if it has one.
     pub fn attachment(&self, arguments: &[&str]) -> Result<Option<String>> {
         let Some(transport) = self.guest.transport else {
@@ -62,8 +69,13 @@ impl Machine<'_> {
         let mut command = Command::new(daemon);
         command.arg("attach-args").args(arguments);
         // Each boot then shows that the VMM gets such a path as it is.
-        let socket = self.guest.path(r#"a,b 'c"<&>[d"#);
-        symlink(self.guest.device_socket(), &socket)?;
+        let (name, socket) = (r#"a,b 'c"<&>[d"#, self.guest.device_socket());
+        let socket = if self.lab.vmm == Vmm::Qemu {
+            // The source of a migration that is cancelled still needs its own.
+            symlink(socket, self.guest.path(name)).map(|()| self.guest.path(name))?
+        } else {
+            self.guest.lasting_link(name, &socket)?
+        };
         command.arg("--socket").arg(socket);
         command.args(["--transport", transport.name()]);
         if transport == Transport::VfioUser {

@@ -201,7 +201,7 @@ impl Lab {
     /// Such guests get their files on disks.
     fn can_migrate(&self) -> bool {
         (self.hosts > 1 || self.migration)
-            && (self.vmm, self.backend) == (Vmm::Qemu, Backend::Local)
+            && self.backend == Backend::Local
             && self.board.disks.is_none()
             && self
                 .guest_transports()

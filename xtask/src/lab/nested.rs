@@ -80,7 +80,12 @@ pub fn run(inner: &Lab, lacking: &str, job: &Job, output: &mut Output) -> Result
     let caches = text(cache.parent().context("the cache is the root")?)?;
     outer.environment.push(("XDG_CACHE_HOME".into(), caches));
     outer.environment.push((INSIDE.into(), "1".into()));
-    let guests_mib = u64::from(inner.guests) * inner.memory_mebibytes()?;
+    // A migration's target needs RAM too, and the guests' disks need mke2fs.
+    outer
+        .packages
+        .extend(inner.can_migrate().then(|| "e2fsprogs".into()));
+    let vmms = u64::from(inner.guests) + u64::from(inner.can_migrate());
+    let guests_mib = vmms * inner.memory_mebibytes()?;
     outer.memory = format!("{}M", guests_mib + OVERHEAD_MIB);
     // With two, nested KVM under emulation has crashed the outer kernel and reset inner guests.
     outer.cpus = 1;

@@ -71,7 +71,7 @@ pub fn command(machine: &Machine, netdevs: &[&str]) -> Result<Command> {
     add_nics(machine, netdevs, &mut qemu);
     let (before, after) = board::disk_arguments(machine);
     qemu.args(before).args(our_device(machine)?).args(after);
-    if machine.guest.migration > 0 {
+    if machine.guest.earlier_vmms > 0 {
         qemu.args(["-incoming", "defer", "-S"]);
     }
     Ok(qemu)
@@ -152,13 +152,9 @@ pub fn kernel_arguments(lab: &Lab) -> String {
 }
 
 fn add_folders(machine: &Machine, qemu: &mut Command) {
-    if let Some(tree) = machine.tree_disk {
-        let own = [tree.into(), machine.guest.lasting_path("disk")];
-        let images = own
-            .into_iter()
-            .chain(machine.shares.iter().map(|share| share.disk.clone()));
-        for (index, image) in images.enumerate() {
-            let file = escape(&image);
+    if let Some(images) = machine.disks() {
+        for (index, image) in images.iter().enumerate() {
+            let file = escape(image);
             qemu.args([
                 "-drive",
                 &format!("if=none,id=folder{index},readonly=on,format=raw,file={file}"),

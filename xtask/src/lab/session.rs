@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use self::migration::Migration;
+use self::migration::{Migration, Snapshot};
 use super::barrier::{Barriers, Meeting};
 use super::daemon::Daemon;
 use super::guest::Guest;
@@ -114,9 +114,10 @@ struct GuestState {
     processes: Vec<Process>,
     port: Option<UnixStream>,
     boots: u32,
-    /// How many of its migrations have begun, and the one under way.
-    migrations: u32,
+    /// How many VMMs were started for it after the first.
+    later_vmms: u32,
     migration: Option<Migration>,
+    snapshot: Option<Snapshot>,
     /// VMMs that a migration leaves over, and whose standard error is still open.
     spare_vmms: usize,
     /// The exit status of its job.
@@ -342,6 +343,12 @@ impl<'a, 'o> Session<'a, 'o> {
             }
             ["migrate", guest, host, course] => {
                 if let Err(error) = self.start_migration(caller.clone(), [guest, host, course]) {
+                    self.answer(&caller, &Err(error));
+                }
+            }
+            ["save"] | ["restore"] => {
+                let saved = (words[0] == "save").then(|| self.save(caller.clone()));
+                if let Err(error) = saved.unwrap_or(Ok(())).and_then(|()| self.restore(guest)) {
                     self.answer(&caller, &Err(error));
                 }
             }

@@ -1,4 +1,4 @@
-//! One live migration, between two QEMUs that both run.
+//! Taking a guest from one QEMU to another: live, or through a file.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
+use super::guest::Guest;
 use super::qmp;
 
 const POLL: Duration = Duration::from_millis(20);
@@ -43,45 +44,99 @@ impl Course {
     }
 }
 
-/// A QEMU.
+/// A guest in one of the two VMMs.
 pub struct End {
-    pub monitor: PathBuf,
+    pub guest: Guest,
     pub pid: u32,
 }
 
-/// The target is paused, and awaits its migration. Returns a line for the guest that asked.
-pub fn run(source: &End, target: &End, socket: &Path, course: Course) -> Result<String> {
-    let (uri, start) = (
-        json!({ "uri": format!("unix:{}", socket.display()) }),
-        Instant::now(),
-    );
-    while let Err(error) = qmp::execute(&target.monitor, "query-status") {
-        ensure!(
-            start.elapsed() < TIMEOUT,
-            "the target did not start: {error}"
-        );
-        thread::sleep(POLL);
+/// Repeats `attempt` for as long as it fails, up to the time that a transfer may take.
+pub fn patiently<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if start.elapsed() < TIMEOUT => thread::sleep(POLL),
+            outcome => return outcome,
+        }
     }
-    qmp::call(&target.monitor, "migrate-incoming", &uri)?;
-    let set = |parameters: Value| qmp::call(&source.monitor, "migrate-set-parameters", &parameters);
+}
+
+pub fn migrate(source: &End, target: &End, course: Course) -> Result<String> {
+    let [from, to] = [source, target].map(|end| end.guest.path("monitor"));
+    let uri = format!("unix:{}", target.guest.path("incoming").display());
+    start_receiving(&to, &uri)?;
+    let Some(downtime) = send(&from, &uri, course)? else {
+        return Ok("cancelled".into());
+    };
+    finish_receiving(&to)?;
+    if course == Course::CompareRam {
+        compare_ram(source.pid, target.pid)?;
+    }
+    if course == Course::LoseTarget {
+        // It may hang up before it answers.
+        let _ = qmp::execute(&to, "quit");
+    }
+    qmp::execute(if course.stays_at_source() { &from } else { &to }, "cont")?;
+    Ok(format!("QEMU's downtime was {downtime} ms"))
+}
+
+pub fn save(guest: &Guest, file: &Path) -> Result<()> {
+    let monitor = guest.path("monitor");
+    qmp::execute(&monitor, "stop")?;
+    send(&monitor, &through_cat('>', file)?, Course::Plain).map(drop)
+}
+
+pub fn restore(guest: &Guest, file: &Path) -> Result<()> {
+    let monitor = guest.path("monitor");
+    start_receiving(&monitor, &through_cat('<', file)?)?;
+    finish_receiving(&monitor)?;
+    qmp::execute(&monitor, "cont")
+}
+
+/// QEMU 7.2 has no `file:`.
+fn through_cat(redirection: char, file: &Path) -> Result<String> {
+    let file = file.to_string_lossy();
+    Ok(format!(
+        "exec:cat {redirection}{}",
+        shlex::try_quote(&file)?
+    ))
+}
+
+fn start_receiving(monitor: &Path, uri: &str) -> Result<()> {
+    patiently(|| qmp::execute(monitor, "query-status")).context("the target did not start")?;
+    qmp::call(monitor, "migrate-incoming", &json!({ "uri": uri })).map(drop)
+}
+
+/// The guest is paused afterwards.
+fn finish_receiving(monitor: &Path) -> Result<()> {
+    patiently(|| {
+        let status = qmp::call(monitor, "query-status", &json!({}));
+        let is_receiving = status.as_ref().is_ok_and(|it| it["status"] == "inmigrate");
+        ensure!(!is_receiving, "the target does not take the guest");
+        Ok(status)
+    })?
+    .map(drop)
+}
+
+/// Returns the downtime in milliseconds, unless the migration was cancelled.
+fn send(monitor: &Path, uri: &str, course: Course) -> Result<Option<Value>> {
+    let set = |parameters: Value| qmp::call(monitor, "migrate-set-parameters", &parameters);
     let bandwidth: u64 = if course == Course::Cancel {
         1 << 20
     } else {
         1 << 36
     };
     set(json!({ "max-bandwidth": bandwidth, "downtime-limit": FIRST_DOWNTIME_MS }))?;
-    qmp::call(&source.monitor, "migrate", &uri)?;
+    qmp::call(monitor, "migrate", &json!({ "uri": uri }))?;
 
-    let mut doublings = 0;
-    let report = loop {
-        let report = qmp::call(&source.monitor, "query-migrate", &json!({}))?;
+    let (start, mut doublings) = (Instant::now(), 0);
+    loop {
+        let report = qmp::call(monitor, "query-migrate", &json!({}))?;
         match report["status"].as_str() {
-            Some("completed") => break report,
-            Some("cancelled") => return Ok("cancelled".into()),
+            Some("completed") => return Ok(Some(report["downtime"].clone())),
+            Some("cancelled") => return Ok(None),
             Some("failed") => bail!("the migration failed: {}", report["error-desc"]),
-            Some("active") if course == Course::Cancel => {
-                qmp::execute(&source.monitor, "migrate_cancel")?
-            }
+            Some("active") if course == Course::Cancel => qmp::execute(monitor, "migrate_cancel")?,
             _ => {}
         }
         ensure!(
@@ -93,28 +148,7 @@ pub fn run(source: &End, target: &End, socket: &Path, course: Course) -> Result<
             set(json!({ "downtime-limit": FIRST_DOWNTIME_MS << doublings }))?;
         }
         thread::sleep(POLL);
-    };
-    while qmp::call(&target.monitor, "query-status", &json!({}))?["status"] == "inmigrate" {
-        ensure!(
-            start.elapsed() < TIMEOUT,
-            "the target does not take the guest"
-        );
-        thread::sleep(POLL / 10);
     }
-    if course == Course::CompareRam {
-        compare_ram(source.pid, target.pid)?;
-    }
-    if course == Course::LoseTarget {
-        // It may hang up before it answers.
-        let _ = qmp::execute(&target.monitor, "quit");
-    }
-    let runner = if course.stays_at_source() {
-        source
-    } else {
-        target
-    };
-    qmp::execute(&runner.monitor, "cont")?;
-    Ok(format!("QEMU's downtime was {} ms", report["downtime"]))
 }
 
 fn ram_of(pid: u32) -> Result<File> {

@@ -1,14 +1,16 @@
 //! The VMMs that can run a lab's guests.
 
+use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::bridge::Bridges;
 use super::guest::Guest;
 use super::machine::Machine;
+use super::transfer::{self, Course, End};
 use super::{Lab, Qemu, cloud_hypervisor, libvirt, network, qemu, qmp};
 use crate::tree::Tree;
 
@@ -18,12 +20,20 @@ pub enum Vmm {
     Qemu,
     /// From PATH; inside a guest if the host has no KVM
     CloudHypervisor,
-    /// For one guest, in the tests
+    /// In the tests
     #[value(skip)]
     Libvirt,
 }
 
 impl Vmm {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Qemu => "qemu",
+            Self::CloudHypervisor => cloud_hypervisor::NAME,
+            Self::Libvirt => "libvirt",
+        }
+    }
+
     /// Fails if it needs a program of the host's that is missing.
     pub fn find(self) -> Result<()> {
         match self {
@@ -48,7 +58,33 @@ impl Vmm {
             (Self::Qemu, false) => qmp::execute(&monitor, "cont"),
             (Self::CloudHypervisor, true) => cloud_hypervisor::request(&monitor, "vm.pause"),
             (Self::CloudHypervisor, false) => cloud_hypervisor::request(&monitor, "vm.resume"),
-            (Self::Libvirt, _) => anyhow::bail!("the lab does not pause libvirt's guest"),
+            (Self::Libvirt, _) => bail!("the lab does not pause libvirt's guests"),
+        }
+    }
+
+    /// The target has just been started. Returns a line for the guest that asked.
+    pub(super) fn migrate(self, source: &End, target: &End, course: Course) -> Result<String> {
+        match self {
+            Self::Qemu => transfer::migrate(source, target, course),
+            Self::CloudHypervisor => cloud_hypervisor::migrate(&source.guest, &target.guest),
+            Self::Libvirt => libvirt::migrate(&source.guest, &target.guest),
+        }
+    }
+
+    /// Leaves the guest stopped for good.
+    pub(super) fn save(self, guest: &Guest, file: &Path) -> Result<()> {
+        match self {
+            Self::Qemu => transfer::save(guest, file),
+            Self::Libvirt => libvirt::save(guest, file),
+            Self::CloudHypervisor => bail!("the lab does not save cloud-hypervisor's guests"),
+        }
+    }
+
+    /// Into a VMM that has just been started.
+    pub(super) fn restore(self, guest: &Guest, file: &Path) -> Result<()> {
+        match self {
+            Self::Libvirt => libvirt::restore(guest, file),
+            Self::Qemu | Self::CloudHypervisor => transfer::restore(guest, file),
         }
     }
 }
@@ -58,7 +94,7 @@ pub(super) enum Launcher {
     /// For each LAN, each guest's `-netdev`.
     Qemu(Vec<Vec<String>>),
     CloudHypervisor(Bridges, usize),
-    Libvirt,
+    Libvirt(Vec<String>),
 }
 
 impl Launcher {
@@ -70,22 +106,22 @@ impl Launcher {
                 Self::Qemu(lans.collect::<Result<_>>()?)
             }
             Vmm::CloudHypervisor => Self::CloudHypervisor(Bridges::new(tree, guests, lans)?, lans),
-            Vmm::Libvirt => Self::Libvirt,
+            Vmm::Libvirt => Self::Libvirt(network::connect(guests, 0, false)?),
         })
     }
 
     /// The processes that make up a guest, its VMM first.
     pub fn commands(&self, machine: &Machine) -> Result<Vec<Command>> {
+        let index = usize::from(machine.guest.number) - 1;
         match self {
             Self::Qemu(lans) => {
-                let index = usize::from(machine.guest.number) - 1;
                 let netdevs: Vec<_> = lans.iter().map(|lan| lan[index].as_str()).collect();
                 Ok(vec![qemu::command(machine, &netdevs)?])
             }
             Self::CloudHypervisor(bridges, lans) => {
                 cloud_hypervisor::commands(machine, bridges, *lans)
             }
-            Self::Libvirt => Ok(vec![libvirt::command(machine)?]),
+            Self::Libvirt(lan) => Ok(vec![libvirt::command(machine, &lan[index])?]),
         }
     }
 }

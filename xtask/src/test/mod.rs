@@ -6,6 +6,7 @@ mod guests;
 mod hosts;
 mod installed;
 mod kernels;
+mod migrations;
 mod native;
 mod qemus;
 
@@ -75,6 +76,7 @@ pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
     qemus::run(selection, lab, &mut tally)?;
     hosts::run(selection, lab, &mut tally)?;
     if selection.slow {
+        migrations::run(selection, lab, &mut tally)?;
         kernels::run(selection, lab, &mut tally)?;
         installed::run(selection, lab, &mut tally)?;
     }

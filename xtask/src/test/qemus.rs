@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::guests::SLOW_PACKAGES;
 use super::{PREFIX, Selection, Tally, checks};
 use crate::lab::Chipset::{self, I440fx, Q35};
 use crate::lab::Firmware::{self, Ovmf, SeaBios};
@@ -72,18 +71,6 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
         ALL,
         lab(Qemu::V11_1, booted(Q35, SeaBios, true)),
     )?;
-    for (name, qemu, hosts) in [
-        ("migration-7.2", Qemu::V7_2, 2),
-        ("migration-11.1", Qemu::V11_1, 3),
-    ] {
-        let lab = Lab {
-            hosts,
-            memory: "768M".into(),
-            packages: SLOW_PACKAGES.iter().map(|&name| name.into()).collect(),
-            ..lab(qemu, Board::default())
-        };
-        run(name, &["migration"], lab)?;
-    }
     let without_module = Lab {
         guests: 1,
         clean: true,
