@@ -9,5 +9,7 @@ pub mod peer_link;
 pub mod rings;
 pub mod saved_state;
 pub mod sequences;
+mod served;
 mod stage;
 pub mod vfio_user;
+pub mod vhost_user;

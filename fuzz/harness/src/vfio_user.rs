@@ -1,58 +1,28 @@
 //! The vfio-user server over a real socket: framing, descriptors, registers and doorbells.
 
 use std::fs::File;
-use std::io::Read;
-use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
-use pvrdma_backend::SharedDevice;
-use pvrdma_backend::local::LocalFabric;
-use pvrdma_device::Tuning;
+use pvrdma_driver::abi::PAGE_SIZE;
 use pvrdma_driver::abi::pci::{self, Register, SharedRegion};
 use pvrdma_driver::abi::vfio_user::{
     DmaMap, DmaUnmap, Header, IRQ_MSIX, IrqAction, Permissions, REGION_CONFIG, RegionAccess,
     Request, SetIrqs,
 };
-use pvrdma_driver::abi::{PAGE_SIZE, QpState};
 use pvrdma_driver::link::VfioUser;
-use pvrdma_driver::{Guest, Memory, Node, Payload, Placement, QpConfig, RecvWr, numbered_gid};
-use pvrdmad::config::{DeviceConfig, split_settings};
-use pvrdmad::socket::{Endpoint, Loopback, Stopper};
-use pvrdmad::transport;
-use pvrdmad::worker::Worker;
+use pvrdma_driver::{Guest, Memory, Placement};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use zerocopy::IntoBytes;
 
 use crate::commands;
 use crate::input::Input;
-use crate::stage::{PAGE, Watched, expect_empty};
-
-/// Few enough to fit the socket's buffer, since the replies are read at the end.
-const MESSAGES: usize = 64;
-const RAM_SIZE: u64 = 4 << 20;
+use crate::served::{MESSAGES, RAM_SIZE, Served, hang_up, with_receive};
+use crate::stage::{PAGE, Watched};
 
 pub fn run(bytes: &[u8]) -> Result<()> {
-    let settings = split_settings("socket=unused,transport=vfio-user")?;
-    let config = DeviceConfig::from_settings(&settings, None)?;
-    let (worker, fabric) = (
-        Worker::spawn(0, None, &Default::default(), None)?,
-        LocalFabric::default(),
-    );
-    let slot = worker
-        .add_device(|wake| SharedDevice::new(config.identity(), &fabric, Tuning::default(), wake));
-    let (ours, theirs) = UnixStream::pair()?;
-    let (endpoint, stopper) = (
-        Endpoint::Connected(theirs, Loopback::new()?),
-        Stopper::new()?,
-    );
-    std::thread::scope(|scope| {
-        let server = scope.spawn(|| transport::serve(&config, &endpoint, &slot, &stopper));
-        let outcome = play_vmm(&mut Input(bytes), ours);
-        outcome.and(server.join().expect("the server does not panic"))
-    })?;
-    expect_empty(&slot.device)
+    Served::new("vfio-user")?.serve(|socket| play_vmm(&mut Input(bytes), socket))
 }
 
 fn play_vmm(input: &mut Input<'_>, mut socket: UnixStream) -> Result<()> {
@@ -64,19 +34,8 @@ fn play_vmm(input: &mut Input<'_>, mut socket: UnixStream) -> Result<()> {
     let link = VfioUser::new(socket.try_clone()?, &mut memory)?;
     let slot = link.shared_region().cmd_slot_dma;
     let mut shared: SharedRegion = link.shared_region();
-    let mut node = Node::new(Guest::new(memory, link)?, numbered_gid(0))?;
+    let mut node = with_receive(input, Guest::new(memory, link)?)?;
     let guest = &mut node.guest;
-    // A QP whose receives are flushed, so that there are completions and interrupts.
-    let qp = guest.create_qp(node.pd, &QpConfig::rc(node.cq))?;
-    guest.apply(
-        qp,
-        &pvrdma_driver::Connection::to(node.gid, qp.number).transitions()[..1],
-    )?;
-    guest.post_recv(qp, RecvWr::new(Payload::EMPTY))?;
-    if input.one_in(2) {
-        guest.arm(node.cq, false)?;
-        guest.set_qp_state(qp, QpState::ERR)?;
-    }
     let directory = commands::scratch_directory(guest)?;
     input.spoil(&mut shared);
     let other_shared = guest.alloc(PAGE, Placement::Adjacent)?.physical(0);
@@ -107,15 +66,6 @@ fn play_vmm(input: &mut Input<'_>, mut socket: UnixStream) -> Result<()> {
     }
     hang_up(&mut socket)?;
     unlisted.check(guest, |_| false)
-}
-
-/// Returns once the server has dealt with everything.
-fn hang_up(socket: &mut UnixStream) -> Result<()> {
-    socket.shutdown(Shutdown::Write)?;
-    match socket.read_to_end(&mut Vec::new()) {
-        Err(error) if error.kind() != std::io::ErrorKind::ConnectionReset => Err(error.into()),
-        _ => Ok(()),
-    }
 }
 
 fn write(region: u32, offset: u64, value: u32) -> (Request, Vec<u8>) {

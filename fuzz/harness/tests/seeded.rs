@@ -35,6 +35,7 @@ targets! {
     sequences: 500,
     saved_state: 500,
     vfio_user: 300,
+    vhost_user: 100,
     peer_frames: 300,
     peer_link: 30,
     control: 100,
