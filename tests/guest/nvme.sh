@@ -36,3 +36,19 @@ detach_disk() { nvme disconnect --nqn lab; }
 
 # Usage: run_fio OPTION...
 run_fio() { fio --name lab --filename "$disk" --direct 1 --ioengine libaio --iodepth 16 "$@"; }
+
+# Writes and verifies in the background, as process $fio, until `stop_verifying`.
+start_verifying() {
+    attach_disk rdma
+    run_fio --bsrange 512-512k --rw randwrite --verify crc32c --verify_fatal 1 \
+        --verify_backlog 64 --time_based --runtime 100000 --trigger-file /tmp/verified >/tmp/fio &
+    fio=$!
+}
+
+stop_verifying() {
+    touch /tmp/verified
+    wait "$fio"
+    prints 'err= 0' cat /tmp/fio
+    ! dmesg | busybox grep -E 'nvme.*(error|failed|econnect)' || fail 'the connection broke'
+    detach_disk
+}

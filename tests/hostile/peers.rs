@@ -235,12 +235,16 @@ fn connections_from_one_peer_do_not_pile_up() -> Result<()> {
     };
     let half_open = (0..100).map(begin).collect::<Result<Vec<_>>>()?;
     fleet.expect_bystander_works()?;
-    // The last of those that are open stays, and the bystander may have dialled too.
+    // One of those that are open may stay, and the bystander may have dialled too.
     holdings.descriptors += 2;
     holdings.await_no_more(&fleet.daemons[0])?;
-    open[..19]
-        .iter()
-        .for_each(|connection| expect_reset(&connection.0));
+    // It is the one whose handshake the daemon ended last, which need not be our last.
+    let is_reset = |Connection(socket, _): &&Connection| {
+        let read =
+            (socket.set_nonblocking(true)).and_then(|()| io::copy(&mut &*socket, &mut io::sink()));
+        read.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionReset)
+    };
+    assert!(open.iter().filter(is_reset).count() >= open.len() - 1);
     drop(half_open);
     Ok(())
 }

@@ -1,6 +1,13 @@
-/* Sums a vector over all ranks, at sizes from one element to 1 MiB, and checks each element. */
+/*
+ * Usage: all-reduce [FILE]
+ * Sums a vector over all ranks, at sizes from one element to 1 MiB, and checks each element. With
+ * FILE, it makes FILE.ready after the first pass, and goes on until rank 0 finds FILE.
+ */
+#include <fcntl.h>
+#include <limits.h>
 #include <mpi.h>
 #include <stdio.h>
+#include <unistd.h>
 
 enum { MAX_ELEMENTS = 1 << 18, ROUNDS = 10 };
 
@@ -19,6 +26,20 @@ static void reduce_and_check(int rank, int ranks, int elements, int round)
 	}
 }
 
+static int goes_on(int rank, const char *file)
+{
+	char ready[PATH_MAX];
+	int answer = 0;
+
+	if (rank == 0 && file) {
+		snprintf(ready, sizeof(ready), "%s.ready", file);
+		close(creat(ready, 0644));
+		answer = access(file, F_OK) != 0;
+	}
+	MPI_Bcast(&answer, 1, MPI_INT, 0, MPI_COMM_WORLD);
+	return answer;
+}
+
 int main(int argc, char **argv)
 {
 	int rank, ranks;
@@ -26,9 +47,11 @@ int main(int argc, char **argv)
 	MPI_Init(&argc, &argv);
 	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
 	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
-	for (int elements = 1; elements <= MAX_ELEMENTS; elements *= 8)
-		for (int round = 1; round <= ROUNDS; round++)
-			reduce_and_check(rank, ranks, elements, round);
+	do {
+		for (int elements = 1; elements <= MAX_ELEMENTS; elements *= 8)
+			for (int round = 1; round <= ROUNDS; round++)
+				reduce_and_check(rank, ranks, elements, round);
+	} while (goes_on(rank, argv[1]));
 	MPI_Barrier(MPI_COMM_WORLD);
 	if (rank == 0)
 		printf("all-reduce: %d ranks agree\n", ranks);

@@ -1,6 +1,9 @@
 # shellcheck shell=sh
 # UCX, libfabric and Open MPI, each allowed no path but the device, whose counters confirm it.
 
+# shellcheck source=tests/guest/mpi.sh
+. "$(dirname "$0")/mpi.sh"
+
 # Usage: ucx TRANSPORTS OPTION...
 ucx() {
     UCX_NET_DEVICES=$(lab-driver device):1
@@ -14,21 +17,6 @@ ucx() {
 # Usage: libfabric PROVIDER ENDPOINT SIZE. With -c it checks the data.
 libfabric() {
     pair tcp '^[0-9]+k? +200 +=200 ' fi_pingpong -p "$1" -e "$2" -S "$3" -I 200 -c
-}
-
-all_reduce() {
-    mpicc -Wall -Werror -o /tmp/all-reduce /share/mpi/all-reduce.c
-    # The guests have no sshd, so mpirun's remote shell is a netcat on the lab's LAN.
-    if is_client; then
-        busybox nc -l -p 5000 -e sh &
-        await tcp_listens
-    fi
-    lab-barrier
-    on_server prints '^all-reduce: 2 ranks agree' mpirun --allow-run-as-root \
-        --host guest1,guest2 --prtemca plm_ssh_agent /share/mpi/remote-shell \
-        --mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any \
-        -x UCX_TLS=rc_verbs,ud_verbs,self -x UCX_IB_GID_INDEX=1 /tmp/all-reduce
-    lab-barrier
 }
 
 # rc_verbs sets up its connections over ud_verbs.

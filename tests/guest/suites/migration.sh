@@ -44,20 +44,13 @@ storage() {
     on_server export_disk 1 rdma
     lab-barrier
     if is_client; then
-        attach_disk rdma
-        run_fio --bsrange 512-512k --rw randwrite --verify crc32c --verify_fatal 1 \
-            --verify_backlog 64 --time_based --runtime 1000 --trigger-file /tmp/enough >/tmp/fio &
-        fio=$!
+        start_verifying
         for step in "lab-migrate $COMPARE 1 2" 'lab-restart-daemon --kill' \
             "lab-migrate $COMPARE 2 1" 'lab-restart-daemon --kill' true; do
             await counter_reaches bytes_received $(($(lab-counter bytes_received) + 5000000))
             $step
         done
-        touch /tmp/enough
-        wait $fio
-        prints 'err= 0' cat /tmp/fio
-        ! dmesg | busybox grep -E 'nvme.*(error|failed|econnect)' || fail 'the connection broke'
-        detach_disk
+        stop_verifying
     fi
     lab-barrier
 }

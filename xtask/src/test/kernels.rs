@@ -1,4 +1,4 @@
-//! Our module on other kernels than Debian 13's, which every other lab boots.
+//! Our module on other kernels than Debian 13's, and on that one with its memory checks.
 
 use std::time::Duration;
 
@@ -31,5 +31,19 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
         };
         checks::run(name, SUITES, 180, lab, selection, tally)?;
     }
-    Ok(())
+    let checked = Lab {
+        guests: 1,
+        cpus: 2,
+        checks_memory: true,
+        timeout: Some(Duration::from_secs(1200)),
+        ..base.clone()
+    };
+    checks::run(
+        "checked-kernel",
+        &["storm"],
+        900,
+        || Ok(checked),
+        selection,
+        tally,
+    )
 }

@@ -1,5 +1,6 @@
 //! Guests that move between hosts, and daemons that end, under each VMM.
 
+use std::env;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -9,6 +10,8 @@ use super::{Selection, Tally, checks};
 use crate::lab::{Lab, Qemu, Vmm};
 
 const CHECK_SECONDS: u32 = 600;
+/// Unless the variable of this name says otherwise.
+const SOAK_SECONDS: u32 = 240;
 
 /// The other checks need QEMU's own monitor.
 const LIBVIRT: &[&str] = &[
@@ -41,5 +44,14 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
         memory: "384M".into(),
         ..lab(Vmm::CloudHypervisor, None, 2)
     };
-    run("migration-cloud-hypervisor", CLOUD_HYPERVISOR, small)
+    run("migration-cloud-hypervisor", CLOUD_HYPERVISOR, small)?;
+
+    let seconds: u32 = env::var("SOAK_SECONDS").map_or(Ok(SOAK_SECONDS), |it| it.parse())?;
+    let limit = seconds + 2 * CHECK_SECONDS;
+    let soak = Lab {
+        environment: vec![("SOAK_SECONDS".into(), seconds.to_string())],
+        timeout: Some(Duration::from_secs((limit + CHECK_SECONDS).into())),
+        ..lab(Vmm::Qemu, None, 2)
+    };
+    checks::run("two-hosts", &["soak"], limit, || Ok(soak), selection, tally)
 }
