@@ -68,7 +68,7 @@ soak() {
         disturber=$!
     fi
     all_reduce /tmp/enough
-    if is_server; then wait $disturber; else stop_verifying; fi
+    if is_server; then wait "$disturber"; else stop_verifying; fi
 }
 
 check storage-and-mpi soak
