@@ -46,7 +46,7 @@ pub struct BackendArgs {
     /// What carries the traffic
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     backend: BackendKind,
-    /// The host's RDMA device, for --backend verbs [default: the only one]
+    /// The host's RDMA device [default: the only one]
     #[arg(long, value_name = "NAME")]
     ib_device: Option<String>,
     /// Its port [default: the only one]
@@ -59,10 +59,12 @@ pub struct BackendArgs {
 
 #[derive(Clone, Copy, Default, ValueEnum)]
 enum BackendKind {
-    /// Copy between the guests of this daemon
+    /// One copy within this host; to others an RDMA device where both have one, and else TCP
     #[default]
+    Auto,
+    /// The same, but never an RDMA device
     Local,
-    /// Post to an RDMA device of the host
+    /// An RDMA device of the host, within this host too
     Verbs,
 }
 
@@ -79,7 +81,7 @@ impl BackendArgs {
         arguments.into_iter().flatten().map(Into::into).collect()
     }
 
-    pub fn into_config(self) -> Result<BackendConfig, Mistake> {
+    pub fn into_config(self, has_peers: bool) -> Result<BackendConfig, Mistake> {
         let given = [
             ("ib-device", self.ib_device.is_some()),
             ("ib-port", self.ib_port.is_some()),
@@ -92,10 +94,12 @@ impl BackendArgs {
         };
         match (self.backend, given.into_iter().find(|&(_, given)| given)) {
             (BackendKind::Verbs, _) => Ok(BackendConfig::Verbs(choice)),
-            (BackendKind::Local, None) => Ok(BackendConfig::Local),
-            (BackendKind::Local, Some((key, _))) => {
-                Err(Mistake::new(key, format!("--{key} needs --backend verbs")))
-            }
+            (BackendKind::Auto, _) if has_peers => Ok(BackendConfig::Auto(choice)),
+            (_, None) => Ok(BackendConfig::Local),
+            (_, Some((key, _))) => Err(Mistake::new(
+                key,
+                format!("--{key} needs --backend verbs, or auto with peers"),
+            )),
         }
     }
 }

@@ -207,7 +207,7 @@ impl ServeArgs {
         let workers = self.workers.or(NonZeroUsize::new(worker_cpus.len()));
         Ok(Config {
             devices,
-            backend: self.backend.into_config()?,
+            backend: self.backend.into_config(!self.peers.is_empty())?,
             peers: self.peers,
             control,
             socket_folder,

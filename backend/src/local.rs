@@ -53,16 +53,12 @@ impl Fabric for LocalFabric {
         let network = attachment.identity.network.clone();
         let directory = (self.directory()).unwrap_or_else(|| networks.entry(network).or_default());
         let member = Member::attach(directory, attachment, Gid::default());
-        Box::new(Local {
-            tcp: (self.hosts.clone()).map(|hosts| tcp::Sender::new(hosts, member.id())),
-            member,
-            work: SendWork::default(),
-        })
+        Box::new(Local::new(member, self.hosts.clone()))
     }
 }
 
-struct Local {
-    member: Member,
+pub(crate) struct Local {
+    pub member: Member,
     tcp: Option<tcp::Sender>,
     work: SendWork,
 }
@@ -107,6 +103,18 @@ impl Backend for Local {
 }
 
 impl Local {
+    pub fn new(member: Member, hosts: Option<Arc<Hosts>>) -> Self {
+        Self {
+            tcp: hosts.map(|hosts| tcp::Sender::new(hosts, member.id())),
+            member,
+            work: SendWork::default(),
+        }
+    }
+
+    pub fn has_peers(&self) -> bool {
+        self.tcp.is_some()
+    }
+
     #[inline(never)]
     fn send_connected(&mut self, mut requester: Requester<'_>, turn: &mut Turn) -> Progress {
         let destination = requester.qp().peer();
@@ -223,7 +231,7 @@ fn exchange(
 }
 
 /// Has `deliver` answer each request of a QP's turn. Without an answer, the turn ends.
-pub(crate) fn send_each(
+fn send_each(
     requester: &mut Requester<'_>,
     work: &mut SendWork,
     turn: &mut Turn,

@@ -14,9 +14,6 @@ use crate::status::Path;
 
 pub const MAX_DESCRIPTORS: usize = 3;
 
-/// Pins an MR's pages, with no lock held. Returns the key by which peers reach them.
-pub type Pinning = Box<dyn FnOnce() -> Result<u32> + Send>;
-
 /// Commands to a device of the host, which are slow, and so run with no lock held.
 pub type HostWork = Box<dyn FnOnce() + Send>;
 
@@ -24,6 +21,11 @@ pub type HostWork = Box<dyn FnOnce() + Send>;
 /// default are for a backend that mirrors the guest's objects on a device of the host.
 pub trait Backend: Send {
     fn limits(&self) -> Limits;
+
+    /// What a driver that starts now is told. A restored one may have been told more.
+    fn offer(&self) -> Limits {
+        self.limits()
+    }
 
     fn change_address(&mut self, change: AddressChange);
 
@@ -35,9 +37,14 @@ pub trait Backend: Send {
     /// The guest's first QP has joined a multicast group, or its last has left.
     fn change_group(&mut self, _group: Gid, _is_member: bool) {}
 
-    /// How a connection to `destination` goes, if anywhere, and over TCP to which daemon.
+    /// How a connection that is on no adapter goes, if anywhere, and over TCP to which daemon.
     fn path(&self, _destination: Destination) -> Option<(Path, Option<IpAddr>)> {
         None
+    }
+
+    /// Why a connection takes `path`, in a few words.
+    fn path_reason(&self, _qp: QpId, path: Path) -> &'static str {
+        path.usual_reason()
     }
 
     fn tcp_bytes(&self) -> u64 {
@@ -48,20 +55,24 @@ pub trait Backend: Send {
         true
     }
 
-    /// Whether a QP in ERR has work with the backend still, which must complete before the rest.
+    /// Whether a QP in ERR has work with the adapter still, which must complete before the rest.
     fn holds_work(&self, _qp: QpId) -> bool {
         false
     }
 
-    /// `object` has just been added to `objects`, and is taken out again if this fails.
+    /// `object` has just been added to `objects`, and is taken out again if this fails. A restore
+    /// does not call it, nor [`Self::pin`].
     fn create(&mut self, _objects: &mut Objects, _object: Object) -> Result<()> {
         Ok(())
     }
 
     /// What is left to do for an MR that was just created, before the guest can have it.
-    fn pinning(&mut self, _objects: &Objects, _mr: MrId) -> Option<Pinning> {
-        None
+    fn pin(&mut self, _objects: &mut Objects, _mr: MrId) -> Result<()> {
+        Ok(())
     }
+
+    /// The QP is back from saved state, with its old number.
+    fn qp_restored(&mut self, _objects: &Objects, _qp: QpId) {}
 
     /// `object` is about to be removed, and nothing depends on it any more. After this the
     /// backend makes no completion for it and never touches its memory.
@@ -78,8 +89,8 @@ pub trait Backend: Send {
         Ok(())
     }
 
-    /// Asked after each step of a command or a teardown, until there is none. [`Self::create`] and
-    /// [`Self::modify_qp`] can await it with [`crate::Error::Deferred`].
+    /// Asked after each step of a command or a teardown, until there is none. [`Self::create`],
+    /// [`Self::pin`] and [`Self::modify_qp`] can await it with [`crate::Error::Deferred`].
     fn take_host_work(&mut self, _objects: &mut Objects) -> Option<HostWork> {
         None
     }

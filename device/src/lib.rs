@@ -31,7 +31,7 @@ mod wake_list;
 mod watchdog;
 
 pub use address::{Address, AddressChange, AddressSet, Clash, Destination, Token};
-pub use backend::{Backend, HostWork, MAX_DESCRIPTORS, Pinning};
+pub use backend::{Backend, HostWork, MAX_DESCRIPTORS};
 pub use commands::{PendingCommand, Response, Teardown};
 pub use device::{Device, Identity, NegotiatedAbi, Tuning};
 pub use error::{Error, Result};

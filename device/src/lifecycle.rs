@@ -95,7 +95,7 @@ impl Device {
     pub fn start(&mut self, abi: NegotiatedAbi) -> Result<Capabilities> {
         self.reset();
         let limits = self.objects.limits;
-        let allowed = self.policy.quotas.lower(limits);
+        let allowed = self.policy.quotas.lower(self.backend.offer());
         let capabilities = capabilities::describe(&allowed, self.identity.guid, abi)?;
         // The stock driver sizes its arrays by what it is told. Ours can follow a raised quota.
         let handles = if abi.layout == Layout::Stock {

@@ -324,7 +324,7 @@ impl Device {
         let is_left_to_the_device = match qp.state() {
             QpState::SQD => qp.requester.handed_over == 0 && !qp.requester.is_midway(),
             QpState::SQE => qp.requester.handed_over == 0,
-            QpState::ERR => !self.backend.holds_work(id),
+            QpState::ERR => !(qp.is_on_adapter && self.backend.holds_work(id)),
             _ => false,
         };
         if is_left_to_the_device && self.objects.drain_or_flush(id, turn) == Progress::Busy {

@@ -14,10 +14,10 @@ impl DeviceConfig {
         config: &Config,
         others: impl IntoIterator<Item = &'a Self>,
     ) -> Result<(), Mistake> {
-        if self.host_gid.is_some() && config.backend == BackendConfig::Local {
+        if self.host_gid.is_some() && !matches!(config.backend, BackendConfig::Verbs(_)) {
             return Err(Mistake::new("host-gid", "host-gid= needs --backend verbs"));
         } else if self.traffic_class.is_some() && config.backend == BackendConfig::Local {
-            let message = "traffic-class= needs --backend verbs";
+            let message = "traffic-class= needs --backend verbs, or auto with peers";
             return Err(Mistake::new("traffic-class", message));
         } else if let Some(worker) = self.worker.filter(|&it| it >= config.workers.get()) {
             let workers = config.workers;

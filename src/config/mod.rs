@@ -62,6 +62,9 @@ pub enum BackendConfig {
     #[default]
     #[display("local")]
     Local,
+    /// For a daemon with peers, which uses an adapter towards them if it finds one.
+    #[display("auto")]
+    Auto(AdapterChoice),
     #[display("verbs")]
     Verbs(AdapterChoice),
 }
@@ -148,7 +151,8 @@ impl Config {
                 "worker-cpus has a CPU twice; give each worker its own",
             );
         }
-        self.peers.check(self.backend != BackendConfig::Local)
+        self.peers
+            .check(matches!(self.backend, BackendConfig::Verbs(_)))
     }
 
     /// Each device's first setting that cannot be what was meant. The first release took these, so

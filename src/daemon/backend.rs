@@ -9,7 +9,7 @@ use pvrdma_backend::Fabric;
 use pvrdma_backend::link::Link;
 use pvrdma_backend::local::LocalFabric;
 use pvrdma_backend::tcp::{Hosts, Settings};
-use pvrdma_backend::verbs::{AdapterChoice, Tenant, VerbsFabric};
+use pvrdma_backend::verbs::{AdapterChoice, AdapterUse, OpenError, Tenant, VerbsFabric};
 
 use crate::broker::Broker;
 use crate::config::{BackendConfig, Config, DeviceConfig};
@@ -23,11 +23,11 @@ pub enum Backend {
 
 /// Waits for the host's port and its address. Nothing needs cleaning up yet, so a signal to stop
 /// may simply end the process.
-fn open_when_ready(choice: &AdapterChoice) -> Result<VerbsFabric> {
+fn open_when_ready(open: impl Fn() -> Result<VerbsFabric, OpenError>) -> Result<VerbsFabric> {
     let stops = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
     let mut logged = String::new();
     loop {
-        let reason = match VerbsFabric::open(choice) {
+        let reason = match open() {
             Err(error) if error.may_pass() => error.to_string(),
             opened => return Ok(opened?),
         };
@@ -43,27 +43,50 @@ fn open_when_ready(choice: &AdapterChoice) -> Result<VerbsFabric> {
 
 impl Backend {
     pub fn open(config: &Config) -> Result<Self> {
-        Ok(match &config.backend {
-            BackendConfig::Local => Self::Local(match config.peers.read_key()? {
-                None => LocalFabric::default(),
-                Some(key) => {
-                    let settings = Settings {
-                        key,
-                        allows_plain_text: config.peers.allows_plain_text(),
-                        linger: config.tuning.linger,
-                    };
-                    LocalFabric::with_peers(Hosts::new(Arc::default(), settings, config.workers))
-                }
-            }),
-            BackendConfig::Verbs(choice) => Self::Verbs(open_when_ready(choice)?),
-        })
+        let hosts = config.peers.read_key()?.map(|key| {
+            let settings = Settings {
+                key,
+                allows_plain_text: config.peers.allows_plain_text(),
+                linger: config.tuning.linger,
+            };
+            Hosts::new(Arc::default(), settings, config.workers)
+        });
+        let open = |choice, adapter_use| VerbsFabric::open(choice, adapter_use, hosts.clone());
+        let with_adapter = match &config.backend {
+            BackendConfig::Local => None,
+            BackendConfig::Verbs(choice) => {
+                Some(open_when_ready(|| open(choice, AdapterUse::Everything))?)
+            }
+            BackendConfig::Auto(choice) if *choice != AdapterChoice::default() => {
+                Some(open_when_ready(|| open(choice, AdapterUse::OtherHosts))?)
+            }
+            BackendConfig::Auto(choice) => match open(choice, AdapterUse::OtherHosts) {
+                Err(OpenError::NoLibrary | OpenError::NoDevice) => None,
+                opened => opened
+                    .inspect_err(|error| log::warn!("other hosts are reached over TCP: {error}"))
+                    .ok(),
+            },
+        };
+        let local =
+            || Self::Local(hosts.map_or_else(LocalFabric::default, LocalFabric::with_peers));
+        Ok(with_adapter.map_or_else(local, Self::Verbs))
+    }
+
+    pub fn has_adapter(&self) -> bool {
+        matches!(self, Self::Verbs(_))
     }
 
     /// The link to other hosts, if there are any. `broker` looks up those that have names.
     pub fn link(&self, config: &Config, broker: Option<&Arc<Broker>>) -> Result<Option<Link>> {
         let (directory, usual_ip) = match self {
             Self::Local(fabric) => (fabric.directory(), None),
-            Self::Verbs(fabric) => (Some(fabric.directory()), Some(fabric.host_gid().ip())),
+            Self::Verbs(fabric) => {
+                let is_usual = fabric.adapter_use() == AdapterUse::Everything;
+                (
+                    Some(fabric.directory()),
+                    is_usual.then(|| fabric.host_gid().ip()),
+                )
+            }
         };
         let Some(directory) = directory else {
             return Ok(None);
@@ -81,7 +104,7 @@ impl Backend {
     pub fn hosts(&self) -> Option<&Arc<Hosts>> {
         match self {
             Self::Local(fabric) => fabric.hosts(),
-            Self::Verbs(_) => None,
+            Self::Verbs(fabric) => fabric.hosts(),
         }
     }
 

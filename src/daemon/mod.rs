@@ -22,9 +22,7 @@ use self::devices::Devices;
 use self::job::{JOB_STOPPED, Job};
 use self::served::DeviceSocket;
 use crate::broker::{Broker, ReadConfig};
-use crate::config::{
-    BackendConfig, Config, DeviceConfig, Mistake, SocketSource, parse_group, store,
-};
+use crate::config::{Config, DeviceConfig, Mistake, SocketSource, parse_group, store};
 use crate::control::{self, Origin};
 use crate::limits::{self, Claim};
 use crate::logging;
@@ -89,7 +87,7 @@ pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
         let folders = files.map(SocketFile::folder);
         let needs = Needs {
             socket_folders: folders.chain(config.socket_folder.clone()).collect(),
-            verbs: config.backend != BackendConfig::Local,
+            verbs: backend.has_adapter(),
             peers: link.is_some(),
             peer_ports: config.peers.ports(),
             later_devices: broker.is_some(),

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use pvrdma_device::{CqStatus, PeerQp, Queues};
+use pvrdma_device::{CqStatus, Path, PeerQp, QpStatus, Queues};
 use pvrdmad::control::{ServedDevice, Status};
 
 use super::text::Column::{self, Number, Text, Word};
@@ -96,6 +96,14 @@ fn peer_name(status: &Status, own: &ServedDevice, PeerQp { gid, qp }: PeerQp) ->
     }
 }
 
+/// A second line for a QP over TCP. The other paths are the best that there are.
+fn why(qp: &QpStatus) -> String {
+    match (qp.path, &qp.path_reason) {
+        (Some(Path::Tcp), Some(reason)) => format!("\n({reason})"),
+        _ => String::new(),
+    }
+}
+
 fn qp_list(status: &Status, most: usize) -> Option<String> {
     let mut qps = gather(status, |queues| &queues.qps);
     // The connection manager's QP waits for ever by design.
@@ -118,8 +126,7 @@ fn qp_list(status: &Status, most: usize) -> Option<String> {
             qp.srq.map_or(qp.receives.to_string(), |_| "SRQ".into()),
             age(qp.oldest_seconds()),
             qp.path.map_or("-".into(), |path| path.to_string()),
-            qp.peer
-                .map_or("-".into(), |peer| peer_name(status, device, peer)),
+            (qp.peer).map_or("-".into(), |peer| peer_name(status, device, peer)) + &why(qp),
         ]
     });
     #[rustfmt::skip]

@@ -54,6 +54,15 @@ pub trait Endpoint {
     }
 }
 
+/// Resumes a paused guest so that its device is made anew from its saved state.
+pub fn resume_from_saved_state(guest: &mut Guest) -> Result<()> {
+    /// Where the root has the mark by which a device knows that it is as the device left it.
+    const STOP_MARK: u64 = 56;
+    let mark = guest.saved_pages()[0] + STOP_MARK;
+    guest.ram().write(mark, &!guest.ram().read::<u64>(mark)?)?;
+    Ok(guest.resume()?)
+}
+
 /// A Rust guest on any link. Its buffers have scattered pages.
 pub struct GuestEndpoint {
     pub node: Node,
@@ -84,8 +93,6 @@ impl GuestEndpoint {
     }
 
     fn before_command(&mut self) -> Result<&mut Guest> {
-        /// Where the root has the mark by which a device knows that it is as the device left it.
-        const STOP_MARK: u64 = 56;
         let guest = &mut self.node.guest;
         let is_running = guest
             .link::<VhostUser>()
@@ -93,9 +100,7 @@ impl GuestEndpoint {
         if self.restores_left > 0 && is_running {
             self.restores_left -= 1;
             guest.pause()?;
-            let mark = guest.saved_pages()[0] + STOP_MARK;
-            guest.ram().write(mark, &!guest.ram().read::<u64>(mark)?)?;
-            guest.resume()?;
+            resume_from_saved_state(guest)?;
         }
         Ok(guest)
     }

@@ -3,7 +3,7 @@
 use std::env;
 use std::io::Write;
 use std::net::IpAddr;
-use std::process::Command;
+use std::process::{Child, Command};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
@@ -11,6 +11,9 @@ use pvrdma_driver::{Context, Node, numbered_gid};
 use pvrdma_testkit::endpoint::GuestEndpoint;
 use pvrdma_testkit::{Daemon, ib_device, verbs_args};
 use tempfile::NamedTempFile;
+
+/// The NIC under the lab's rxe.
+pub const NIC: &str = "lan0";
 
 /// How a guest is set up.
 #[derive(Clone, Default)]
@@ -82,6 +85,14 @@ pub fn run(words: &[&str]) -> Result<String> {
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{words:?} failed: {complaint}");
     Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
+/// Removes the rxe `device`, and adds it again. The removal waits for whoever has it open.
+pub fn replace_device(device: &str) -> Result<Child> {
+    let script = "rdma link delete \"$0\" && rdma link add \"$0\" type rxe netdev \"$1\"";
+    Ok(Command::new("sh")
+        .args(["-c", script, device, NIC])
+        .spawn()?)
 }
 
 /// While it lives, this host drops 5% of the RoCE packets that arrive, at random.

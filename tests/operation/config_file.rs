@@ -94,7 +94,7 @@ fn a_mistake_names_the_file_the_line_and_the_fix() -> Result<()> {
         ("workers = 2", "workers 2", 3, "expected `=`"),
         ("workers = 2", "workers =\u{a0}2", 3, "U+00A0"),
         ("workers = 2", "backend = verbs", 3, "must be quoted"),
-        ("workers = 2", "backend = 'rdma'", 3, "use one of local, verbs"),
+        ("workers = 2", "backend = 'rdma'", 3, "use one of auto, local, verbs"),
         ("workers = 2", "socket-folder = ''", 3, "give it a value"),
         ("workers = 2", "ib-port = 1", 3, "needs --backend verbs"),
         ("workers = 2", "backend = 'verbs'\npeer = ['192.0.2.1']", 4, "needs --peer-key"),

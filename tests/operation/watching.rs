@@ -74,6 +74,7 @@ fn json_describes_each_queue_and_the_daemon_keeps_ages_by_itself() -> Result<()>
         "qps": [{
             "number": qp.number, "type": "rc", "state": "rts",
             "peer": {"gid": to.gid.ip(), "qp": peer.number}, "path": "local",
+            "path_reason": "same host",
             "send_cq": cq, "recv_cq": cq, "srq": null, "sends": 1, "receives": 0,
             "oldest_send_seconds": null, "oldest_receive_seconds": null,
             "likely_cause": "the peer has no receive posted",

@@ -1,6 +1,6 @@
 //! The guests of one daemon, with their GIDs and QP numbers.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use pvrdma_device::Address;
 use pvrdma_ring::abi::Gid;
@@ -18,7 +18,7 @@ const MAX_NETWORK_BYTES: usize = 64;
 
 pub(crate) struct Guest {
     pub network: String,
-    /// The GID that its host QPs send from.
+    /// The GID that its host QPs send from, or zero if it has no adapter.
     pub host: Gid,
     /// Those that it has bound, in that order.
     pub gids: Vec<Gid>,
@@ -35,6 +35,8 @@ pub(crate) struct GuestTable {
     guests: HashMap<GuestId, Guest>,
     claimants: HashMap<Address, BTreeSet<GuestId>>,
     qps: HashMap<u32, Qp>,
+    /// The QPs that use no adapter. Their numbers are unique only within a guest.
+    off_adapter: HashSet<(GuestId, u32)>,
     /// Multicast groups, each with its members.
     memberships: BTreeSet<([u8; 16], GuestId)>,
 }
@@ -60,10 +62,12 @@ impl GuestTable {
                     self.set_claim(id, address, None);
                 }
                 self.qps.retain(|_, qp| qp.guest != id);
+                self.off_adapter.retain(|&(owner, _)| owner != id);
                 self.memberships.retain(|&(_, member)| member != id);
                 self.guests.remove(&id);
             }
             Change::Bind(gid) if !guest.gids.contains(&gid) => guest.gids.push(gid),
+            Change::LostAdapter => guest.host = Gid::default(),
             Change::Unbind(gid) => guest.gids.retain(|&own| own != gid),
             Change::Claims(address, claim) => self.set_claim(id, address, claim),
             Change::AddQp(number) => {
@@ -79,6 +83,8 @@ impl GuestTable {
             }
             Change::InGroup(group, true) => drop(self.memberships.insert((group.0, id))),
             Change::InGroup(group, false) => drop(self.memberships.remove(&(group.0, id))),
+            Change::OffAdapter(number, true) => drop(self.off_adapter.insert((id, number))),
+            Change::OffAdapter(number, false) => drop(self.off_adapter.remove(&(id, number))),
             _ => {}
         }
     }
@@ -101,6 +107,7 @@ impl GuestTable {
                 Err("too many addresses")
             }
             Change::AddQp(_) if self.qps.len() >= MAX_QPS => Err("too many QPs"),
+            Change::OffAdapter(_, true) if self.off_adapter.len() >= MAX_QPS => Err("too many QPs"),
             Change::InGroup(_, true) if self.memberships.len() >= MAX_MEMBERSHIPS => {
                 Err("too many members of multicast groups")
             }
@@ -132,7 +139,10 @@ impl GuestTable {
         });
         let groups = self.memberships.iter();
         let groups = groups.map(|&(group, id)| (id, Change::InGroup(Gid(group), true)));
-        joins.chain(addresses).chain(qps).chain(groups)
+        let off_adapter = self.off_adapter.iter();
+        let off_adapter = off_adapter.map(|&(id, number)| (id, Change::OffAdapter(number, true)));
+        // No peer may take a QP for one on the adapter in between.
+        (joins.chain(addresses).chain(off_adapter).chain(qps)).chain(groups)
     }
 
     fn set_claim(&mut self, id: GuestId, address: Address, claim: Option<Claim>) {
@@ -183,6 +193,10 @@ impl GuestTable {
 
     pub fn has_qp(&self, id: GuestId, number: u32) -> bool {
         self.qps.get(&number).is_some_and(|qp| qp.guest == id)
+    }
+
+    pub fn is_off_adapter(&self, id: GuestId, number: u32) -> bool {
+        self.off_adapter.contains(&(id, number))
     }
 
     pub fn has_host(&self, host: Gid) -> bool {

@@ -27,7 +27,7 @@ impl Change {
     pub(super) fn is_listed(&self) -> bool {
         !matches!(
             self,
-            Self::AddQp(_) | Self::RemoveQp(_) | Self::SetSource(..)
+            Self::AddQp(_) | Self::RemoveQp(_) | Self::SetSource(..) | Self::OffAdapter(..)
         )
     }
 }

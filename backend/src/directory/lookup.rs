@@ -33,6 +33,17 @@ pub enum Route {
     Unowned,
 }
 
+/// What bears on the path of a connection to a guest's QP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FarEnd {
+    /// The guest is this daemon's.
+    pub is_neighbour: bool,
+    /// The address of its adapter, if it has one.
+    pub adapter: Option<Gid>,
+    /// None if there is no word of the QP.
+    pub may_use_adapter: Option<bool>,
+}
+
 /// Who sent a datagram that came from a host GID and QP number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -469,6 +480,20 @@ impl State {
             Some((holder, _)) if Some(holder) == owner => Route::Qp(guest.host),
             _ => Route::NoQp(guest.host),
         }
+    }
+
+    pub fn far_end(&self, network: &str, destination: Destination, qp: u32) -> Option<FarEnd> {
+        let owner = self.network(network).recipient(destination)?;
+        owner.peer.inspect(|&peer| self.demand(peer));
+        let table = (owner.peer).map_or(&self.local, |peer| self.peers[&peer].table());
+        Some(FarEnd {
+            is_neighbour: owner.peer.is_none(),
+            adapter: Some(table.guest(owner.id)?.host).filter(|&host| host != Gid::default()),
+            may_use_adapter: match table.is_off_adapter(owner.id, qp) {
+                true => Some(false),
+                false => table.has_qp(owner.id, qp).then_some(true),
+            },
+        })
     }
 
     pub fn source(&self, network: &str, host: Gid, qp: u32) -> Source {

@@ -11,7 +11,7 @@ use pvrdma_ring::abi::Gid;
 use super::answer_cache::AnswerCache;
 use super::groups::Audience;
 use super::inbox::Inbox;
-use super::lookup::{Directory, Owner, Route, Source};
+use super::lookup::{Directory, FarEnd, Owner, Route, Source};
 use super::message::{Change, Datagram, GuestId};
 use super::peers::PeerId;
 use crate::lock::DeviceLock;
@@ -146,6 +146,20 @@ impl Member {
     /// Withdraws a host QP. This comes before its destruction, which frees the number for others.
     pub fn remove_qp(&self, number: u32) {
         self.directory.change(self.id, Change::RemoveQp(number));
+    }
+
+    /// Says that an RC QP will never use the adapter, or that such a QP is gone.
+    pub fn set_off_adapter(&self, number: u32, is_off: bool) {
+        (self.directory).change(self.id, Change::OffAdapter(number, is_off));
+    }
+
+    pub fn lose_adapter(&self) {
+        self.directory.change(self.id, Change::LostAdapter);
+    }
+
+    /// None if `destination` leads nowhere. This takes the directory's lock.
+    pub fn far_end(&self, destination: Destination, qp: u32) -> Option<FarEnd> {
+        (self.directory.read()).far_end(&self.network, destination, qp)
     }
 
     /// Says which GID a UD QP sends as from now on. At first it is the guest's first IPv4 one.

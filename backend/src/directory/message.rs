@@ -79,6 +79,10 @@ pub enum Change {
     InGroup(#[serde(with = "wire_gid")] Gid, bool),
     /// It is migrating, and is to be awaited once its addresses are gone.
     Depart,
+    /// Its RC QP with this number will never use an adapter, or is gone.
+    OffAdapter(u32, bool),
+    /// Its host's adapter has been removed.
+    LostAdapter,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -24,7 +24,7 @@ pub use claim::{Claim, Use};
 pub use groups::Audience;
 pub(crate) use guests::GuestTable;
 pub(crate) use listing::{Listing, Seniority};
-pub use lookup::{Directory, Route, Source};
+pub use lookup::{Directory, FarEnd, Route, Source};
 pub use member::Member;
 pub(crate) use member::Recipient;
 pub(crate) use message::WireAddress;

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use pvrdma_device::Limits;
 use pvrdma_ring::abi::extension::Features;
-use pvrdma_ring::abi::{Gid, QpSizes, QpType, VERSION_QP_HANDLE};
+use pvrdma_ring::abi::{Gid, VERSION_QP_HANDLE};
 
-use super::host::{self, Channel, Context, Cq, DeviceLimits, GidEntry, Pd, Qp, QpRequest};
+use super::host::{self, Channel, Context, Cq, DeviceLimits, GidEntry, Pd, Qp};
 use super::removal::NodeWatch;
 
 /// Which port of which host device to use. What is left out must be beyond doubt.
@@ -165,22 +165,7 @@ fn choose_gid(entries: &[GidEntry], index: Option<u8>, port: String) -> Result<G
 /// the depth that an adapter reports may hold only for the smallest WQEs.
 fn probe(context: &Arc<Context>, limits: Limits) -> io::Result<Limits> {
     let (pd, cq) = (Pd::new(context)?, Cq::new(&Channel::new(context)?, 2)?);
-    let attempt = |max_send_wr, max_send_sge, max_inline_data| {
-        Qp::new(QpRequest {
-            kind: QpType::RC,
-            pd: pd.clone(),
-            send_cq: cq.clone(),
-            recv_cq: cq.clone(),
-            srq: None,
-            sizes: QpSizes {
-                max_send_wr,
-                max_recv_wr: 1,
-                max_send_sge,
-                max_recv_sge: 1,
-                max_inline_data,
-            },
-        })
-    };
+    let attempt = |depth, sges, inline| Qp::of_shape(&pd, &cq, (depth, sges, inline));
     // What fills each size of WQE, and what bnxt_re and irdma can take.
     let mut sizes = [limits.inline_bytes, 176, 96, 48].into_iter();
     let inline_bytes = sizes.find(|&bytes| attempt(1, 1, bytes).is_ok());
@@ -216,7 +201,7 @@ fn limits(host: &DeviceLimits, message_bytes: u32) -> Limits {
         atomics: host.atomics,
         fast_pages: 0,
         oldest_abi: VERSION_QP_HANDLE,
-        features: ours.features - Features::VERBS - Features::SAVED_STATE,
+        features: ours.features - Features::VERBS,
         ..ours
     }
 }

@@ -11,7 +11,8 @@ use super::adapter::Adapter;
 use super::host::{self, Context};
 use super::neighbours::{Neighbour, Neighbours};
 use super::source_changes::SourceChanges;
-use crate::directory::{Member, Route, Source};
+use crate::directory::{Route, Source};
+use crate::local::Local;
 use crate::lock::DeviceLock;
 
 /// Where an IPv4 header starts, within the room for a network header.
@@ -29,7 +30,8 @@ pub(super) enum Reach {
 }
 
 pub(super) struct Addresses {
-    pub member: Member,
+    /// Has the guest's place in the directory, and serves the QPs that are not on the adapter.
+    pub local: Local,
     /// The host's address that this device sends from.
     pub own: Gid,
     pub is_granted: bool,
@@ -46,10 +48,10 @@ pub(super) struct Addresses {
 impl Addresses {
     #[inline]
     pub fn reach(&mut self, source: Option<Gid>, destination: Destination, qp: u32) -> Reach {
-        let Some(source) = source.filter(|&source| self.member.may_send_as(source)) else {
+        let Some(source) = source.filter(|&source| self.local.member.may_send_as(source)) else {
             return Reach::NoAddress;
         };
-        match self.member.route(destination, qp) {
+        match self.local.member.route(destination, qp) {
             Route::Qp(host) => Reach::Open(host),
             Route::NoQp(host) if self.adapter.gids.contains(&host) => Reach::NoQp,
             Route::NoQp(host) => Reach::Awaited(host),
@@ -64,7 +66,7 @@ impl Addresses {
     fn reach_native(&mut self, host: Gid, qp: u32) -> Reach {
         let is_a_guests = match self.adapter.gids.contains(&host) {
             true => self.neighbours.read().contains_key(&qp),
-            false => !matches!(self.member.source(host, qp), Source::Unknown),
+            false => !matches!(self.local.member.source(host, qp), Source::Unknown),
         };
         if is_a_guests || qp <= GSI_QPN || qp == MULTICAST_QPN || host.ip().is_multicast() {
             Reach::NoQp
@@ -119,7 +121,7 @@ impl Addresses {
     ) -> bool {
         let is_ipv4 = self.own.ip().is_ipv4();
         let (host, traffic_class, hop_limit) = sender_of(header, is_ipv4);
-        let source = match self.member.source(host, source_qp) {
+        let source = match self.local.member.source(host, source_qp) {
             Source::Guest(gid) => gid,
             Source::Foreign => return false,
             Source::Unknown => {
@@ -132,7 +134,7 @@ impl Addresses {
         let noted = (own.filter(|_| self.adapter.gids.contains(&host)))
             .and_then(|own| own.address_used_by(source_qp));
         let bound = (0..=u8::MAX).filter_map(|index| objects.gid(index));
-        let owned = bound.filter(|&gid| self.member.may_send_as(gid));
+        let owned = bound.filter(|&gid| self.local.member.may_send_as(gid));
         let gid = (noted.or_else(|| nearest(owned, source))).unwrap_or(self.own);
         let envelope = Envelope {
             source,

@@ -4,10 +4,15 @@
 //! again, it finds the outcome. What a command destroys is gone before the guest gets its response.
 
 use std::any::Any;
+use std::io;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pvrdma_device::{Error, HostWork, QpId, Result};
+
+/// So many doublings pass over more names than a guest can have.
+const MOST_SKIPS: u32 = 18;
 
 #[derive(Default)]
 pub(super) struct HostCommands {
@@ -15,6 +20,11 @@ pub(super) struct HostCommands {
     outcome: Arc<Mutex<Option<Box<dyn Any + Send>>>>,
     /// The host is resetting or failing this QP, so its turns leave it alone.
     pub changing: Option<QpId>,
+    /// Since when the guest's command has been waiting for something other than the host.
+    waiting_since: Option<Instant>,
+    /// How often it was given a name that it cannot use, and the objects that now hold such names.
+    skips: u32,
+    name_holders: Arc<Mutex<Vec<Box<dyn Send>>>>,
 }
 
 impl HostCommands {
@@ -51,9 +61,35 @@ impl HostCommands {
         self.queue(move || drop(objects));
     }
 
+    pub fn waited(&mut self, now: Instant) -> Duration {
+        now - *self.waiting_since.get_or_insert(now)
+    }
+
+    /// The host has chosen a key or a QP number that the guest has already, as from an earlier daemon.
+    /// Ever more small objects from `make` use up such names, and the command is tried again.
+    pub fn skip_names<T: Send + 'static>(
+        &mut self,
+        make: impl Fn() -> io::Result<T> + Send + 'static,
+    ) -> Error {
+        if self.skips == MOST_SKIPS {
+            return Error::Exhausted("names that both the guest and the adapter have free");
+        }
+        let (count, holders) = (1 << self.skips, self.name_holders.clone());
+        self.skips += 1;
+        self.queue(move || {
+            let made = (0..count).map_while(|_| Some(Box::new(make().ok()?) as Box<dyn Send>));
+            holders.lock().extend(made);
+        });
+        Error::Deferred
+    }
+
     /// An outcome is left over if the guest's command was refused when it was tried again.
     pub fn end_guest_command(&mut self) {
-        self.changing = None;
+        (self.changing, self.waiting_since) = (None, None);
+        if std::mem::take(&mut self.skips) > 0 {
+            let holders = std::mem::take(&mut self.name_holders);
+            self.discard(holders);
+        }
         let unused = self.outcome.lock().take();
         if let Some(unused) = unused {
             self.discard(unused);

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use pvrdma_device::{Error, HostWork, Objects, QpId, Result, SrqId};
 use pvrdma_ring::abi::QpState;
 
-use super::queues::{HostQp, Phase};
+use super::queues::{HostQp, Phase, has_choice};
 use super::send_route::SendRoute;
 use super::{Verbs, host};
 
@@ -66,15 +66,17 @@ impl Verbs {
         self.collect_shared_receives(objects, objects.qps()[id].srq());
         let drain = self.plan_drain(objects, id);
         self.drains.extend(drain);
+        self.set_on_adapter(objects, id, false);
         let host = self.withdraw_qp(objects, id);
         self.destroyed.extend(host);
+        self.forget_obstacle(objects, id);
     }
 
     /// Takes a host QP out of use.
     pub(super) fn withdraw_qp(&mut self, objects: &Objects, id: QpId) -> Option<HostQp> {
         let host = self.qps.remove(id)?;
         let (number, addresses) = (host.qp.number, &self.shared.addresses);
-        addresses.member.remove_qp(number);
+        addresses.local.member.remove_qp(number);
         drop(addresses.neighbours.write().remove(&number));
         self.by_number.remove(&number);
         if let Some(srq) = host.srq.and_then(|srq| self.srqs.get_mut(srq)) {
@@ -140,6 +142,7 @@ impl Verbs {
         self.commands.discard(old_route);
         (host.phase, host.may_hold_shared_receive) = (Phase::Live, false);
         (host.was_stopped, host.was_reset) = (false, true);
+        self.set_on_adapter(objects, id, !has_choice(&objects.qps()[id]));
         Ok(())
     }
 }

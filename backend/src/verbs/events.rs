@@ -41,7 +41,9 @@ impl Verbs {
                         _ => "down",
                     };
                     log::warn!(target: objects.name(), "{} port {port} is {state}", adapter.device);
-                    objects.raise(kind, PORT.into());
+                    if !self.may_do_without() {
+                        objects.raise(kind, PORT.into());
+                    }
                 }
                 Event::DeviceFatal => self.is_lost = true,
                 Event::Port { .. } | Event::Other => {}
@@ -53,7 +55,8 @@ impl Verbs {
         if kind == EventType::LAST_WQE_REACHED && self.awaited_last_wqes.remove(&number).is_some() {
             return;
         }
-        let Some(&id) = self.by_number.get(&number) else {
+        let found = self.by_number.get(&number).copied();
+        let Some(id) = found.filter(|&id| objects.qps()[id].is_on_adapter()) else {
             return;
         };
         match (kind, self.qps.get_mut(id)) {

@@ -15,9 +15,12 @@ use super::addresses::Addresses;
 use super::host::{Channel, Context};
 use super::memory::Memory;
 use super::neighbours::Neighbours;
+use super::paths::AdapterUse;
 use super::removal::NodeWatch;
 use crate::directory::{Directory, Member};
+use crate::local::Local;
 use crate::shared_device::{Attachment, Fabric};
+use crate::tcp::Hosts;
 
 /// A device that is to be attached.
 pub struct Tenant {
@@ -54,14 +57,20 @@ impl Opened {
 
 pub struct VerbsFabric {
     adapter: Arc<Adapter>,
+    adapter_use: AdapterUse,
+    hosts: Option<Arc<Hosts>>,
     directory: Arc<Directory>,
     neighbours: Arc<Neighbours>,
     opened: Mutex<HashMap<Arc<str>, Opened>>,
 }
 
 impl VerbsFabric {
-    /// It changes the environment, so call it before starting any thread.
-    pub fn open(choice: &AdapterChoice) -> Result<Self, OpenError> {
+    /// `hosts` is the path over TCP, if the daemon has peers.
+    pub fn open(
+        choice: &AdapterChoice,
+        adapter_use: AdapterUse,
+        hosts: Option<Arc<Hosts>>,
+    ) -> Result<Self, OpenError> {
         // If this fails, the registration that meets the limit says so.
         let _ = getrlimit(Resource::RLIMIT_MEMLOCK)
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_MEMLOCK, most, most));
@@ -72,7 +81,9 @@ impl VerbsFabric {
         log::info!("guests send through {device} port {port}, as {gid}");
         Ok(Self {
             adapter: Arc::new(adapter),
-            directory: Arc::default(),
+            adapter_use,
+            directory: (hosts.as_ref()).map_or_else(Arc::default, |it| it.directory.clone()),
+            hosts,
             neighbours: Arc::default(),
             opened: Mutex::default(),
         })
@@ -89,8 +100,13 @@ impl VerbsFabric {
         let device = || self.adapter.device.clone();
         host_gid.map_or(Ok(()), |gid| self.check_host_gid(gid))?;
         let opened = Opened::new(&self.adapter, host_gid, traffic_class);
-        let opened = opened.map_err(|error| OpenError::Unusable(device(), error))?;
-        self.opened.lock().insert(name, opened);
+        match opened {
+            Ok(opened) => drop(self.opened.lock().insert(name, opened)),
+            Err(error) if self.adapter_use == AdapterUse::OtherHosts => {
+                log::warn!(target: &name, "going without {}: {error}", device());
+            }
+            Err(error) => return Err(OpenError::Unusable(device(), error)),
+        }
         Ok(())
     }
 
@@ -100,6 +116,14 @@ impl VerbsFabric {
             true => Ok(()),
             false => Err(OpenError::NoSuchGid(self.adapter.device.clone(), gid)),
         }
+    }
+
+    pub fn adapter_use(&self) -> AdapterUse {
+        self.adapter_use
+    }
+
+    pub fn hosts(&self) -> Option<&Arc<Hosts>> {
+        self.hosts.as_ref()
     }
 
     pub fn directory(&self) -> &Arc<Directory> {
@@ -116,20 +140,28 @@ impl Fabric for VerbsFabric {
     /// The kernel takes a write to the device, such as rxe's doorbell, only from a process that
     /// still has the very credentials with which it opened it.
     fn reopen(&self) -> io::Result<()> {
-        for opened in self.opened.lock().values_mut() {
-            *opened = Opened::new(&self.adapter, opened.granted, opened.traffic_class)?;
-        }
-        Ok(())
+        let all = std::mem::take(&mut *self.opened.lock());
+        all.into_iter().try_for_each(|(name, opened)| {
+            let tenant = Tenant {
+                name,
+                host_gid: opened.granted,
+                traffic_class: opened.traffic_class,
+            };
+            self.admit(tenant).map_err(io::Error::other)
+        })
     }
 
     fn attach(&self, attachment: Attachment) -> Box<dyn Backend> {
         let opened = self.opened.lock().remove(&attachment.identity.name);
-        let opened = opened.expect("a device that was admitted");
+        let Some(opened) = opened else {
+            let member = Member::attach(&self.directory, attachment, Gid::default());
+            return Box::new(Local::new(member, self.hosts.clone()));
+        };
         let own = opened.granted.unwrap_or(self.adapter.gid);
         let device = attachment.device.clone();
         let member = Member::attach(&self.directory, attachment, own);
         let addresses = Addresses {
-            member,
+            local: Local::new(member, self.hosts.clone()),
             own,
             is_granted: opened.granted.is_some(),
             traffic_class: opened.traffic_class,
@@ -140,7 +172,13 @@ impl Fabric for VerbsFabric {
             neighbours: self.neighbours.clone(),
             device,
         };
-        let verbs = Verbs::new(opened.channel, opened.watch, opened.memory, addresses);
+        let verbs = Verbs::new(
+            opened.channel,
+            opened.watch,
+            opened.memory,
+            addresses,
+            self.adapter_use,
+        );
         Box::new(verbs)
     }
 }

@@ -1,18 +1,21 @@
 //! Host PDs and MRs.
 //!
-//! A guest gets the host's remote keys, which travel. Its local keys stay the device's own, so
-//! they are checked here as on any backend, and the kernel's DMA MR needs nothing of the host.
+//! An MR takes the host's remote key as its own, so the key holds on every path. Local keys are
+//! checked here as on any backend, and then exchanged for the host's.
 
 use std::io;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use nix::sys::statfs::{HUGETLBFS_MAGIC, TMPFS_MAGIC, fstatfs};
-use pvrdma_device::{ById, Error, MrId, Objects, PdId, Pinning};
+use pvrdma_device::{ById, Error, Mr, MrId, Objects, PdId, Result};
 use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::{Access, PAGE_SIZE, Sge};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
+use super::Verbs;
 use super::host::{self, Context, ContiguousMapping, Pd};
+use super::paths::Obstacle;
 
 pub(super) const PIN_RAM_ON_DISK: &str = "pin the guest's RAM, which is a file on disk (use a \
     memfd, as with libvirt's <source type='memfd'/>, or a file on tmpfs or hugetlbfs)";
@@ -24,61 +27,247 @@ pub(super) fn is_on_disk(ram: &GuestRam) -> bool {
     systems.any(|system| ![TMPFS_MAGIC, HUGETLBFS_MAGIC].contains(&system.filesystem_type()))
 }
 
+/// All that it takes to pin an MR with no lock held.
+struct Region {
+    ram: GuestRam,
+    pages: Vec<u64>,
+    range: Range<u64>,
+    access: Access,
+}
+
+impl Region {
+    fn of(objects: &Objects, mr: &Mr, rights: Access) -> Self {
+        Self {
+            ram: objects.ram().clone(),
+            pages: mr.pages().to_vec(),
+            range: mr.range(),
+            access: mr.access() & rights,
+        }
+    }
+
+    fn pin(&self, pd: &Arc<Pd>) -> Result<host::Mr> {
+        let Range { start, end } = self.range;
+        let bytes = ContiguousMapping::new(&self.ram, &self.pages, start % PAGE_SIZE, end - start)?;
+        host::Mr::new(pd, &bytes, start, self.access).map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOMEM) => Error::host(
+                "pin the MR (raise the daemon's RLIMIT_MEMLOCK: `ulimit -l`, or LimitMEMLOCK=)",
+                error,
+            ),
+            Some(libc::EFAULT) if is_on_disk(&self.ram) => Error::host(PIN_RAM_ON_DISK, error),
+            _ => Error::host("register the MR", error),
+        })
+    }
+}
+
+/// An adapter's stores pass the VMM's dirty log by, so all that it could write counts as written.
+fn log_as_written(ram: &GuestRam, pages: &[u64]) {
+    if let Some(log) = ram.store_log() {
+        (pages.iter()).for_each(|&page| log.before_store(page, PAGE_SIZE));
+    }
+}
+
+fn blank_mr(pd: &Arc<Pd>) -> io::Result<host::Mr> {
+    let blank = ContiguousMapping::blank().map_err(io::Error::other)?;
+    host::Mr::new(pd, &blank, 0, Access::LOCAL_WRITE)
+}
+
+fn allocate_pd(context: &Arc<Context>) -> Result<Arc<Pd>> {
+    Pd::new(context).map_err(|error| Error::host("allocate a PD", error))
+}
+
+struct HostPd {
+    pd: Arc<Pd>,
+    /// How many of its QPs are on the adapter, and whether any ever was.
+    users: u32,
+    was_used: bool,
+}
+
+/// The outcome of pinning an MR: the host's remote key, if peers may use it.
+struct Pinned(Result<Option<u32>>);
+
 pub(super) struct Memory {
-    pub pds: ById<PdId, Arc<Pd>>,
+    pds: ById<PdId, HostPd>,
+    /// For each PD that was not restored.
+    obstacles: ById<PdId, Option<Obstacle>>,
     /// Each is filled in once its pages are pinned.
     mrs: ById<MrId, Arc<OnceLock<host::Mr>>>,
-    /// In a PD that has no QP, so the host refuses its key wherever it is used.
+    /// No guest's QP is in this PD, so the host refuses its MR's key wherever that is used.
+    pub spare_pd: Arc<Pd>,
     forbidden: host::Mr,
+}
+
+impl Verbs {
+    pub(super) fn create_pd(&mut self, objects: &Objects, id: PdId) -> Result<()> {
+        let mut obstacle = self.obstacle_to_new_pd(objects, id);
+        if obstacle.is_none() {
+            let context = self.shared.addresses.context.clone();
+            match self.commands.run(move || allocate_pd(&context))? {
+                Ok(pd) => self.shared.memory.add_pd(id, pd),
+                Err(error) => {
+                    obstacle = Some(self.do_without(objects, error, Obstacle::Refused)?)
+                }
+            }
+        }
+        self.shared.memory.obstacles.insert(id, obstacle);
+        Ok(())
+    }
+
+    pub(super) fn destroy_pd(&mut self, id: PdId) {
+        self.shared.memory.obstacles.remove(id);
+        self.commands.discard(self.shared.memory.pds.remove(id));
+    }
+
+    /// A restored PD gets a host PD only when a UD QP needs one. Its MRs then serve as local buffers.
+    pub(super) fn host_pd(&mut self, objects: &Objects, id: PdId) -> Result<Arc<Pd>> {
+        type Mirrored = Result<(Arc<Pd>, Vec<(MrId, host::Mr)>)>;
+        let memory = &mut self.shared.memory;
+        if let Some(host) = memory.pds.get(id) {
+            return Ok(host.pd.clone());
+        } else if let Some(mirrored) = self.commands.take_outcome::<Mirrored>() {
+            let (pd, mrs) = mirrored?;
+            memory.add_pd(id, pd.clone());
+            for (id, mr) in mrs {
+                memory.mrs.insert(id, Arc::new(mr.into()));
+            }
+            memory.revoke_unplugged(objects);
+            return Ok(pd);
+        }
+        let all = objects.mrs().ids().map(|id| (id, &objects.mrs()[id]));
+        let own = all.filter(|(_, mr)| mr.pd() == id && !mr.pages().is_empty());
+        let regions = own.map(|(id, mr)| (id, Region::of(objects, mr, Access::LOCAL_WRITE)));
+        let (regions, context) = (
+            Vec::from_iter(regions),
+            self.shared.addresses.context.clone(),
+        );
+        Err(self.commands.defer(move || -> Mirrored {
+            let pd = allocate_pd(&context)?;
+            let mrs = (regions.iter()).map(|(id, region)| Ok((*id, region.pin(&pd)?)));
+            Ok((pd.clone(), mrs.collect::<Result<_>>()?))
+        }))
+    }
+
+    pub(super) fn pin_mr(&mut self, objects: &mut Objects, id: MrId) -> Result<()> {
+        let error = match self.commands.take_outcome() {
+            None => return self.start_pinning(objects, id),
+            Some(Pinned(Ok(key))) if key.is_none_or(|key| objects.rename_mr(id, key)) => {
+                return Ok(());
+            }
+            Some(Pinned(Ok(_))) => {
+                self.commands.discard(self.shared.memory.mrs.remove(id));
+                let pd = self.shared.memory.spare_pd.clone();
+                self.commands.skip_names(move || blank_mr(&pd))
+            }
+            Some(Pinned(Err(error))) => error,
+        };
+        let pd = objects.mrs()[id].pd();
+        // The peer of a QP on the adapter could not use the key.
+        if self.shared.memory.pds[pd].users > 0 {
+            return Err(error);
+        }
+        let obstacle = self.do_without(objects, error, Obstacle::Unpinned)?;
+        self.shared.memory.obstacles.insert(pd, Some(obstacle));
+        for qp in objects.qps().ids() {
+            if objects.qps()[qp].pd() == pd && self.obstacles.get(qp).is_none() {
+                self.rule_out_adapter(objects, qp, obstacle);
+            }
+        }
+        Ok(())
+    }
+
+    fn start_pinning(&mut self, objects: &Objects, id: MrId) -> Result<()> {
+        let (mr, may_do_without) = (&objects.mrs()[id], self.may_do_without());
+        let memory = &mut self.shared.memory;
+        let mut rights = match memory.obstacle(mr.pd()) {
+            None => Access::LOCAL_WRITE | host::REMOTE_RIGHTS,
+            Some(_) if may_do_without => return Ok(()),
+            Some(_) => Access::LOCAL_WRITE,
+        };
+        if !self.shared.addresses.adapter.limits.atomics {
+            rights -= Access::REMOTE_ATOMIC;
+        }
+        // Hosts refuse an empty MR. Its key, like the DMA MR's, is that of no host MR in its PD.
+        let Some(host) = memory.pds.get(mr.pd()).filter(|_| !mr.pages().is_empty()) else {
+            return Ok(());
+        };
+        let (region, pd) = (Region::of(objects, mr, rights), host.pd.clone());
+        let place = Arc::new(OnceLock::new());
+        memory.mrs.insert(id, place.clone());
+        Err(self.commands.defer(move || {
+            let key = (region.pin(&pd)).map(|pinned| place.get_or_init(|| pinned).rkey);
+            Pinned(key.map(|key| region.access.intersects(host::REMOTE_RIGHTS).then_some(key)))
+        }))
+    }
+
+    pub(super) fn destroy_mr(&mut self, objects: &Objects, id: MrId) {
+        let memory = &mut self.shared.memory;
+        let (pages, ram) = (
+            memory.unlogged_pages(objects, id).to_vec(),
+            objects.ram().clone(),
+        );
+        if let Some(mr) = memory.mrs.remove(id) {
+            self.commands.queue(move || {
+                drop(mr);
+                log_as_written(&ram, &pages);
+            });
+        }
+    }
 }
 
 impl Memory {
     pub fn new(context: &Arc<Context>) -> io::Result<Self> {
-        let blank = ContiguousMapping::blank().map_err(io::Error::other)?;
+        let spare_pd = Pd::new(context)?;
         Ok(Self {
             pds: ById::default(),
+            obstacles: ById::default(),
             mrs: ById::default(),
-            forbidden: host::Mr::new(&Pd::new(context)?, &blank, 0, Access::LOCAL_WRITE)?,
+            forbidden: blank_mr(&spare_pd)?,
+            spare_pd,
         })
     }
 
-    pub fn pinning(&mut self, objects: &Objects, id: MrId, atomics: bool) -> Pinning {
+    fn add_pd(&mut self, id: PdId, pd: Arc<Pd>) {
+        let (users, was_used) = (0, false);
+        self.pds.insert(
+            id,
+            HostPd {
+                pd,
+                users,
+                was_used,
+            },
+        );
+    }
+
+    /// Why the keys of the PD's MRs are not all the adapter's, unless they are.
+    pub fn obstacle(&self, pd: PdId) -> Option<Obstacle> {
+        (self.obstacles.get(pd).copied()).unwrap_or(Some(Obstacle::Restored))
+    }
+
+    /// One of the PD's QPs has gone onto the adapter, or has left it.
+    pub fn count_user(&mut self, pd: PdId, change: i32) {
+        let host = &mut self.pds[pd];
+        (host.users, host.was_used) = (host.users.strict_add_signed(change), true);
+    }
+
+    /// An SRQ's buffers are written through the QPs of any PD.
+    pub fn note_srq(&mut self, pd: PdId) {
+        self.pds[pd].was_used = true;
+    }
+
+    /// Those of the MR's pages that the adapter may have written, while the VMM keeps a dirty log.
+    fn unlogged_pages<'a>(&self, objects: &'a Objects, id: MrId) -> &'a [u64] {
         let mr = &objects.mrs()[id];
-        if mr.pages().is_empty() {
-            // Hosts refuse an empty MR, and no peer may use that or the DMA MR.
-            let rkey = self.forbidden.rkey;
-            return Box::new(move || Ok(rkey));
-        }
-        let mut access = mr.access() - Access::MW_BIND;
-        if !atomics {
-            access -= Access::REMOTE_ATOMIC;
-        }
-        let (ram, pages, range) = (objects.ram().clone(), mr.pages().to_vec(), mr.range());
-        let (pd, place) = (self.pds[mr.pd()].clone(), Arc::new(OnceLock::new()));
-        self.mrs.insert(id, place.clone());
-        Box::new(move || {
-            let bytes = ContiguousMapping::new(
-                &ram,
-                &pages,
-                range.start % PAGE_SIZE,
-                range.end - range.start,
-            )?;
-            let registered = host::Mr::new(&pd, &bytes, range.start, access);
-            let registered = registered.map_err(|error| match error.raw_os_error() {
-                Some(libc::ENOMEM) => Error::host(
-                    "pin the MR (raise the daemon's RLIMIT_MEMLOCK: `ulimit -l`, or LimitMEMLOCK=)",
-                    error,
-                ),
-                Some(libc::EFAULT) if is_on_disk(&ram) => Error::host(PIN_RAM_ON_DISK, error),
-                _ => Error::host("register the MR", error),
-            })?;
-            Ok(place.get_or_init(|| registered).rkey)
-        })
+        let is_exposed = objects.ram().store_log().is_some()
+            && self.mrs.get(id).is_some()
+            && mr.access().contains(Access::LOCAL_WRITE)
+            && self.pds[mr.pd()].was_used;
+        if is_exposed { mr.pages() } else { &[] }
     }
 
-    /// The host's MR ends when the result is dropped.
-    pub fn withdraw(&mut self, id: MrId) -> impl Send + use<> {
-        self.mrs.remove(id)
+    /// The adapter has stopped, and the VMM is about to send the last of the guest's pages.
+    pub fn complete_dirty_log(&self, objects: &Objects) {
+        for id in objects.mrs().ids() {
+            log_as_written(objects.ram(), self.unlogged_pages(objects, id));
+        }
     }
 
     /// The host's pins would keep pages within a peer's reach after they left the guest.

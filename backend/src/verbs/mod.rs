@@ -1,7 +1,7 @@
 //! The verbs backend: a host RDMA device moves the data, straight from and into guest pages.
 //!
-//! The daemon copies work requests one way and completions the other. `docs/verbs-backend.md` is
-//! the manual.
+//! The daemon copies work requests one way and completions the other. A QP that is not on the adapter
+//! is served as by the local backend. `docs/verbs-backend.md` is the manual.
 
 mod adapter;
 mod addresses;
@@ -12,6 +12,7 @@ mod fabric;
 mod host;
 mod memory;
 mod neighbours;
+mod paths;
 mod posted_sends;
 mod queues;
 mod receives;
@@ -31,9 +32,9 @@ use std::time::Instant;
 
 use pvrdma_device::{
     AddressChange, Backend, ById, Clash, Destination, Error, HostWork, Limits, MrId, Object,
-    Objects, Path, Pinning, Progress, QpId, RecvWork, Result, SendWork, SrqId, Turn,
+    Objects, Path, Progress, QpId, RecvWork, Result, SendWork, SrqId, Turn,
 };
-use pvrdma_ring::abi::{EventType, QpAttrMask, QpAttributes, QpState, QpType};
+use pvrdma_ring::abi::{EventType, Gid, QpAttrMask, QpAttributes, QpState, QpType};
 
 pub use self::adapter::{AdapterChoice, OpenError};
 use self::addresses::Addresses;
@@ -41,12 +42,12 @@ use self::commands::HostCommands;
 use self::ending::Drain;
 pub use self::fabric::{Tenant, VerbsFabric};
 pub use self::host::keep_payload_out_of_cqes;
-use self::host::{Channel, Completions, Pd, RecvList, SendList};
+use self::host::{Channel, Completions, RecvList, SendList};
 use self::memory::{Memory, PIN_RAM_ON_DISK, is_on_disk};
+pub use self::paths::AdapterUse;
+use self::paths::Obstacle;
 use self::queues::{HostQp, HostSrq, Phase};
 use self::removal::NodeWatch;
-use crate::gsi;
-use crate::local::send_each;
 
 // Indices into [`Backend::descriptors`].
 const NODE_WATCH: usize = 0;
@@ -68,8 +69,10 @@ struct Verbs {
     shared: SharedByQueues,
     channel: Arc<Channel>,
     watch: Arc<NodeWatch>,
-    /// All but QP1, which user space cannot have on the host.
+    adapter_use: AdapterUse,
+    /// A QP that is not on the adapter keeps the host QP that it has its number from.
     qps: ById<QpId, HostQp>,
+    obstacles: ById<QpId, Obstacle>,
     srqs: ById<SrqId, HostSrq>,
     by_number: HashMap<u32, QpId>,
     commands: HostCommands,
@@ -83,7 +86,13 @@ struct Verbs {
 }
 
 impl Verbs {
-    fn new(channel: Arc<Channel>, watch: NodeWatch, memory: Memory, addresses: Addresses) -> Self {
+    fn new(
+        channel: Arc<Channel>,
+        watch: NodeWatch,
+        memory: Memory,
+        addresses: Addresses,
+        adapter_use: AdapterUse,
+    ) -> Self {
         Self {
             shared: SharedByQueues {
                 memory,
@@ -96,7 +105,9 @@ impl Verbs {
             },
             channel,
             watch: Arc::new(watch),
+            adapter_use,
             qps: ById::default(),
+            obstacles: ById::default(),
             srqs: ById::default(),
             by_number: HashMap::new(),
             commands: HostCommands::default(),
@@ -113,6 +124,7 @@ impl Verbs {
         for id in objects.qps().ids() {
             let guest = &objects.qps()[id];
             if let Some(host) = self.qps.get_mut(id)
+                && guest.is_on_adapter()
                 && is_affected(guest.kind())
                 && !matches!(guest.state(), QpState::RESET | QpState::INIT)
             {
@@ -123,14 +135,13 @@ impl Verbs {
         }
     }
 
-    fn serve_gsi(&mut self, objects: &mut Objects, qp: QpId, turn: &mut Turn) -> Progress {
-        let (member, work) = (&mut self.shared.addresses.member, &mut self.shared.send);
-        let sends = objects.requester(qp, turn.now).map(|mut requester| {
-            send_each(&mut requester, work, turn, |qp1, work, request, turn| {
-                Some(gsi::send(member, qp1, work, request, turn))
-            })
-        });
-        gsi::receive(member, objects, qp, sends.unwrap_or_else(|idle| idle), turn)
+    /// Passes on the adapter's `error`, unless the other paths can stand in.
+    fn do_without(&self, objects: &Objects, error: Error, obstacle: Obstacle) -> Result<Obstacle> {
+        if !self.may_do_without() || matches!(error, Error::Deferred) {
+            return Err(error);
+        }
+        log::warn!(target: objects.name(), "going without the adapter: {error}");
+        Ok(obstacle)
     }
 }
 
@@ -153,26 +164,44 @@ fn host_failed(objects: &mut Objects, qp: QpId, action: &str, error: &io::Error)
 
 impl Backend for Verbs {
     fn limits(&self) -> Limits {
-        self.shared.addresses.adapter.limits
+        (self.adapter_use).limits(self.shared.addresses.adapter.limits)
+    }
+
+    fn offer(&self) -> Limits {
+        self.adapter_use.offer(self.shared.addresses.adapter.limits)
     }
 
     fn is_port_active(&self) -> bool {
-        let Addresses {
-            context, adapter, ..
-        } = &self.shared.addresses;
-        context.port(adapter.port).is_ok_and(|port| port.is_active)
+        let addresses = &self.shared.addresses;
+        self.may_do_without() || addresses.context.is_active(addresses.adapter.port)
     }
 
     fn change_address(&mut self, change: AddressChange) {
-        self.shared.addresses.member.change_address(change);
+        self.shared.addresses.local.change_address(change);
     }
 
-    fn path(&self, _: Destination) -> Option<(Path, Option<IpAddr>)> {
-        Some((Path::Verbs, None))
+    fn change_group(&mut self, group: Gid, is_member: bool) {
+        self.shared.addresses.local.change_group(group, is_member);
+    }
+
+    fn path(&self, destination: Destination) -> Option<(Path, Option<IpAddr>)> {
+        self.shared.addresses.local.path(destination)
+    }
+
+    fn path_reason(&self, qp: QpId, path: Path) -> &'static str {
+        match (path, self.obstacles.get(qp), self.adapter_use) {
+            (Path::Verbs, _, AdapterUse::Everything) => "--backend verbs",
+            (Path::Local, _, AdapterUse::OtherHosts) | (_, None, _) => path.usual_reason(),
+            (_, Some(obstacle), _) => obstacle.reason(),
+        }
+    }
+
+    fn tcp_bytes(&self) -> u64 {
+        self.shared.addresses.local.tcp_bytes()
     }
 
     fn clashes(&self) -> Vec<Clash> {
-        self.shared.addresses.member.clashes()
+        self.shared.addresses.local.member.clashes()
     }
 
     /// Daemons send no datagram to a suspended address, but programs on bare metal still could.
@@ -183,31 +212,26 @@ impl Backend for Verbs {
 
     fn create(&mut self, objects: &mut Objects, object: Object) -> Result<()> {
         match object {
-            Object::Pd(id) => {
-                let context = self.shared.addresses.context.clone();
-                let pd = self.commands.run(move || Pd::new(&context))?;
-                let pd = pd.map_err(|error| Error::host("allocate a PD", error))?;
-                self.shared.memory.pds.insert(id, pd);
-            }
-            Object::Srq(id) => self.create_srq(objects, id)?,
-            Object::Qp(id) if objects.qps()[id].kind() != QpType::GSI => {
-                self.create_qp(objects, id)?
-            }
-            _ => {}
+            Object::Pd(id) => self.create_pd(objects, id),
+            Object::Srq(id) => self.create_srq(objects, id),
+            Object::Qp(id) => self.create_qp(objects, id),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
-    fn pinning(&mut self, objects: &Objects, mr: MrId) -> Option<Pinning> {
-        let atomics = self.limits().atomics;
-        Some(self.shared.memory.pinning(objects, mr, atomics))
+    fn pin(&mut self, objects: &mut Objects, mr: MrId) -> Result<()> {
+        self.pin_mr(objects, mr)
+    }
+
+    fn qp_restored(&mut self, objects: &Objects, qp: QpId) {
+        self.rule_out_adapter(objects, qp, Obstacle::Restored);
     }
 
     fn destroy(&mut self, objects: &mut Objects, object: Object) {
         match object {
             Object::Context(_) | Object::Cq(_) => {}
-            Object::Pd(id) => self.commands.discard(self.shared.memory.pds.remove(id)),
-            Object::Mr(id) => self.commands.discard(self.shared.memory.withdraw(id)),
+            Object::Pd(id) => self.destroy_pd(id),
+            Object::Mr(id) => self.destroy_mr(objects, id),
             Object::Srq(id) => self.commands.discard(self.srqs.remove(id)),
             Object::Qp(id) => self.destroy_qp(objects, id),
         }
@@ -220,10 +244,7 @@ impl Backend for Verbs {
         mask: QpAttrMask,
         attributes: &QpAttributes,
     ) -> Result<()> {
-        match self.qps.get(qp) {
-            Some(_) => self.change_qp(objects, qp, mask, attributes),
-            None => Ok(()),
-        }
+        self.change_qp(objects, qp, mask, attributes)
     }
 
     fn command_ended(&mut self) {
@@ -235,9 +256,9 @@ impl Backend for Verbs {
     }
 
     fn serve(&mut self, objects: &mut Objects, qp: QpId, turn: &mut Turn) -> Progress {
-        match objects.qps()[qp].kind() {
-            QpType::GSI => self.serve_gsi(objects, qp, turn),
-            _ => self.serve_host_qp(objects, qp, turn),
+        match objects.qps()[qp].is_on_adapter() {
+            true => self.serve_host_qp(objects, qp, turn),
+            false => self.shared.addresses.local.serve(objects, qp, turn),
         }
     }
 
@@ -266,6 +287,7 @@ impl Backend for Verbs {
 
     fn freeze(&mut self, objects: &mut Objects) {
         self.stop_qps(objects, |_| true);
+        self.shared.memory.complete_dirty_log(objects);
     }
 
     fn memory_changed(&mut self, objects: &Objects) {

@@ -8,14 +8,15 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-use pvrdma_device::{Error, Objects, QpId, Result, SrqId};
+use pvrdma_device::{Error, Object, Objects, Qp, QpId, Result, SrqId};
 use pvrdma_ring::Layout;
-use pvrdma_ring::abi::{Access, QpAttrMask as Mask, QpAttributes, QpSizes, QpState, SendHeader};
+use pvrdma_ring::abi::{QpAttrMask as Mask, QpAttributes, QpSizes, QpState, QpType, SendHeader};
 
 use super::Verbs;
 use super::addresses::Addresses;
 use super::host::{self, BounceBuffer, Channel, QpRequest};
 use super::neighbours::Neighbour;
+use super::paths::Obstacle;
 use super::receives::Receiver;
 use super::send_route::SendRoute;
 use super::sends::Sender;
@@ -92,6 +93,11 @@ impl HostQp {
     }
 }
 
+/// Whether the QP's path depends on its peer. Any other with a host QP is on the adapter for life.
+pub(super) fn has_choice(qp: &Qp) -> bool {
+    qp.kind() == QpType::RC && qp.srq().is_none()
+}
+
 /// On some adapters inline data takes its room from the send queue's depth. Where both cannot be
 /// had, the QP gets its depth, and the data goes by way of a buffer.
 fn make_qp(mut request: QpRequest) -> io::Result<(Arc<host::Qp>, Option<BounceBuffer>)> {
@@ -118,21 +124,28 @@ fn creation_failed(action: &'static str, error: io::Error) -> Error {
 
 impl Verbs {
     pub(super) fn create_srq(&mut self, objects: &Objects, id: SrqId) -> Result<()> {
-        let (pd, depth, sges) = objects.srq_shape(id);
-        let (pd, channel) = (self.shared.memory.pds[pd].clone(), self.channel.clone());
-        let srq = self.commands.run(move || -> Result<_> {
+        let (guest_pd, depth, sges) = objects.srq_shape(id);
+        // On the adapter it would be closed to neighbours, and to hosts that have none.
+        if self.may_do_without() || self.shared.memory.obstacle(guest_pd).is_some() {
+            return Ok(());
+        }
+        let (pd, channel) = (self.host_pd(objects, guest_pd)?, self.channel.clone());
+        let (srq, cq) = self.commands.run(move || -> Result<_> {
             let srq = host::Srq::new(&pd, depth, sges.max(1));
-            Ok(HostSrq {
-                srq: srq.map_err(|error| creation_failed("create an SRQ", error))?,
-                cq: HostCq::new(&channel, depth)?,
-                receiver: Receiver::new(depth),
-                users: BTreeSet::new(),
-            })
+            let srq = srq.map_err(|error| creation_failed("create an SRQ", error))?;
+            Ok((srq, HostCq::new(&channel, depth)?))
         })??;
         let token = SRQ_TOKEN | id.handle() as usize;
-        srq.srq.set_token(token);
-        srq.cq.cq.set_token(token);
-        self.srqs.insert(id, srq);
+        srq.set_token(token);
+        cq.cq.set_token(token);
+        let host = HostSrq {
+            srq,
+            cq,
+            receiver: Receiver::new(Object::Srq(id), depth),
+            users: BTreeSet::new(),
+        };
+        self.srqs.insert(id, host);
+        self.shared.memory.note_srq(guest_pd);
         Ok(())
     }
 
@@ -158,14 +171,34 @@ impl Verbs {
     }
 
     pub(super) fn create_qp(&mut self, objects: &mut Objects, id: QpId) -> Result<()> {
+        let obstacle = match self.obstacle_to_new_qp(objects, id)? {
+            Some(obstacle) => obstacle,
+            None => match self.create_host_qp(objects, id) {
+                Ok(()) => return Ok(()),
+                Err(error) => self.do_without(objects, error, Obstacle::Refused)?,
+            },
+        };
+        self.rule_out_adapter(objects, id, obstacle);
+        Ok(())
+    }
+
+    fn create_host_qp(&mut self, objects: &mut Objects, id: QpId) -> Result<()> {
         let sizes = self.host_sizes(objects, id);
         let guest = &objects.qps()[id];
         let srq = guest.srq();
         let shared = srq.and_then(|srq| self.srqs.get(srq));
         let shared = shared.map(|srq| (srq.srq.clone(), srq.cq.cq.clone()));
-        let (kind, pd) = (guest.kind(), self.shared.memory.pds[guest.pd()].clone());
-        let channel = self.channel.clone();
+        let (kind, pd) = (guest.kind(), self.host_pd(objects, guest.pd())?);
+        let (channel, addresses) = (self.channel.clone(), &self.shared.addresses);
+        let needed_port =
+            (self.may_do_without()).then(|| (addresses.context.clone(), addresses.adapter.port));
         let (qp, cq, bounce) = self.commands.run(move || -> Result<_> {
+            if needed_port.is_some_and(|(context, port)| !context.is_active(port)) {
+                return Err(Error::host(
+                    "use its port",
+                    io::ErrorKind::NetworkDown.into(),
+                ));
+            }
             let cq = HostCq::new(&channel, sizes.max_send_wr + sizes.max_recv_wr)?;
             let (srq, srq_cq) = shared.unzip();
             let made = make_qp(QpRequest {
@@ -179,19 +212,24 @@ impl Verbs {
             let (qp, bounce) = made.map_err(|error| creation_failed("create a QP", error))?;
             Ok((qp, cq, bounce))
         })??;
+        if !objects.rename_qp(id, qp.number) {
+            self.commands.discard((qp, cq, bounce));
+            let (pd, channel) = (self.shared.memory.spare_pd.clone(), self.channel.clone());
+            let make = move || host::Qp::of_shape(&pd, &host::Cq::new(&channel, 2)?, (1, 1, 0));
+            return Err(self.commands.skip_names(make));
+        }
         cq.cq.set_token(id.handle() as usize);
         if let Some(srq) = srq.and_then(|srq| self.srqs.get_mut(srq)) {
             srq.users.insert(id);
         }
-        objects.renumber_qp(id, qp.number);
         let addresses = &self.shared.addresses;
         let neighbour = Neighbour::new(qp.clone(), addresses.own, addresses.device.clone(), id);
         addresses.neighbours.write().insert(qp.number, neighbour);
-        addresses.member.add_qp(qp.number);
+        addresses.local.member.add_qp(qp.number);
         self.by_number.insert(qp.number, id);
         let host = HostQp {
             sender: Sender::new(&qp, bounce),
-            receiver: Receiver::new(sizes.max_recv_wr),
+            receiver: Receiver::new(Object::Qp(id), sizes.max_recv_wr),
             qp,
             cq,
             srq,
@@ -202,12 +240,71 @@ impl Verbs {
             was_reset: false,
         };
         self.qps.insert(id, host);
+        self.set_on_adapter(objects, id, !has_choice(&objects.qps()[id]));
+        Ok(())
+    }
+
+    pub(super) fn set_on_adapter(&mut self, objects: &mut Objects, id: QpId, is_on: bool) {
+        let qp = &objects.qps()[id];
+        if qp.is_on_adapter() != is_on {
+            (self.shared.memory).count_user(qp.pd(), if is_on { 1 } else { -1 });
+            objects.set_on_adapter(id, is_on);
+        }
+    }
+
+    /// A host QP that has the choice stays in RESET until its peer is known.
+    pub(super) fn change_qp(
+        &mut self,
+        objects: &mut Objects,
+        id: QpId,
+        mask: Mask,
+        wanted: &QpAttributes,
+    ) -> Result<()> {
+        let qp = &objects.qps()[id];
+        let (kind, is_on_adapter) = (qp.kind(), qp.is_on_adapter());
+        if self.obstacles.get(id).is_some() {
+            let is_cut_off = kind == QpType::UD && !self.may_do_without();
+            return match wanted.qp_state {
+                QpState::RTR if is_cut_off => Err(Error::Invalid(
+                    "a restored UD QP cannot have its number on the adapter; make a new one",
+                )),
+                _ => Ok(()),
+            };
+        } else if let Some(modified) = self.commands.take_outcome() {
+            let finished = self.finish_change(objects, id, wanted, modified);
+            return finished.or_else(|error| match is_on_adapter {
+                true => Err(error),
+                false => self.connect_without(objects, id, error),
+            });
+        }
+        let connects = kind == QpType::RC && wanted.qp_state == QpState::RTR;
+        if connects && let Some(obstacle) = self.obstacle_to_connection(objects, id, wanted)? {
+            if is_on_adapter {
+                return Err(Error::Invalid(
+                    "the QP's SRQ is on the adapter, which its peer cannot use; if the peer was \
+                     restored, it needs a new PD",
+                ));
+            }
+            self.rule_out_adapter(objects, id, obstacle);
+            return Ok(());
+        }
+        match is_on_adapter {
+            true => self.change_host_qp(objects, id, mask, wanted),
+            false if connects => (self.change_host_qp(objects, id, mask, wanted))
+                .or_else(|error| self.connect_without(objects, id, error)),
+            false => Ok(()),
+        }
+    }
+
+    fn connect_without(&mut self, objects: &Objects, id: QpId, error: Error) -> Result<()> {
+        let obstacle = self.do_without(objects, error, Obstacle::NoRoute)?;
+        self.rule_out_adapter(objects, id, obstacle);
         Ok(())
     }
 
     /// The host QP stays in RTS through SQD, and through an SQE that it has not caused itself: it is
     /// enough to give it no sends.
-    pub(super) fn change_qp(
+    fn change_host_qp(
         &mut self,
         objects: &mut Objects,
         id: QpId,
@@ -216,8 +313,6 @@ impl Verbs {
     ) -> Result<()> {
         if wanted.qp_state == QpState::RESET {
             return self.reset_qp(objects, id);
-        } else if let Some(modified) = self.commands.take_outcome() {
-            return self.finish_change(id, wanted, modified);
         }
         let qp = self.qps[id].qp.clone();
         if wanted.qp_state == QpState::ERR {
@@ -233,8 +328,7 @@ impl Verbs {
         let mut mask = mask - Mask::CUR_STATE - Mask::SQD_NOTIFY - Mask::PATH_MIG_STATE;
         let mut attributes = QpAttributes {
             port_num: addresses.adapter.port,
-            qp_access_flags: wanted.qp_access_flags
-                & (Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC),
+            qp_access_flags: wanted.qp_access_flags & host::REMOTE_RIGHTS,
             ..*wanted
         };
         if let QpState::RTS | QpState::SQD | QpState::SQE = objects.qps()[id].state() {
@@ -258,14 +352,27 @@ impl Verbs {
             .then(|| SendRoute::connect(addresses, objects, id, &mut attributes))
             .transpose()
             .map_err(|error| Error::host("find its own GID (restore that address)", error))?;
+        let is_in_reset = !objects.qps()[id].is_on_adapter();
         Err(self.commands.defer(move || {
             let (planned, route) = planned.unzip();
-            let result = qp.modify(mask | Mask::STATE, &attributes, route.as_ref());
+            let prepared = if is_in_reset {
+                qp.initialise(&attributes)
+            } else {
+                Ok(())
+            };
+            let result =
+                prepared.and_then(|()| qp.modify(mask | Mask::STATE, &attributes, route.as_ref()));
             Modified(result, planned)
         }))
     }
 
-    fn finish_change(&mut self, id: QpId, wanted: &QpAttributes, outcome: Modified) -> Result<()> {
+    fn finish_change(
+        &mut self,
+        objects: &mut Objects,
+        id: QpId,
+        wanted: &QpAttributes,
+        outcome: Modified,
+    ) -> Result<()> {
         let (host, addresses) = (&mut self.qps[id], &self.shared.addresses);
         let Modified(result, planned) = outcome;
         result.map_err(|error| match host.was_reset {
@@ -284,13 +391,15 @@ impl Verbs {
         }
         (host.sender.has_failed, host.was_reset) = (false, false);
         host.may_hold_shared_receive |= host.srq.is_some() && wanted.qp_state == QpState::RTR;
+        self.set_on_adapter(objects, id, true);
+        self.forward_receives(objects, id);
         Ok(())
     }
 
     /// A peer may send as soon as it hears of a connection, so the receives must be there by then.
     fn forward_receives(&mut self, objects: &mut Objects, id: QpId) {
         let host = &mut self.qps[id];
-        if objects.qps()[id].state() != QpState::RESET {
+        if objects.qps()[id].is_on_adapter() && objects.qps()[id].state() != QpState::RESET {
             let srq = host.srq.and_then(|srq| self.srqs.get_mut(srq));
             let receiver = srq.map_or(&mut host.receiver, |srq| &mut srq.receiver);
             let mut turn = super::unlimited_turn(Instant::now());

@@ -1,6 +1,6 @@
 //! Handing a guest's receives to the host, and their completions back.
 
-use pvrdma_device::{Objects, Payload, QpId, SrqId, Turn, packet_type};
+use pvrdma_device::{Object, Objects, Payload, QpId, SrqId, Turn, packet_type};
 use pvrdma_ring::abi::{Access, Cqe, GRH_SIZE, QpState, QpType, Sge, Status};
 
 use super::SharedByQueues;
@@ -12,6 +12,8 @@ const LIST_LENGTH: usize = 64;
 
 #[derive(Default)]
 struct Posted {
+    /// How many the guest has posted before it.
+    number: u64,
     wr_id: u64,
     /// Under the guest's keys.
     sges: Vec<Sge>,
@@ -20,15 +22,52 @@ struct Posted {
 }
 
 /// The receives of a QP or an SRQ that the host holds.
-pub(super) struct Receiver(Slots<Posted>);
+pub(super) struct Receiver {
+    slots: Slots<Posted>,
+    order: Order,
+}
+
+/// Follows whether the receives that have ended are the oldest, as saved state takes them to be.
+struct Order {
+    owner: Object,
+    taken: u64,
+    ended: u64,
+    /// One past the latest that has ended.
+    end: u64,
+}
+
+impl Order {
+    /// Has `finish` end the receive with this number.
+    #[inline]
+    fn end(&mut self, objects: &mut Objects, number: u64, finish: impl FnOnce(&mut Objects)) {
+        let had_gap = self.ended != self.end;
+        (self.ended, self.end) = (self.ended + 1, self.end.max(number + 1));
+        let has_gap = self.ended != self.end;
+        if has_gap && !had_gap {
+            objects.set_out_of_order(self.owner, true);
+        }
+        finish(objects);
+        if had_gap && !has_gap {
+            objects.set_out_of_order(self.owner, false);
+        }
+    }
+}
 
 impl Receiver {
-    pub fn new(depth: u32) -> Self {
-        Self(Slots::new(depth))
+    pub fn new(owner: Object, depth: u32) -> Self {
+        Self {
+            slots: Slots::new(depth),
+            order: Order {
+                owner,
+                taken: 0,
+                ended: 0,
+                end: 0,
+            },
+        }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.in_use() == 0
+        self.slots.in_use() == 0
     }
 
     /// Posts what the guest has added to the queue that QP `id` receives from.
@@ -40,11 +79,15 @@ impl Receiver {
         (id, qp): (QpId, &host::Qp),
         turn: &mut Turn,
     ) {
-        while turn.budget > 0 && !self.0.is_full() && objects.take_receive(id, &mut shared.receive)
+        while turn.budget > 0
+            && !self.slots.is_full()
+            && objects.take_receive(id, &mut shared.receive)
         {
             turn.spend(Turn::WQE_COST / 4);
-            let (wr_id, posted) = self.0.claim();
+            let (wr_id, posted) = self.slots.claim();
             (posted.wr_id, posted.fault) = (shared.receive.wr_id(), shared.receive.fault());
+            posted.number = self.order.taken;
+            self.order.taken += 1;
             posted.sges.clear();
             posted.sges.extend(shared.receive.sges());
             add_to_post_list(shared, objects, id, wr_id, posted);
@@ -64,7 +107,7 @@ impl Receiver {
         (id, qp): (QpId, &host::Qp),
         mut cqe: Cqe,
     ) {
-        let Some(posted) = self.0.release(cqe.wr_id) else {
+        let Some(posted) = self.slots.release(cqe.wr_id) else {
             objects.counters_mut().stale_completions += 1;
             return;
         };
@@ -78,7 +121,8 @@ impl Receiver {
             {
                 objects.fail_qp(id, None);
             }
-            return objects.fail_receive(id, cqe.wr_id, status);
+            let fail = |objects: &mut Objects| objects.fail_receive(id, cqe.wr_id, status);
+            return self.order.end(objects, posted.number, fail);
         }
         let mut bytes = cqe.byte_len;
         if qp.made_from.kind == QpType::UD {
@@ -86,7 +130,7 @@ impl Receiver {
             if !restore_header(shared, objects, id, posted, &mut cqe) {
                 objects.counters_mut().dropped_datagrams += 1;
                 let unused = std::mem::take(posted);
-                let (wr_id, posted) = self.0.claim();
+                let (wr_id, posted) = self.slots.claim();
                 *posted = unused;
                 add_to_post_list(shared, objects, id, wr_id, posted);
                 return post(shared, objects, id, qp);
@@ -96,22 +140,28 @@ impl Receiver {
         }
         objects.count_received(bytes);
         // A host completion does not say whether it was solicited, and no wake-up may be lost.
-        objects.complete_receive(id, cqe, true);
+        let complete = |objects: &mut Objects| objects.complete_receive(id, cqe, true);
+        self.order.end(objects, posted.number, complete);
     }
 
     /// Frees the place of an SRQ's receive whose QP is no longer there to complete it.
     pub fn discard(&mut self, objects: &mut Objects, srq: SrqId, wr_id: u64) {
         objects.counters_mut().stale_completions += 1;
-        if self.0.release(wr_id).is_some() {
-            objects.discard_shared_receive(srq);
+        if let Some(posted) = self.slots.release(wr_id) {
+            let discard = |objects: &mut Objects| objects.discard_shared_receive(srq);
+            self.order.end(objects, posted.number, discard);
         }
     }
 
     /// Gives up on the host. The receives are flushed, unless the QP is being reset.
     pub fn abandon(&mut self, objects: &mut Objects, id: QpId, to: QpState) {
-        for wr_id in self.0.outstanding() {
-            if let Some(posted) = self.0.release(wr_id).filter(|_| to != QpState::RESET) {
-                objects.fail_receive(id, posted.wr_id, Status::FLUSHED);
+        for wr_id in self.slots.outstanding() {
+            if let Some(posted) = self.slots.release(wr_id) {
+                self.order.end(objects, posted.number, |objects| {
+                    if to != QpState::RESET {
+                        objects.fail_receive(id, posted.wr_id, Status::FLUSHED);
+                    }
+                });
             }
         }
     }

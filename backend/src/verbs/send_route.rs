@@ -61,7 +61,7 @@ impl SendRoute {
         let host = match addresses.reach(objects.gid(path.sgid_index), destination, peer) {
             Reach::Open(host) => Some(host),
             Reach::Awaited(host) => Some(host)
-                .filter(|_| !matches!(addresses.member.source(host, peer), Source::Foreign)),
+                .filter(|_| !matches!(addresses.local.member.source(host, peer), Source::Foreign)),
             Reach::NoQp | Reach::NoAddress => None,
         };
         // Like an adapter, we accept a path to nobody. Not even an acknowledgement may take it.
@@ -150,7 +150,7 @@ impl SendRoute {
                 admitted.map_err(|then| NotNow::Later(Progress::Stalled(then)))?;
             }
             self.source = Some(source);
-            addresses.member.set_source(qp.number, source);
+            addresses.local.member.set_source(qp.number, source);
         }
         match self.handle_for(addresses, qp, host) {
             Ok(ah) => Ok(Target {

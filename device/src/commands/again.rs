@@ -40,7 +40,9 @@ impl Device {
             }
         };
         let listed = list.addresses().len() as u64;
-        let rest = self.dispatch(request, list, &mut Response::new(command))?;
-        require(rest.is_none(), "the backend cannot restore an object").map(|()| listed)
+        self.is_restoring = true;
+        let created = self.dispatch(request, list, &mut Response::new(command));
+        self.is_restoring = false;
+        created.map(|_| listed)
     }
 }

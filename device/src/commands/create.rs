@@ -25,7 +25,10 @@ impl Device {
     pub(super) fn commit(&mut self, object: Object) -> Result<()> {
         self.hold_resources(object);
         self.check_quotas(object)
-            .and_then(|()| self.backend.create(&mut self.objects, object))
+            .and_then(|()| match self.is_restoring {
+                true => Ok(()),
+                false => self.backend.create(&mut self.objects, object),
+            })
             .inspect_err(|_| self.remove(object))
     }
 
@@ -189,6 +192,7 @@ impl Device {
             pd,
             send_cq,
             recv_cq,
+            is_on_adapter: false,
             signal_all: request.sq_sig_all != 0,
             attributes: QpAttributes {
                 sizes,

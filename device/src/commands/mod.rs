@@ -29,7 +29,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::destroy::Kind;
 pub use self::destroy::Teardown;
-use crate::backend::{HostWork, Pinning};
+use crate::backend::HostWork;
 use crate::device::{Device, NegotiatedAbi};
 use crate::error::{Error, Result};
 use crate::objects::{Counters, MrId};
@@ -119,8 +119,7 @@ enum Stage {
     ReadingChunks(GuestRam, ChunkDirectory, usize),
     HasChunks(Result<ChunkBatch>),
     TearingDown(Teardown),
-    Pinning(MrId, Pinning),
-    Pinned(MrId, Result<u32>),
+    Pinning(MrId),
 }
 
 /// A command under way. A transport runs one at a time, and none while the device is frozen.
@@ -146,7 +145,6 @@ impl<'a> PendingCommand<'a> {
             Stage::ReadingChunks(ram, directory, first) => {
                 Stage::HasChunks(directory.read_batch(&ram, first).map_err(Error::from))
             }
-            Stage::Pinning(mr, pin) => Stage::Pinned(mr, pin()),
             other => other,
         }
     }
@@ -242,13 +240,8 @@ impl Device {
                 response.set_body(self.add_chunks(parse(body)?, batch?)?);
                 return Ok(None);
             }
-            Stage::Pinned(mr, rkey) => {
-                response.set_body(self.finish_mr(mr, rkey)?);
-                return Ok(None);
-            }
-            Stage::ReadingPages(..) | Stage::ReadingChunks(..) | Stage::Pinning(..) => {
-                return Ok(Some(stage));
-            }
+            Stage::Pinning(mr) => return self.finish_mr(mr, response),
+            Stage::ReadingPages(..) | Stage::ReadingChunks(..) => return Ok(Some(stage)),
         };
         self.objects.note_command_pages(&pages);
         self.dispatch(body, pages, response)
@@ -279,7 +272,8 @@ impl Device {
     ) -> Result<Option<Stage>> {
         let is_stock = self.abi.is_some_and(|abi| abi.layout == Layout::Stock);
         if response.command == Command::HELLO && !is_stock {
-            response.set_body(self.hello(parse(body)?)?);
+            let features = parse::<Hello>(body)?.features & self.backend.offer().features;
+            response.set_body(self.hello(Hello { features })?);
             log::info!(target: &self.objects.name, "the guest's driver has started");
             return Ok(None);
         }
@@ -298,7 +292,10 @@ impl Device {
             Command::QUERY_PORT => {
                 check_port(parse(body)?)?;
                 let is_active = self.objects.is_link_up && self.backend.is_port_active();
-                response.set_body(capabilities::describe_port(&self.objects.limits, is_active));
+                response.set_body(capabilities::describe_port(
+                    &self.backend.offer(),
+                    is_active,
+                ));
             }
             Command::QUERY_PKEY => response.set_body(query_pkey(parse(body)?)?),
             Command::CREATE_BIND => {
@@ -313,10 +310,10 @@ impl Device {
             Command::CREATE_PD => response.set_body(created(self.create_pd(handle()?)?)),
             Command::CREATE_MR => {
                 let mr = self.create_mr(parse(body)?, pages)?;
-                if let Some(pinning) = self.backend.pinning(&self.objects, mr) {
-                    return Ok(Some(Stage::Pinning(mr, pinning)));
+                if !self.is_restoring {
+                    return self.finish_mr(mr, response);
                 }
-                response.set_body(self.finish_mr(mr, Ok(self.objects.mrs[mr].key))?);
+                self.queue_prefault(mr);
             }
             Command::DESTROY_MR => {
                 // The handle alone is a whole request too.
@@ -366,7 +363,7 @@ impl Device {
         capabilities::add_features(&mut capabilities, features, self.largest_mr());
         Ok(HelloResponse {
             features,
-            max_inline_data: self.objects.limits.inline_bytes,
+            max_inline_data: self.backend.offer().inline_bytes,
             reserved: 0,
             capabilities,
         })

@@ -5,6 +5,7 @@ use pvrdma_ring::abi::command::{CreateMr, CreateMrResponse, MrKind};
 use pvrdma_ring::abi::extension::{DestroyMr, Features, LoadMrResponse, Reregister, ReregisterMr};
 use pvrdma_ring::{ChunkBatch, ChunkDirectory, ChunkList, PageList};
 
+use super::{Response, Stage};
 use crate::device::Device;
 use crate::error::{Error, Result, require};
 use crate::objects::{Mr, MrId, Object, Pages};
@@ -13,20 +14,26 @@ impl Device {
     pub(super) fn create_mr(&mut self, request: CreateMr, pages: PageList) -> Result<MrId> {
         let id = self.objects.add_mr(self.check_mr(request, pages)?)?;
         self.commit(Object::Mr(id))?;
-        self.queue_prefault(id);
         Ok(id)
     }
 
-    /// `rkey` is the key for peers, or why the backend could not pin the pages.
-    pub(super) fn finish_mr(&mut self, id: MrId, rkey: Result<u32>) -> Result<CreateMrResponse> {
-        // The device may have been reset while they were pinned.
+    /// Has the backend pin a new MR. Returns the next stage, unless the command is done.
+    pub(super) fn finish_mr(&mut self, id: MrId, response: &mut Response) -> Result<Option<Stage>> {
+        // The device may have been reset while its pages were pinned.
         let id = self.objects.mrs.find(id.handle())?;
-        Ok(CreateMrResponse {
+        match self.backend.pin(&mut self.objects, id) {
+            Err(Error::Deferred) => return Ok(Some(Stage::Pinning(id))),
+            pinned => pinned.inspect_err(|_| self.destroy_leaf(Object::Mr(id)))?,
+        }
+        self.queue_prefault(id);
+        let key = self.objects.mrs[id].key;
+        response.set_body(CreateMrResponse {
             mr_handle: id.handle(),
-            lkey: self.objects.mrs[id].key,
-            rkey: rkey.inspect_err(|_| self.destroy_leaf(Object::Mr(id)))?,
+            lkey: key,
+            rkey: key,
             reserved: 0,
-        })
+        });
+        Ok(None)
     }
 
     fn check_access(&self, flags: Access) -> Result<Access> {

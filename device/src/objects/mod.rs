@@ -145,6 +145,7 @@ pub struct Objects {
     pub(crate) name: Arc<str>,
     pub(crate) limits: Limits,
     /// Those that the driver asked for, and got.
+    #[getset(get_copy = "pub")]
     pub(crate) features: Features,
     #[getset(get = "pub")]
     pub(crate) ram: GuestRam,
@@ -183,6 +184,7 @@ pub struct Objects {
     latest_mr: Cell<Option<MrId>>,
     qp_numbers: Names<QpId>,
     /// So it is before version 20 of the ABI.
+    #[getset(get_copy = "pub")]
     qp_handles_are_numbers: bool,
     last_epoch: u32,
     /// CQs with entries for which [`Self::notify`] has yet to run.
@@ -285,6 +287,10 @@ impl Objects {
 
     pub fn mrs(&self) -> &ById<MrId, Mr> {
         &self.mrs
+    }
+
+    pub fn is_kernel_pd(&self, pd: PdId) -> bool {
+        self.pds[pd].context.is_none()
     }
 
     /// The GIDs that the guest may send to.

@@ -29,10 +29,11 @@ pub(crate) enum Pages {
 pub struct Mr {
     #[getset(get_copy = "pub")]
     pub(crate) pd: PdId,
+    #[getset(get_copy = "pub")]
     pub(crate) kind: MrKind,
     #[getset(get_copy = "pub")]
     pub(crate) access: Access,
-    /// The device's own key. Peers may be given another, which a host's device has chosen.
+    /// Both local and remote.
     pub(crate) key: u32,
     pub(crate) start: u64,
     pub(crate) length: u64,
@@ -157,11 +158,12 @@ impl Objects {
         Ok(id)
     }
 
-    /// Gives a restored MR its old key. False if no MR could have that now.
-    pub(crate) fn rename_mr(&mut self, id: MrId, key: u32) -> bool {
-        self.keys.release(self.mrs[id].key >> TAG_BITS, id);
-        self.mrs[id].key = key;
-        self.keys.adopt(key >> TAG_BITS, id)
+    /// Gives a new MR its old key, or an adapter's. False if no MR could have that now.
+    pub fn rename_mr(&mut self, id: MrId, key: u32) -> bool {
+        let old = self.mrs[id].key;
+        let is_renamed = self.keys.rename(id, old >> TAG_BITS, key >> TAG_BITS);
+        self.mrs[id].key = if is_renamed { key } else { old };
+        is_renamed
     }
 
     pub(crate) fn remove_mr(&mut self, id: MrId) {

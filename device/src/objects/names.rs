@@ -65,8 +65,17 @@ impl<I: Id + PartialEq> Names<I> {
         }
     }
 
-    /// Gives `id` a name that an earlier device has assigned. False if none could have.
-    pub fn adopt(&mut self, name: u32, id: I) -> bool {
+    /// Has `id` take a name from an earlier device or an adapter. False if it must keep the old one.
+    pub fn rename(&mut self, id: I, old: u32, new: u32) -> bool {
+        self.release(old, id);
+        let is_adopted = self.adopt(new, id);
+        if !is_adopted {
+            self.adopt(old, id);
+        }
+        is_adopted
+    }
+
+    fn adopt(&mut self, name: u32, id: I) -> bool {
         if !(GSI_QPN + 1..MULTICAST_QPN).contains(&name) || self.find(name).is_some() {
             return false;
         }
@@ -154,5 +163,20 @@ mod tests {
             assert_eq!(names.find(name), Some(QpId::new(handle)));
         }
         assert_eq!((names.find(0), names.slots.len()), (None, 2048));
+    }
+
+    #[test]
+    fn a_name_that_is_taken_or_reserved_leaves_the_old_one() {
+        let (mut names, [a, b]) = (Names::default(), [0, 1].map(QpId::new));
+        let first = names.assign(a);
+        assert!(names.rename(a, first, 17));
+        let second = names.assign(b);
+        for refused in [17, 17 + MOST_SLOTS as u32, GSI_QPN, MULTICAST_QPN] {
+            assert!(!names.rename(b, second, refused));
+            assert_eq!(
+                [17, second].map(|name| names.find(name)),
+                [Some(a), Some(b)]
+            );
+        }
     }
 }

@@ -138,6 +138,9 @@ pub struct Qp {
     pub(crate) pd: PdId,
     pub(crate) send_cq: CqId,
     pub(crate) recv_cq: CqId,
+    /// An adapter is its responder and has its connection, which therefore cannot be saved.
+    #[getset(get_copy = "pub")]
+    pub(crate) is_on_adapter: bool,
     pub(crate) signal_all: bool,
     /// Includes the state, the sizes and the packet sequence numbers as they are now.
     #[getset(get = "pub")]
@@ -220,19 +223,18 @@ impl Objects {
         Ok(id)
     }
 
-    /// Gives a new QP the number that a host's device has chosen.
-    pub fn renumber_qp(&mut self, id: QpId, number: u32) {
-        let old = std::mem::replace(&mut self.qps[id].number, number);
-        self.qp_numbers.release(old, id);
+    /// Gives a new QP its old number, or an adapter's. False if no such QP could have that now.
+    pub fn rename_qp(&mut self, id: QpId, number: u32) -> bool {
+        let qp = &mut self.qps[id];
+        if qp.kind != QpType::GSI && self.qp_numbers.rename(id, qp.number, number) {
+            qp.number = number;
+        }
+        qp.number == number
     }
 
-    /// Gives a restored QP its old number. False if no such QP could have that now.
-    pub(crate) fn rename_qp(&mut self, id: QpId, number: u32) -> bool {
-        if self.qps[id].kind == QpType::GSI {
-            return number == GSI_QPN;
-        }
-        self.renumber_qp(id, number);
-        self.qp_numbers.adopt(number, id)
+    /// A backend calls this within a command that makes or modifies the QP, which saves it.
+    pub fn set_on_adapter(&mut self, id: QpId, is_on_adapter: bool) {
+        self.qps[id].is_on_adapter = is_on_adapter;
     }
 
     pub(crate) fn remove_qp(&mut self, id: QpId) {
@@ -242,7 +244,7 @@ impl Objects {
         }
     }
 
-    /// The QP to which the device gave `number`, if that can receive.
+    /// The QP with `number`, if the device can receive for it.
     #[inline]
     pub(crate) fn receiving_qp(&self, number: u32) -> Option<QpId> {
         let id = match number {
@@ -250,7 +252,7 @@ impl Objects {
             GSI_QPN => self.qps.find(self.gsi_handle()).ok(),
             _ => self.qp_numbers.find(number),
         };
-        id.filter(|&id| self.qps[id].can_receive())
+        id.filter(|&id| self.qps[id].can_receive() && !self.qps[id].is_on_adapter)
     }
 
     /// Has the QP get a turn soon.

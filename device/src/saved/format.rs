@@ -126,7 +126,9 @@ layouts! {
         keys_changed: u32,
         /// Counts its atomics, from 0 to 31 and then from 16. Number `n` has place `n % 16`.
         atomics: u32,
-        reserved: [u32; 3],
+        /// Not 0 while an adapter has completed a receive of this queue before an older one.
+        is_out_of_order: u32,
+        reserved: [u32; 2],
     }
 
     /// What work requests and later commands have made of an MR or a window.
@@ -193,6 +195,7 @@ pub mod status {
     pub const IS_DRAINING: u32 = 1 << 8;
     pub const IS_ESTABLISHED: u32 = 1 << 9;
     pub const HAS_REACHED_LAST_WQE: u32 = 1 << 10;
+    pub const IS_ON_ADAPTER: u32 = 1 << 11;
 }
 
 /// A ring's head and a packet sequence number, which must move together.

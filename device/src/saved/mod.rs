@@ -4,6 +4,7 @@
 //! and a migration all end in one operation, [`Device::resume`]. The pages are the guest's, and so
 //! hostile: a running device never acts on them, and a restore runs the commands' own checks.
 
+mod adapters;
 mod commands;
 mod format;
 mod journal;

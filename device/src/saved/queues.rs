@@ -37,7 +37,7 @@ impl SavedQp {
 }
 
 #[inline(always)]
-fn head<T: Entry>(ring: &Consumer<T>) -> u32 {
+pub(super) fn head<T: Entry>(ring: &Consumer<T>) -> u32 {
     ring.position().wrapping_sub(ring.in_flight())
 }
 
@@ -81,11 +81,11 @@ impl Qp {
         self.requester.begun > 0 || self.requester.next_member > 0
     }
 
-    /// With all sends that were taken counted as done.
+    /// With all sends that were taken counted as done, but for those that an adapter still has.
     #[inline(always)]
     fn send_cursor(&self) -> u64 {
         u64::from(Cursor {
-            head: self.send.position(),
+            head: (self.send.position()).wrapping_sub(self.requester.handed_over),
             psn: self.attributes.sq_psn,
             ..Cursor::default()
         })
@@ -110,6 +110,7 @@ impl Qp {
         let bit = |is_set: bool, bit: u32| if is_set { bit } else { 0 };
         self.state().0
             | bit(self.attributes.sq_draining != 0, status::IS_DRAINING)
+            | bit(self.is_on_adapter, status::IS_ON_ADAPTER)
             | bit(self.responder.is_established, status::IS_ESTABLISHED)
             | bit(
                 self.responder.has_reached_last_wqe,
@@ -142,7 +143,8 @@ impl Objects {
             finished: qp.saved.finished,
             keys_changed: qp.saved.keys_changed,
             atomics: qp.saved.atomics,
-            reserved: [0; 3],
+            is_out_of_order: matches!(&qp.receives, Receives::Own(it) if it.is_out_of_order).into(),
+            reserved: [0; 2],
         }
     }
 

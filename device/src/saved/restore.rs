@@ -153,6 +153,9 @@ impl Device {
             objects.restore_window(id, &detail);
         }
         objects.publish_again(&interrupted)?;
+        for owner in later.unordered_queues {
+            objects.drop_unordered_receives(owner);
+        }
         let patient_until = Some(now + objects.pause_limit);
         for id in Vec::from_iter(objects.qps.ids()) {
             objects.qps[id].requester.patient_until = patient_until;
@@ -193,6 +196,9 @@ impl Device {
             return Ok(());
         };
         let progress = &record.progress;
+        if progress.is_out_of_order != 0 {
+            later.unordered_queues.push(object);
+        }
         match object {
             Object::Context(id) => {
                 if let Some(bitmap) = &mut objects.contexts[id].send_bitmap {
@@ -282,7 +288,10 @@ impl Device {
         if receive.holds_receive {
             self.objects.restore_held_receive(id)?;
         }
-        Ok(is_permitted && !receive.is_in_atomic)
+        self.backend.qp_restored(&self.objects, id);
+        let ran_on_adapter =
+            progress.status & status::IS_ON_ADAPTER != 0 && self.objects.qps[id].can_receive();
+        Ok(is_permitted && !receive.is_in_atomic && !ran_on_adapter)
     }
 }
 
@@ -290,6 +299,7 @@ impl Device {
 struct Later {
     windows: Vec<(MrId, MrDetail)>,
     failed_qps: Vec<QpId>,
+    unordered_queues: Vec<Object>,
     /// A guest rings once for each token, and nobody knows those that it has had.
     wake_token: u32,
     pages_read: u64,
@@ -300,6 +310,7 @@ impl Default for Later {
         Self {
             windows: Vec::new(),
             failed_qps: Vec::new(),
+            unordered_queues: Vec::new(),
             wake_token: random() as u32,
             pages_read: 0,
         }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use pvrdma_ring::abi::{Gid, QpState};
 
-use super::{Ages, CqStatus, PeerQp, QpStatus, Queues};
+use super::{Ages, CqStatus, Path, PeerQp, QpStatus, Queues};
 use crate::device::Device;
 use crate::objects::{CqId, Objects, Qp, QpId, Receives};
 use crate::pending::{Cause, PendingCompletions, READS_PER_QP, is_unready, posted};
@@ -136,13 +136,18 @@ fn describe_qp(
     let (gid, peer) = (qp.attributes.path.dgid.ip(), qp.attributes.dest_qp_num);
     let peer =
         (qp.kind.is_connected() && !gid.is_unspecified()).then_some(PeerQp { gid, qp: peer });
-    let (path, host) = peer.and_then(|_| device.backend.path(qp.peer())).unzip();
+    let way = peer.and_then(|_| match qp.is_on_adapter {
+        true => Some((Path::Verbs, None)),
+        false => device.backend.path(qp.peer()),
+    });
+    let (path, host) = way.unzip();
     QpStatus {
         number: qp.number,
         kind: format!("{:?}", qp.kind).to_lowercase(),
         state: format!("{state:?}").to_lowercase(),
         peer,
         path,
+        path_reason: path.map(|path| device.backend.path_reason(id, path).into()),
         host: host.flatten(),
         send_cq: qp.send_cq.handle(),
         recv_cq: qp.recv_cq.handle(),

@@ -73,6 +73,17 @@ pub enum Path {
     Verbs,
 }
 
+impl Path {
+    /// Why a connection takes it, where nothing is out of the ordinary.
+    pub fn usual_reason(self) -> &'static str {
+        match self {
+            Self::Local => "same host",
+            Self::Tcp => "no adapter here",
+            Self::Verbs => "both have adapters",
+        }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QpStatus {
     pub number: u32,
@@ -83,6 +94,9 @@ pub struct QpStatus {
     /// How it reaches that peer, unless its address leads nowhere.
     #[serde(default)]
     pub path: Option<Path>,
+    /// Why it takes that path, for people.
+    #[serde(default)]
+    pub path_reason: Option<String>,
     /// The other daemon's address, on the path over TCP.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub host: Option<IpAddr>,

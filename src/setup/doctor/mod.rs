@@ -72,7 +72,7 @@ impl Finding {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let backend = arguments.backend.into_config()?;
+    let backend = arguments.backend.into_config(false)?;
     let control = &arguments.daemon.control;
     let user = arguments.user.or_else(access::libvirt_user);
 

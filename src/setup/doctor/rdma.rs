@@ -3,7 +3,7 @@
 use std::fs;
 
 use bytesize::ByteSize;
-use pvrdma_backend::verbs::{AdapterChoice, VerbsFabric};
+use pvrdma_backend::verbs::{AdapterChoice, AdapterUse, VerbsFabric};
 use pvrdmad::config::BackendConfig;
 use rustix::thread::CapabilitySet;
 
@@ -15,10 +15,13 @@ const ONLY_VERBS: &str = "only --backend verbs needs";
 
 pub fn check_device(backend: &BackendConfig) -> Finding {
     let choice = match backend {
-        BackendConfig::Verbs(choice) => choice,
+        BackendConfig::Verbs(choice) | BackendConfig::Auto(choice) => choice,
         BackendConfig::Local => &AdapterChoice::default(),
     };
-    match (VerbsFabric::open(choice), backend) {
+    match (
+        VerbsFabric::open(choice, AdapterUse::Everything, None),
+        backend,
+    ) {
         (Ok(fabric), _) => {
             let gid = fabric.host_gid();
             Finding::ok("RDMA", format!("the host's port is active, with GID {gid}"))
@@ -26,7 +29,7 @@ pub fn check_device(backend: &BackendConfig) -> Finding {
         (Err(error), BackendConfig::Verbs(_)) => {
             Finding::of_error(Level::Problem, "RDMA", &error.into())
         }
-        (Err(_), BackendConfig::Local) => {
+        (Err(_), _) => {
             let fix = format!("{ONLY_VERBS} one; give that option here to see what to change");
             Finding::new(Level::Note, "RDMA", "no host device is ready", &fix)
         }
@@ -50,7 +53,9 @@ pub fn check_memlock(backend: &BackendConfig, daemon: Option<i32>) -> Finding {
     let limit = limit.and_then(|limit| limit.parse().ok()).map(ByteSize::b);
     let fix = "LimitMEMLOCK=infinity in its unit, or `ulimit -l unlimited` before it starts";
     let (level, fix) = match backend {
-        BackendConfig::Local => (Level::Note, format!("{ONLY_VERBS} more: {fix}")),
+        BackendConfig::Local | BackendConfig::Auto(_) => {
+            (Level::Note, format!("{ONLY_VERBS} more: {fix}"))
+        }
         BackendConfig::Verbs(_) if limit.is_some_and(|limit| limit < LEAST_USEFUL_MEMLOCK) => (
             Level::Problem,
             format!("all that guests register must fit; use {fix}"),

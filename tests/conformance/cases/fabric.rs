@@ -1,6 +1,5 @@
 //! What only guests on two hosts can show. The first end's host is this one.
 
-use std::process::Command;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -11,7 +10,7 @@ use pvrdma_testkit::end::{
 };
 
 use super::datagrams::expect_datagram;
-use crate::host::{self, Loss};
+use crate::host::{self, Loss, NIC};
 
 cases! {
     connection_managers_set_up_a_connection [Gsi],
@@ -21,8 +20,6 @@ cases! {
     device_is_removed_under_load,
 }
 
-/// The NIC under the lab's rxe.
-const NIC: &str = "lan0";
 const MAD_SIZE: usize = 256;
 
 struct Manager {
@@ -199,12 +196,10 @@ fn port_goes_down_under_load(a: &mut End, b: &mut End) -> Result<()> {
 }
 
 fn device_is_removed_under_load(a: &mut End, b: &mut End) -> Result<()> {
-    let script = "rdma link delete \"$0\" && rdma link add \"$0\" type rxe netdev \"$1\"";
     let device = pvrdma_testkit::ib_device().expect("there is a device");
     let mut replacement = None;
     write_until_failure(a, b, || {
-        let mut shell = Command::new("sh");
-        replacement = Some(shell.args(["-c", script, &device, NIC]).spawn()?);
+        replacement = Some(host::replace_device(&device)?);
         Ok(())
     })?;
     await_event(a, EventType::DEVICE_FATAL);

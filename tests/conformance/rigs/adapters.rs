@@ -6,13 +6,13 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use pvrdma_driver::abi::{Mtu, QpState, Status};
+use pvrdma_driver::abi::{EventType, Mtu, QpState, Status};
 use pvrdma_driver::link::{Link, MemoryChange, VhostUser};
 use pvrdma_driver::{Connection, Payload, RecvWr, SendWr, pattern, wait_for};
 use pvrdma_testkit::end::{
     End, QKEY, expect_delivery, expect_health, join, pair, pair_with, usual,
 };
-use pvrdma_testkit::endpoint::GuestEndpoint;
+use pvrdma_testkit::endpoint::{GuestEndpoint, resume_from_saved_state};
 use pvrdma_testkit::{Daemon, verbs_args};
 use tempfile::TempDir;
 use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap};
@@ -27,6 +27,7 @@ pub const CHECKS: &[(&str, Check)] = &[
     ("traffic_class_is_the_operators", traffic_class_is_the_operators),
     ("larger_mtu_connects", larger_mtu_connects),
     ("srq_keeps_its_depth_with_no_last_wqe", srq_keeps_its_depth_with_no_last_wqe),
+    ("restored_srq_gives_no_buffer_twice", restored_srq_gives_no_buffer_twice),
     ("refusal_after_reset_is_explained", refusal_after_reset_is_explained),
     ("daemon_waits_for_its_port", daemon_waits_for_its_port),
     ("ram_on_disk_is_named", ram_on_disk_is_named),
@@ -104,8 +105,8 @@ fn firmware_leaves_the_device_unlocked(device: &str) -> Result<()> {
         let area = a.area_in(pd, 0, 8, pvrdma_driver::FULL_ACCESS)?;
         let srq = a.create_srq(pd, 4, 1)?;
         let qp = a.qp(usual)?;
-        let [init, ..] = a.route(a.address(), qp).transitions();
-        a.apply(qp, &[init])?;
+        let connection = a.route(a.address(), qp);
+        a.connect(qp, connection)?;
         a.destroy_qp(qp)?;
         a.guest().destroy_srq(srq)?;
         a.deregister(area.mr)?;
@@ -210,6 +211,36 @@ fn srq_keeps_its_depth_with_no_last_wqe(device: &str) -> Result<()> {
     let layer = Layer::new()?;
     let (_daemon, mut a, mut b) = layer.start(device, "bnxt_re", "")?;
     crate::cases::host_device::srq_keeps_its_depth_as_qps_come_and_go(&mut a, &mut b)
+}
+
+/// Of three receives, the adapter completes the second while the first is still being filled.
+fn restored_srq_gives_no_buffer_twice(device: &str) -> Result<()> {
+    let layer = Layer::new()?;
+    let (_daemon, mut a, mut b) = layer.start(device, "mlx5", "")?;
+    let pd = b.pd;
+    let srq = b.create_srq(pd, 4, 1)?;
+    let receives = [1, 2, 3, 4].map(|id| RecvWr::new(Payload::EMPTY).id(id));
+    let send = SendWr::send(Payload::EMPTY);
+    let (qa, qb) = (a.qp(usual)?, b.qp(|config| config.sharing(srq))?);
+    join((&mut a, qa), (&mut b, qb), usual)?;
+    b.post_srq_recvs(srq, &receives[..3])?;
+    layer.hold("receive")?;
+    a.run(qa, send, Status::SUCCESS);
+    layer.await_held("receive", 1)?;
+    layer.hold("")?;
+    a.run(qa, send, Status::SUCCESS);
+    b.succeeds(2);
+
+    b.guest().pause()?;
+    resume_from_saved_state(b.guest())?;
+    b.expect_event(EventType::SRQ_ERROR, srq.handle);
+    b.expect_event(EventType::QP_FATAL, qb.handle);
+    let (qa, qb) = (a.qp(usual)?, b.qp(|config| config.sharing(srq))?);
+    join((&mut a, qa), (&mut b, qb), usual)?;
+    b.post_srq_recvs(srq, &receives[3..])?;
+    a.run(qa, send, Status::SUCCESS);
+    b.succeeds(4);
+    Ok(())
 }
 
 fn refusal_after_reset_is_explained(device: &str) -> Result<()> {

@@ -50,11 +50,20 @@ fn expect_refusal((daemon, mut node): (Daemon, Node), len: usize, advice: &str) 
     Ok(())
 }
 
-fn too_little_locked_memory(device: &str) -> Result<()> {
+/// Ends in the name of a daemon that may lock 1 MiB.
+pub fn with_little_locked_memory() -> Command {
     let mut command = Command::new("prlimit");
     command.args(["--memlock=1048576", "setpriv", "--bounding-set=-ipc_lock"]);
     command.arg(pvrdma_testkit::binary());
-    expect_refusal(start(command, device)?, 2 << 20, "RLIMIT_MEMLOCK")
+    command
+}
+
+fn too_little_locked_memory(device: &str) -> Result<()> {
+    expect_refusal(
+        start(with_little_locked_memory(), device)?,
+        2 << 20,
+        "RLIMIT_MEMLOCK",
+    )
 }
 
 /// It changes a setting of the whole host for a moment, as only a lab guest should allow.

@@ -3,6 +3,8 @@
 mod adapters;
 mod host_limits;
 mod local;
+mod paths;
+mod restarts;
 mod restoring;
 mod spawned;
 mod stock;
@@ -75,6 +77,8 @@ pub fn other_trials() -> Vec<Trial> {
     for (topic, checks) in [
         ("host_limits", host_limits::CHECKS),
         ("adapters", adapters::CHECKS),
+        ("restarts", restarts::CHECKS),
+        ("paths", paths::CHECKS),
     ] {
         trials.extend(checks.iter().map(|&(name, check)| {
             let device = device.clone();

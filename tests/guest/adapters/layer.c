@@ -3,7 +3,8 @@
  * that adapter's source: mlx5, bnxt_re or irdma.
  *
  * If $ADAPTER_CONTROL names a folder, calls are listed in its file "trace", and the call that its
- * file "hold" names waits until that changes. While that file says "port", the port is down.
+ * file "hold" names waits until that changes. While that file says "port", the port is down, and
+ * while it says "receive", completions of receives are withheld for good.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -123,6 +124,17 @@ WRAP(int, post_recv, struct ibv_qp *qp, struct ibv_recv_wr *first, struct ibv_re
 	return real_post_recv(qp, first, bad);
 }
 
+WRAP(int, poll_cq, struct ibv_cq *cq, int most, struct ibv_wc *found)
+{
+	int count = real_poll_cq(cq, most, found);
+
+	if (count == 1 && found->opcode == IBV_WC_RECV && is_held("receive")) {
+		note("held receive\n");
+		return 0;
+	}
+	return count;
+}
+
 WRAP(int, query_port, struct ibv_context *context, uint8_t port, struct ibv_port_attr *found,
      size_t size)
 {
@@ -147,6 +159,8 @@ WRAP(struct ibv_context *, open_device, struct ibv_device *device)
 		verbs_get_ctx(context)->query_port = wrap_query_port;
 		real_post_send = context->ops.post_send;
 		real_post_recv = context->ops.post_recv;
+		real_poll_cq = context->ops.poll_cq;
+		context->ops.poll_cq = wrap_poll_cq;
 		context->ops.post_send = wrap_post_send;
 		context->ops.post_recv = wrap_post_recv;
 	}

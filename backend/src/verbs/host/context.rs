@@ -178,6 +178,10 @@ impl Context {
         })
     }
 
+    pub fn is_active(&self, port: u8) -> bool {
+        self.port(port).is_ok_and(|port| port.is_active)
+    }
+
     /// The port's RoCE v2 addresses, as far as a path can name them.
     pub fn gids(&self, port: u8) -> io::Result<Vec<GidEntry>> {
         let indices = (0..=u8::MAX).take(self.port(port)?.gid_table_size as usize);

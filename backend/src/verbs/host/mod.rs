@@ -13,11 +13,18 @@ mod queues;
 use std::io;
 use std::ptr::NonNull;
 
+use pvrdma_ring::abi::Access;
+
 pub use bounce::BounceBuffer;
 pub use context::{Context, DeviceLimits, Event, GidEntry, device_names, keep_payload_out_of_cqes};
 pub use contiguous::ContiguousMapping;
 pub use lists::{Completions, RecvList, SendList, Target};
 pub use queues::{Ah, AhAttributes, Channel, Cq, Mr, Pd, Qp, QpRequest, Srq};
+
+/// What an MR or a QP can allow a peer.
+pub const REMOTE_RIGHTS: Access = Access::REMOTE_READ
+    .union(Access::REMOTE_WRITE)
+    .union(Access::REMOTE_ATOMIC);
 
 /// A pointer to one of the library's objects.
 struct Raw<T>(NonNull<T>);

@@ -302,6 +302,36 @@ impl Qp {
         }
     }
 
+    /// An RC QP for no guest, by its send queue's depth, SGEs and inline bytes.
+    pub fn of_shape(
+        pd: &Arc<Pd>,
+        cq: &Arc<Cq>,
+        (max_send_wr, max_send_sge, max_inline_data): (u32, u32, u32),
+    ) -> io::Result<Arc<Self>> {
+        Self::new(QpRequest {
+            kind: QpType::RC,
+            pd: pd.clone(),
+            send_cq: cq.clone(),
+            recv_cq: cq.clone(),
+            srq: None,
+            sizes: QpSizes {
+                max_send_wr,
+                max_recv_wr: 1,
+                max_send_sge,
+                max_recv_sge: 1,
+                max_inline_data,
+            },
+        })
+    }
+
+    /// Takes an RC QP to INIT, with the port and the rights in `from`.
+    pub fn initialise(&self, from: &QpAttributes) -> io::Result<()> {
+        let mask =
+            QpAttrMask::STATE | QpAttrMask::PKEY_INDEX | QpAttrMask::PORT | QpAttrMask::ACCESS;
+        let qp_state = QpState::INIT;
+        self.modify(mask, &QpAttributes { qp_state, ..*from }, None)
+    }
+
     /// Sets the attributes in `mask`. `route` stands for their path.
     pub fn modify(
         &self,
