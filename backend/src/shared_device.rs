@@ -262,7 +262,10 @@ impl SharedDevice {
     /// Once this returns, nothing uses the old memory map but a command that is under way.
     pub fn set_memory(&self, ram: GuestRam) {
         (self.may_prefault).store(ram.shows_existing_pages(), Ordering::Relaxed);
-        let _unmapped_with_no_lock = self.device.lock().replace_memory(ram);
+        let mut device = self.device.lock();
+        let (_unmapped_with_no_lock, work) = (device.replace_memory(ram), device.take_host_work());
+        drop(device);
+        self.run_host_work(work);
     }
 
     /// Runs `use_memory` unless the device is frozen, and keeps it from freezing meanwhile.

@@ -17,6 +17,7 @@ impl Device {
     /// Addresses and connections that it forbids stop working. Objects beyond a quota stay.
     pub fn set_policy(&mut self, policy: Policy) {
         let old = std::mem::replace(&mut self.policy, policy);
+        self.objects.registered_quota = self.policy.quotas.registered_bytes;
         if (old.mac, &old.addresses) != (self.policy.mac, &self.policy.addresses) {
             self.follow_address_policy();
         }

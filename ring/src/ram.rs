@@ -136,6 +136,11 @@ impl GuestRam {
         self.regions.iter().map(|region| region.len).sum()
     }
 
+    /// The addresses of each region, in ascending order.
+    pub fn ranges(&self) -> impl Iterator<Item = std::ops::Range<u64>> {
+        (self.regions.iter()).map(|region| region.start..region.start + region.len)
+    }
+
     /// Every mapping, those of windows included.
     pub fn mappings(&self) -> impl Iterator<Item = Arc<MmapRegion>> {
         let of_windows = self.windows.iter().map(|window| window.mapping.clone());

@@ -199,7 +199,7 @@ fn limits(host: &DeviceLimits, message_bytes: u32) -> Limits {
         outstanding_reads: host.outstanding_reads.min(ours.outstanding_reads.into()) as u8,
         message_bytes: ours.message_bytes.min(message_bytes),
         atomics: host.atomics,
-        fast_pages: 0,
+        fast_pages: if host.has_windows { ours.fast_pages } else { 0 },
         oldest_abi: VERSION_QP_HANDLE,
         features: ours.features - Features::VERBS,
         ..ours

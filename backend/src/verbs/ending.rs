@@ -74,7 +74,8 @@ impl Verbs {
 
     /// Takes a host QP out of use.
     pub(super) fn withdraw_qp(&mut self, objects: &Objects, id: QpId) -> Option<HostQp> {
-        let host = self.qps.remove(id)?;
+        let mut host = self.qps.remove(id)?;
+        host.windows = self.shared.memory.windows.withdraw_of_qp(objects, id);
         let (number, addresses) = (host.qp.number, &self.shared.addresses);
         addresses.local.member.remove_qp(number);
         drop(addresses.neighbours.write().remove(&number));
@@ -136,7 +137,9 @@ impl Verbs {
         let host = &mut self.qps[id];
         self.awaited_last_wqes.remove(&host.qp.number);
         while self.shared.completions.poll(&host.cq.cq)? > 0 {}
-        host.sender.abandon(objects, id, QpState::RESET);
+        let windows = &mut self.shared.memory.windows;
+        host.sender.abandon(windows, objects, id, QpState::RESET);
+        self.commands.discard(windows.withdraw_of_qp(objects, id));
         host.receiver.abandon(objects, id, QpState::RESET);
         let old_route = host.replace_route(&self.shared.addresses, SendRoute::default());
         self.commands.discard(old_route);

@@ -5,6 +5,8 @@
 
 mod adapter;
 mod addresses;
+mod background;
+mod backing;
 mod commands;
 mod ending;
 mod events;
@@ -13,6 +15,7 @@ mod host;
 mod memory;
 mod neighbours;
 mod paths;
+mod physical;
 mod posted_sends;
 mod queues;
 mod receives;
@@ -22,6 +25,7 @@ mod sends;
 mod slots;
 mod source_changes;
 mod turns;
+mod windows;
 
 use std::collections::HashMap;
 use std::io;
@@ -291,7 +295,7 @@ impl Backend for Verbs {
     }
 
     fn memory_changed(&mut self, objects: &Objects) {
-        self.shared.memory.revoke_unplugged(objects);
+        self.follow_memory_map(objects);
         if is_on_disk(objects.ram()) {
             log::warn!(target: objects.name(), "the host may be unable to {PIN_RAM_ON_DISK}");
         }

@@ -20,6 +20,7 @@ use super::paths::Obstacle;
 use super::receives::Receiver;
 use super::send_route::SendRoute;
 use super::sends::Sender;
+use super::windows::Window;
 
 /// Set in the token of an SRQ and of its CQ. The rest of a token is the handle.
 pub(super) const SRQ_TOKEN: usize = 1 << 31;
@@ -64,6 +65,8 @@ pub(super) enum Phase {
 }
 
 pub(super) struct HostQp {
+    /// Once it is destroyed: those that are still bound with it, which must go first.
+    pub windows: Vec<Window>,
     pub qp: Arc<host::Qp>,
     pub cq: HostCq,
     pub sender: Sender,
@@ -189,6 +192,8 @@ impl Verbs {
         let shared = srq.and_then(|srq| self.srqs.get(srq));
         let shared = shared.map(|srq| (srq.srq.clone(), srq.cq.cq.clone()));
         let (kind, pd) = (guest.kind(), self.host_pd(objects, guest.pd())?);
+        self.prepare_for_queue(objects, guest.pd())?;
+        self.prepare_for_queue(objects, objects.recv_pd(id))?;
         let (channel, addresses) = (self.channel.clone(), &self.shared.addresses);
         let needed_port =
             (self.may_do_without()).then(|| (addresses.context.clone(), addresses.adapter.port));
@@ -228,6 +233,7 @@ impl Verbs {
         addresses.local.member.add_qp(qp.number);
         self.by_number.insert(qp.number, id);
         let host = HostQp {
+            windows: Vec::new(),
             sender: Sender::new(&qp, bounce),
             receiver: Receiver::new(Object::Qp(id), sizes.max_recv_wr),
             qp,

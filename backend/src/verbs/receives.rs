@@ -1,10 +1,11 @@
 //! Handing a guest's receives to the host, and their completions back.
 
 use pvrdma_device::{Object, Objects, Payload, QpId, SrqId, Turn, packet_type};
-use pvrdma_ring::abi::{Access, Cqe, GRH_SIZE, QpState, QpType, Sge, Status};
+use pvrdma_ring::abi::{Access, Cqe, CqeFlags, GRH_SIZE, QpState, QpType, Sge, Status};
 
 use super::SharedByQueues;
 use super::host;
+use super::physical::log_filled;
 use super::slots::Slots;
 
 /// The most receives in one post.
@@ -137,6 +138,17 @@ impl Receiver {
             }
         } else {
             cqe.src_qp = objects.qps()[id].attributes().dest_qp_num;
+        }
+        if cqe.wc_flags.contains(CqeFlags::INVALIDATE) {
+            (shared.memory.windows).invalidated_by_peer(objects, cqe.immediate);
+            if !objects.invalidate_for_peer(id, cqe.immediate) {
+                let status = Status::REMOTE_INVALID_REQUEST;
+                let fail = |objects: &mut Objects| objects.fail_receive(id, cqe.wr_id, status);
+                return self.order.end(objects, posted.number, fail);
+            }
+        }
+        if objects.ram().store_log().is_some() && objects.is_kernel_pd(objects.recv_pd(id)) {
+            log_filled(objects, &posted.sges, cqe.byte_len);
         }
         objects.count_received(bytes);
         // A host completion does not say whether it was solicited, and no wake-up may be lost.

@@ -75,8 +75,9 @@ impl Verbs {
             // The host must be done with the buffers before the guest gets them back.
             if let Some(mut host) = self.withdraw_qp(objects, id) {
                 host.stop_if_shared();
-                drop((host.qp, host.cq));
-                host.sender.abandon(objects, id, QpState::ERR);
+                drop((host.windows, host.qp, host.cq));
+                host.sender
+                    .abandon(&mut self.shared.memory.windows, objects, id, QpState::ERR);
                 host.receiver.abandon(objects, id, QpState::ERR);
             }
             objects.set_on_adapter(id, false);

@@ -5,20 +5,33 @@ use std::sync::Arc;
 use pvrdma_device::{
     Objects, Op, Progress, QpId, Reply, Request, Requester, SentRequest, Service, Turn,
 };
-use pvrdma_ring::abi::{Access, QpState, Sge, Status};
+use pvrdma_ring::abi::{Access, Cqe, Opcode, QpState, Sge, Status};
 
 use super::SharedByQueues;
-use super::host::{self, Ah, BounceBuffer};
+use super::host::{self, Ah, BounceBuffer, Target};
+use super::physical::log_filled;
 use super::posted_sends::PostedSends;
 use super::receives::Receiver;
 use super::send_route::{NotNow, SendRoute};
+use super::windows::{KeyChange, Windows};
 
 /// The most sends in one post.
 const LIST_LENGTH: usize = 32;
 
+/// What goes with a send until it completes.
+enum Extra {
+    None,
+    /// It must outlive the send.
+    Ah {
+        _held: Arc<Ah>,
+    },
+    KeyChange(KeyChange),
+    /// Those of a kernel's read or atomic, for the dirty log.
+    Results(Box<[Sge]>),
+}
+
 pub(super) struct Sender {
-    /// Each with the address handle that must outlive it.
-    posted: PostedSends<(SentRequest, Option<Arc<Ah>>)>,
+    posted: PostedSends<(SentRequest, Extra)>,
     pub route: SendRoute,
     /// For inline data, if the host QP has no room for it.
     bounce: Option<BounceBuffer>,
@@ -60,7 +73,23 @@ impl Sender {
                 Ok(request) => request,
                 Err(progress) => break progress,
             };
-            match self.add_to_post_list(shared, &mut requester, qp, &request, turn) {
+            let added = match shared.send.changed_key() {
+                None => self.add_to_post_list(shared, &mut requester, qp, &request, turn),
+                Some(key) => {
+                    // A bind is posted at once, and what is in the list goes as any list does.
+                    if shared.send_list.len() > 0 {
+                        self.post(
+                            shared,
+                            &mut requester,
+                            (id, qp),
+                            receiver.as_deref_mut(),
+                            turn,
+                        );
+                    }
+                    self.change_key(shared, &mut requester, qp, (&request, key), turn)
+                }
+            };
+            match added {
                 Ok(()) if shared.send_list.len() == LIST_LENGTH => self.post(
                     shared,
                     &mut requester,
@@ -107,6 +136,33 @@ impl Sender {
         if let Err(error) = shared.send_list.post(qp) {
             super::host_failed(objects, id, "post sends", &error);
         }
+    }
+
+    /// The device has registered or invalidated the fast MR with `key`, and its window is to follow.
+    fn change_key(
+        &mut self,
+        shared: &mut SharedByQueues,
+        requester: &mut Requester<'_>,
+        qp: &host::Qp,
+        (request, key): (&Request, u32),
+        turn: &mut Turn,
+    ) -> Result<(), NotNow> {
+        let (work, id, pd) = (&shared.send, requester.id(), requester.qp().pd());
+        let mr = (requester.named_by(key)).filter(|&mr| requester.mrs()[mr].pd() == pd);
+        let mr = mr.ok_or(NotNow::Answered(Reply::Refused(Status::MEMORY_BIND)))?;
+        let (windows, physical) = shared.memory.windows_and_physical(pd);
+        let registers = work.header().opcode == Opcode::FAST_REGISTER;
+        let step = windows.plan(requester, (mr, registers), physical, turn.now)?;
+        let step = step.ok_or(NotNow::Answered(Reply::Done))?;
+        let change = Extra::KeyChange(windows.change_of(mr, &step));
+        let (wr_id, _) =
+            (self.posted).push((requester.hand_over(work, request, turn), change), true);
+        let (list, send) = (&mut shared.send_list, (wr_id, work.header().send_flags));
+        if let Err(error) = windows.post((requester, id), (mr, step), (list, qp), send) {
+            super::host_failed(requester, id, "bind a window", &error);
+        }
+        list.signal();
+        Ok(())
     }
 
     /// Checks all that the host could refuse at once, since providers differ in how they do.
@@ -161,9 +217,17 @@ impl Sender {
             )?),
         };
         let is_signalled = requester.qp().signals(work.header().send_flags);
-        let ah = target.as_ref().map(|target| target.ah.clone());
-        let (id, signal) =
-            (self.posted).push((requester.hand_over(work, request, turn), ah), is_signalled);
+        let extra = match &target {
+            Some(Target { ah, .. }) => Extra::Ah { _held: ah.clone() },
+            None if !work.carries_payload() && requester.is_kernel_pd(requester.qp().pd()) => {
+                Extra::Results(work.sges().into())
+            }
+            None => Extra::None,
+        };
+        let (id, signal) = (self.posted).push(
+            (requester.hand_over(work, request, turn), extra),
+            is_signalled,
+        );
         list.push(id, work.header(), target.as_ref());
         match (work.inline_data(), &mut self.bounce) {
             (Some(bytes), None) => list.set_inline(bytes),
@@ -176,10 +240,10 @@ impl Sender {
         Ok(())
     }
 
-    /// Passes on the host's completion of send `wr_id`, which also stands for all before it.
+    /// Passes on the host's completion of a send, which also stands for all before it.
     #[inline]
-    pub fn complete(&mut self, objects: &mut Objects, id: QpId, wr_id: u64, status: Status) {
-        let Some(count) = self.posted.finished_by(wr_id) else {
+    pub fn complete(&mut self, windows: &mut Windows, objects: &mut Objects, id: QpId, cqe: &Cqe) {
+        let Some(count) = self.posted.finished_by(cqe.wr_id) else {
             objects.counters_mut().stale_completions += 1;
             return;
         };
@@ -189,25 +253,44 @@ impl Sender {
             Status::SUCCESS
         };
         for _ in 1..count {
-            self.complete_oldest(objects, id, earlier);
+            self.complete_oldest(windows, objects, id, earlier);
         }
-        self.has_failed |= status != Status::SUCCESS;
-        self.complete_oldest(objects, id, status);
+        self.has_failed |= cqe.status != Status::SUCCESS;
+        self.complete_oldest(windows, objects, id, cqe.status);
     }
 
     #[inline]
-    fn complete_oldest(&mut self, objects: &mut Objects, id: QpId, status: Status) {
-        if let Some((sent, _)) = self.posted.pop() {
+    fn complete_oldest(
+        &mut self,
+        windows: &mut Windows,
+        objects: &mut Objects,
+        id: QpId,
+        status: Status,
+    ) {
+        if let Some((sent, extra)) = self.posted.pop() {
+            match extra {
+                Extra::KeyChange(change) => windows.complete(objects, change, status),
+                Extra::Results(sges)
+                    if status == Status::SUCCESS && objects.ram().store_log().is_some() =>
+                {
+                    log_filled(objects, &sges, u32::MAX);
+                }
+                _ => {}
+            }
             objects.complete_handed_over(id, sent, status);
         }
     }
 
     /// Gives up on the host. The sends are flushed, unless the QP is being reset.
-    pub fn abandon(&mut self, objects: &mut Objects, id: QpId, to: QpState) {
+    pub fn abandon(&mut self, windows: &mut Windows, objects: &mut Objects, id: QpId, to: QpState) {
         while !self.is_empty() {
             match to {
-                QpState::RESET => drop(self.posted.pop()),
-                _ => self.complete_oldest(objects, id, Status::FLUSHED),
+                QpState::RESET => {
+                    if let Some((_, Extra::KeyChange(change))) = self.posted.pop() {
+                        windows.complete(objects, change, Status::FLUSHED);
+                    }
+                }
+                _ => self.complete_oldest(windows, objects, id, Status::FLUSHED),
             }
         }
         self.has_failed = false;

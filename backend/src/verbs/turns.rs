@@ -8,6 +8,7 @@ use pvrdma_ring::abi::{EventType, QpState, Status};
 
 use super::queues::{HostQp, Phase};
 use super::slots::RECEIVE_BIT;
+use super::windows::Windows;
 use super::{SharedByQueues, Verbs, host_failed};
 
 /// How long a flushing host may be silent before its work is flushed without it.
@@ -59,7 +60,8 @@ impl HostQp {
                     {
                         objects.fail_qp(id, None);
                     }
-                    self.sender.complete(objects, id, cqe.wr_id, cqe.status);
+                    self.sender
+                        .complete(&mut shared.memory.windows, objects, id, &cqe);
                 } else {
                     (self.receiver).complete(shared, objects, (id, &self.qp), cqe);
                 }
@@ -82,7 +84,13 @@ impl HostQp {
     }
 
     /// What the host holds is flushed by the host, and only then the rest by the device, to keep order.
-    fn flush(&mut self, objects: &mut Objects, id: QpId, turn: &mut Turn) -> Progress {
+    fn flush(
+        &mut self,
+        windows: &mut Windows,
+        objects: &mut Objects,
+        id: QpId,
+        turn: &mut Turn,
+    ) -> Progress {
         self.start_flushing(turn.now);
         if let Phase::Flushing(deadline) = self.phase {
             let is_done =
@@ -90,7 +98,7 @@ impl HostQp {
             if turn.budget == 0 || (!is_done && turn.now < deadline) {
                 return Progress::Stalled(deadline);
             }
-            self.sender.abandon(objects, id, QpState::ERR);
+            self.sender.abandon(windows, objects, id, QpState::ERR);
             self.receiver.abandon(objects, id, QpState::ERR);
             (self.phase, self.may_hold_shared_receive) = (Phase::Flushed, false);
         }
@@ -143,7 +151,7 @@ impl Verbs {
             self.poll_srq(objects, srq, turn);
         }
         if objects.qps()[id].state() == QpState::ERR && !is_changing {
-            progress = self.qps[id].flush(objects, id, turn);
+            progress = self.qps[id].flush(&mut self.shared.memory.windows, objects, id, turn);
         }
         // Any work can make way for more.
         if turn.budget < budget || turn.budget == 0 {

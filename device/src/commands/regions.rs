@@ -68,6 +68,7 @@ impl Device {
             pages: Pages::Listed(pages),
             page_limit: 0,
             is_valid: true,
+            is_on_adapter: false,
             registration: 0,
             windows: 0,
         };

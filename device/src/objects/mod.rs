@@ -169,6 +169,9 @@ pub struct Objects {
     pub(crate) is_link_up: bool,
     /// The GIDs that the guest may send to.
     pub(crate) reach: AddressSet,
+    /// The operator's `max-registered`.
+    #[getset(get_copy = "pub")]
+    pub(crate) registered_quota: Option<u64>,
     #[getset(get_mut = "pub")]
     pub(crate) counters: Counters,
     /// Set while a VMM is connected.
@@ -212,6 +215,7 @@ impl Objects {
             gid_type: GidType::ROCE_V2,
             is_link_up: true,
             reach: AddressSet::default(),
+            registered_quota: None,
             counters: Counters::default(),
             channel: None,
             wake_list,

@@ -9,7 +9,7 @@ use pvrdma_ring::abi::{Access, FastRegisterOperands, PAGE_SIZE, Sge, Status};
 use pvrdma_ring::{ChunkList, GuestRam, PageList, Span, SpanKind};
 
 use super::window::Binding;
-use super::{Checked, MrId, Objects, PdId};
+use super::{Checked, MrId, Objects, PdId, Qp, QpId};
 
 /// A key is a name followed by a tag of this many bits, which kernel users vary.
 const TAG_BITS: u32 = 8;
@@ -34,6 +34,7 @@ pub struct Mr {
     #[getset(get_copy = "pub")]
     pub(crate) access: Access,
     /// Both local and remote.
+    #[getset(get_copy = "pub")]
     pub(crate) key: u32,
     pub(crate) start: u64,
     pub(crate) length: u64,
@@ -41,7 +42,11 @@ pub struct Mr {
     /// The most pages that it can ever list.
     pub(crate) page_limit: u64,
     /// False for a fast MR that is not registered now, a chunked one that lacks pages, and a window.
+    #[getset(get_copy = "pub")]
     pub(crate) is_valid: bool,
+    /// A fast MR that a QP on an adapter has registered, and that only such a QP can invalidate.
+    #[getset(get_copy = "pub")]
+    pub(crate) is_on_adapter: bool,
     /// How often it was re-registered, which each time ends the windows on it.
     pub(crate) registration: u32,
     /// The windows that are bound to this registration.
@@ -197,7 +202,7 @@ impl Objects {
     }
 
     /// The MR whose key is `key` but for the tag.
-    pub(crate) fn named_by(&self, key: u32) -> Option<MrId> {
+    pub fn named_by(&self, key: u32) -> Option<MrId> {
         self.keys.find(key >> TAG_BITS)
     }
 
@@ -232,12 +237,15 @@ impl Objects {
 
     pub(crate) fn fast_register(
         &mut self,
-        pd: PdId,
+        qp: QpId,
         request: &FastRegisterOperands,
     ) -> Checked<()> {
-        self.fast_register_from(pd, request, |list, ram| {
+        let (pd, is_on_adapter) = (self.qps[qp].pd, self.qps[qp].is_on_adapter);
+        let id = self.fast_register_from(pd, request, |list, ram| {
             list.reload(ram, request.pl_pdir_dma, request.page_list_len.into())
-        })
+        })?;
+        self.mrs[id].is_on_adapter = is_on_adapter;
+        Ok(())
     }
 
     /// The same, with the pages that `load` lists.
@@ -246,7 +254,7 @@ impl Objects {
         pd: PdId,
         request: &FastRegisterOperands,
         load: impl FnOnce(&mut PageList, &GuestRam) -> pvrdma_ring::Result<()>,
-    ) -> Checked<()> {
+    ) -> Checked<MrId> {
         let id = self.fast_mr(pd, request.rkey).ok_or(Status::MEMORY_BIND)?;
         let access = self.known_rights(request.access_flags);
         let mr = &mut self.mrs[id];
@@ -269,7 +277,7 @@ impl Objects {
         (mr.key, mr.access) = (request.rkey, access);
         (mr.start, mr.length) = (request.iova_start, request.length.into());
         mr.is_valid = true;
-        Ok(())
+        Ok(id)
     }
 
     fn fast_mr(&self, pd: PdId, key: u32) -> Option<MrId> {
@@ -278,12 +286,23 @@ impl Objects {
     }
 
     /// What `key` can invalidate: a fast MR or a window of type 2, and only from within its PD.
-    pub(crate) fn invalidatable(&self, pd: PdId, key: u32) -> Option<MrId> {
+    pub(crate) fn invalidatable(&self, qp: &Qp, key: u32) -> Option<MrId> {
         let id = self.named_by(key)?;
         let mr = &self.mrs[id];
         let is_in_use = mr.is_valid || matches!(mr.pages, Pages::Window(Some(_)));
-        let answers = mr.pd == pd && (mr.key == key || !is_in_use);
+        let is_its_key = mr.key == key && (qp.is_on_adapter || !mr.is_on_adapter);
+        let answers = mr.pd == qp.pd && (is_its_key || !is_in_use);
         (answers && matches!(mr.kind, MrKind::FAST | MrKind::WINDOW_2)).then_some(id)
+    }
+
+    /// A peer has had the adapter invalidate `key`. False if it had no right to.
+    pub fn invalidate_for_peer(&mut self, qp: QpId, key: u32) -> bool {
+        let found = self.invalidatable(&self.qps[qp], key);
+        if let Some(id) = found {
+            self.invalidate(id);
+            self.save_invalidation(id);
+        }
+        found.is_some()
     }
 
     pub(crate) fn invalidate(&mut self, id: MrId) {

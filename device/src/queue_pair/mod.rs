@@ -28,6 +28,7 @@ pub use self::message::{Envelope, Op, Remote, Reply, Request, SendExtra, Service
 pub(crate) use self::pipeline::Pipeline;
 pub use self::pipeline::{Answer, Halt, Lane, Ticket};
 pub use self::requester::Requester;
+pub(crate) use self::work::key_in;
 pub use self::work::{SendWork, SentRequest};
 pub use crate::objects::RecvWork;
 

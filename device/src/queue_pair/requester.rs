@@ -138,11 +138,9 @@ impl Requester<'_> {
     ) -> Checked<Option<Request>> {
         let (header, qp) = (&work.header, self.qp());
         if is_local(header.opcode) {
-            // It must run only once, and so only when it can complete.
-            if qp.requester.handed_over > 0 {
-                return Ok(None);
-            }
-            return self.run_local(header, 0).map(|()| None);
+            // The adapter has its part to do, for which the backend gets an empty request.
+            let request = (qp.is_on_adapter).then(|| self.connected_request(work, 0, 0, 0));
+            return self.run_local(header, 0).map(|()| request);
         }
         if qp.has_finished_oldest() {
             if qp.kind.is_connected() {
@@ -209,13 +207,14 @@ impl Requester<'_> {
     /// Changes a key as the WQE `ahead` places past the oldest asks, unless that has been done.
     #[cold]
     pub(super) fn run_local(&mut self, header: &SendHeader, ahead: u32) -> Checked<()> {
-        let pd = self.qp().pd;
         match header.opcode {
             _ if self.qp().has_changed_keys(ahead) => return Ok(()),
-            Opcode::FAST_REGISTER => self.fast_register(pd, &header.operands.get())?,
+            Opcode::FAST_REGISTER => self
+                .objects
+                .fast_register(self.id, &header.operands.get())?,
             Opcode::BIND_WINDOW => self.objects.bind_window(self.id, &header.operands.get())?,
             _ => {
-                let mr = self.invalidatable(pd, header.immediate);
+                let mr = self.invalidatable(self.qp(), header.immediate);
                 self.invalidate(mr.ok_or(Status::MEMORY_BIND)?);
             }
         }

@@ -364,7 +364,7 @@ impl Objects {
             let refusal = Unfilled::BadRequest(Reply::Refused(Status::REMOTE_ACCESS));
             let qp = &self.qps[id];
             let mr = self
-                .invalidatable(qp.pd, key)
+                .invalidatable(qp, key)
                 .filter(|&mr| self.mrs[mr].answers_on(qp));
             invalidated = Some(mr.ok_or(refusal)?);
         }

@@ -2,7 +2,10 @@
 
 use getset::Getters;
 use pvrdma_ring::abi::extension::Features;
-use pvrdma_ring::abi::{CqeOpcode, Opcode, QpType, SendFlags, SendHeader, Sge, Status};
+use pvrdma_ring::abi::{
+    BindOperands, CqeOpcode, FastRegisterOperands, Opcode, QpType, SendFlags, SendHeader, Sge,
+    Status,
+};
 use pvrdma_ring::{Layout, Span};
 
 use super::copy::Payload;
@@ -110,6 +113,12 @@ impl SendWork {
         self.sges.as_slice()
     }
 
+    /// The key of the guest's own that it changes, if it is such a request.
+    #[inline]
+    pub fn changed_key(&self) -> Option<u32> {
+        is_local(self.header.opcode).then(|| key_in(&self.header))
+    }
+
     /// Whether its own bytes travel to the responder. Otherwise its SGEs take the result.
     #[inline]
     pub fn carries_payload(&self) -> bool {
@@ -140,6 +149,15 @@ pub(super) fn is_local(opcode: Opcode) -> bool {
         opcode,
         Opcode::LOCAL_INV | Opcode::FAST_REGISTER | Opcode::BIND_WINDOW
     )
+}
+
+/// For a request that [`is_local`].
+pub(crate) fn key_in(header: &SendHeader) -> u32 {
+    match header.opcode {
+        Opcode::FAST_REGISTER => header.operands.get::<FastRegisterOperands>().rkey,
+        Opcode::BIND_WINDOW => header.operands.get::<BindOperands>().rkey,
+        _ => header.immediate,
+    }
 }
 
 #[inline]

@@ -4,7 +4,7 @@
 //! completions. After a crash the requester sends the rest again, and its responder knows which of
 //! them it has had. A head, a sequence number and CQEs move together by way of a journal.
 
-use pvrdma_ring::abi::{BindOperands, Cqe, FastRegisterOperands, Opcode, SendHeader, Status};
+use pvrdma_ring::abi::{Cqe, SendHeader, Status};
 use pvrdma_ring::{Consumer, Entry};
 use zerocopy::{Immutable, IntoBytes};
 
@@ -14,6 +14,7 @@ use super::format::{
 };
 use super::journal::{store, store_double};
 use crate::objects::{CqId, Object, Objects, Qp, QpId, Receives, RecvWork, SrqId};
+use crate::queue_pair::key_in;
 
 /// What a QP knows of its saved state.
 #[derive(Default)]
@@ -221,12 +222,7 @@ impl Objects {
         let Some((_, record)) = self.saved_qp(id) else {
             return;
         };
-        let key = match header.opcode {
-            Opcode::FAST_REGISTER => header.operands.get::<FastRegisterOperands>().rkey,
-            Opcode::BIND_WINDOW => header.operands.get::<BindOperands>().rkey,
-            _ => header.immediate,
-        };
-        if let Some(mr) = self.named_by(key) {
+        if let Some(mr) = self.named_by(key_in(header)) {
             self.stage_mr(mr);
         }
         self.saved

@@ -121,7 +121,9 @@ impl Objects {
             PageList::copy_of(ram, &pages).map(|new| *list = new)
         };
         let registered = self.fast_register_from(self.mrs[id].pd, &request, load);
-        registered.map_err(|_| Error::Invalid("a fast MR's registration is impossible"))
+        registered
+            .map(drop)
+            .map_err(|_| Error::Invalid("a fast MR's registration is impossible"))
     }
 }
 

@@ -101,11 +101,11 @@ fn queues_leave_mappings_to_spare(device: &str) -> Result<()> {
     })
 }
 
-/// Pages that meet at the edges of huge pages make one MR, and others cannot.
-fn ram_on_huge_pages(device: &str) -> Result<()> {
-    const START: u64 = 1 << 40;
-    const HUGE: u64 = 2 << 20;
-    const LEN: usize = 2 * PAGE_SIZE as usize;
+pub const START: u64 = 1 << 40;
+pub const HUGE: u64 = 2 << 20;
+
+/// `check` gets three huge pages, as a file and as RAM to plug in at [`START`].
+pub fn with_huge_pages(check: impl FnOnce(&File, &GuestRegionMmap) -> Result<()>) -> Result<()> {
     let pool = "/sys/kernel/mm/hugepages/hugepages-2048kB/nr_overcommit_hugepages";
     with_setting(pool, "3", || {
         let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_HUGETLB | MFdFlags::MFD_HUGE_2MB;
@@ -113,10 +113,18 @@ fn ram_on_huge_pages(device: &str) -> Result<()> {
         file.set_len(3 * HUGE)?;
         let backing = Some(FileOffset::new(file.try_clone()?, 0));
         let region = GuestRegionMmap::from_range(GuestAddress(START), 3 * HUGE as usize, backing)?;
+        check(&file, &region)
+    })
+}
+
+/// Pages that meet at the edges of huge pages make one MR, and others cannot.
+fn ram_on_huge_pages(device: &str) -> Result<()> {
+    const LEN: usize = 2 * PAGE_SIZE as usize;
+    with_huge_pages(|file, region| {
         let daemon = Daemon::start(2, &["--backend=verbs", "--ib-device", device])?;
         let (mut from, mut to) = (daemon.node(0)?, daemon.node(1)?);
         let link = to.guest.link::<VhostUser>().context("another link")?;
-        link.change_memory(MemoryChange::Plugged(&region))?;
+        link.change_memory(MemoryChange::Plugged(region))?;
 
         let mut register = |offsets: [u64; 2]| {
             let pages = offsets.map(|offset| START + offset);

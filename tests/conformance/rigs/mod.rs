@@ -2,6 +2,7 @@
 
 mod adapters;
 mod host_limits;
+mod kernel_users;
 mod local;
 mod paths;
 mod restarts;
@@ -78,6 +79,7 @@ pub fn other_trials() -> Vec<Trial> {
         ("host_limits", host_limits::CHECKS),
         ("adapters", adapters::CHECKS),
         ("restarts", restarts::CHECKS),
+        ("kernel_users", kernel_users::CHECKS),
         ("paths", paths::CHECKS),
     ] {
         trials.extend(checks.iter().map(|&(name, check)| {

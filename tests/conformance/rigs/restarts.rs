@@ -6,7 +6,7 @@ use pvrdma_driver::abi::command::Command;
 use pvrdma_driver::abi::{Access, EventType, GRH_SIZE, PAGE_SIZE, QpState, QpType, Status};
 use pvrdma_driver::link::VhostUser;
 use pvrdma_driver::{Memory, Payload, QpConfig, RecvWr, SendWr, datagram_transitions};
-use pvrdma_testkit::end::{Area, End, PAGE, QKEY, join, pair, usual};
+use pvrdma_testkit::end::{End, PAGE, QKEY, join, pair, usual};
 use pvrdma_testkit::endpoint::resume_from_saved_state;
 use pvrdma_testkit::linked::{Peering, await_route};
 use pvrdma_testkit::{Daemon, expect_errno};
@@ -158,16 +158,20 @@ fn dirty_log_has_what_the_adapter_wrote(_: &str) -> Result<()> {
     }
     b.deregister(given_up.mr)?;
     b.guest().pause()?;
-    let mut is_marked = |area: Area, offset| -> Result<bool> {
-        let (buffer, start) = b.inner().locate(area.address)?;
-        let page = buffer.physical(start + offset) / PAGE_SIZE;
-        let word: u32 = log.ram().read(Memory::BOOT_REGION.0 + page / 32 * 4)?;
-        Ok(word >> (page % 32) & 1 != 0)
-    };
     for (area, expected) in [(kept, true), (given_up, true), (read_only, false)] {
-        assert_eq!([is_marked(area, 0)?, is_marked(area, PAGE)?], [expected; 2]);
+        let (buffer, start) = b.inner().locate(area.address)?;
+        for offset in [start, start + PAGE] {
+            assert_eq!(is_marked(&log, buffer.physical(offset))?, expected);
+        }
     }
     Ok(())
+}
+
+/// Whether a dirty log has the page at `address`.
+pub fn is_marked(log: &Memory, address: u64) -> Result<bool> {
+    let page = address / PAGE_SIZE;
+    let word: u32 = log.ram().read(Memory::BOOT_REGION.0 + page / 32 * 4)?;
+    Ok(word >> (page % 32) & 1 != 0)
 }
 
 /// rxe counts its names up, so the saved ones are changed to those that it will choose next.

@@ -29,6 +29,17 @@ pub const VFIO_USER: Transport = Transport {
     connect: Guest::connect_stock,
 };
 
+/// An adapter pins all the RAM of a guest whose kernel uses it.
+fn ram_for(case: &Case) -> u64 {
+    let is_kernels = |need: &Need| matches!(need, Need::DmaMr | Need::FastRegistration);
+    match case.needs.iter().any(is_kernels) {
+        true => SMALL_RAM,
+        false => RAM_SIZE,
+    }
+}
+
+pub const SMALL_RAM: u64 = 64 << 20;
+
 pub struct Spawned {
     pub name: String,
     pub daemon_args: Vec<String>,
@@ -66,7 +77,7 @@ impl Rig for Spawned {
         let args = Vec::from_iter(args.chain(["--pause-limit=1"]));
         let daemon = Arc::new(Daemon::with_devices(&[&first, &second], &args)?);
         let endpoint = |device: usize| -> Result<Box<dyn Endpoint>> {
-            let guest = (self.transports[device].connect)(daemon.socket(device), RAM_SIZE)?;
+            let guest = (self.transports[device].connect)(daemon.socket(device), ram_for(case))?;
             let node = Node::new(guest, numbered_gid(device))?;
             let daemon = Some((daemon.clone(), device));
             Ok(Box::new(GuestEndpoint::new(node, daemon)))

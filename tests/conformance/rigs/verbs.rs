@@ -61,7 +61,6 @@ pub fn objection(case: &Case) -> Option<&'static str> {
 fn objection_of_the_host(case: &Case) -> Option<&'static str> {
     let unmet = case.needs.iter().find_map(|need| match need {
         Need::LocalOrdering => Some("only the local backend promises this order"),
-        Need::FastRegistration => Some("the verbs backend has no fast registration"),
         Need::AllVerbs => Some("the verbs backend offers none of these verbs"),
         Need::Freeze => Some("host QPs cannot be frozen"),
         _ => None,
@@ -79,8 +78,6 @@ const OF_THE_BACKEND: Deviations = &[
     ("region_of_one_gibibyte", "its scattered pages are more than the usual vm.max_map_count"),
     ("largest_region_may_start_anywhere", "its scattered pages are more than the usual vm.max_map_count"),
     ("misaligned_atomic", "the daemon refuses it, so the responder notices nothing"),
-    ("dma_mr_uses_physical_addresses", "the DMA MR serves QP1 only"),
-    ("dma_mr_ends_where_ram_ends", "the DMA MR serves QP1 only"),
 ];
 
 /// Those that guests see too.

@@ -28,12 +28,13 @@ static const struct profile {
 	/* If not 0, the most 64-byte blocks in a send queue. */
 	unsigned int send_blocks;
 	bool has_srqs;
+	bool lacks_windows;
 	bool reports_last_wqe;
 	bool takes_reset_as_error;
 	bool forces_remote_access;
 } profiles[] = {
 	{ "mlx5", 30, 828, 32768, .has_srqs = true, .reports_last_wqe = true },
-	{ "bnxt_re", 6, 96, .has_srqs = true, .forces_remote_access = true },
+	{ "bnxt_re", 6, 96, .has_srqs = true, .lacks_windows = true, .forces_remote_access = true },
 	{ "irdma", 13, 101, .takes_reset_as_error = true, .forces_remote_access = true },
 }, *profile;
 
@@ -173,6 +174,8 @@ WRAP(int, query_device, struct ibv_context *context, struct ibv_device_attr *fou
 
 	found->max_sge = found->max_sge_rd = profile->sges;
 	found->max_qp_wr = 32768;
+	if (profile->lacks_windows)
+		found->device_cap_flags &= ~(IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B);
 	if (!profile->has_srqs)
 		found->max_srq = found->max_srq_wr = found->max_srq_sge = 0;
 	return error;

@@ -15,6 +15,8 @@ use super::{Raw, check, note_destroyed};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GID_TYPE_ROCE_V2: u32 = 2;
+/// Types 2A and 2B, among a device's capabilities.
+const TYPE_2_WINDOWS: u32 = 1 << 23 | 1 << 24;
 
 const VENDOR_OF_RXE: u32 = 0xff_ffff;
 /// Huawei, whose provider has no way to turn off what [`keep_payload_out_of_cqes`] describes.
@@ -84,6 +86,8 @@ pub struct DeviceLimits {
     pub sges: u32,
     pub outstanding_reads: u32,
     pub atomics: bool,
+    /// Those of type 2, which work requests bind and invalidate.
+    pub has_windows: bool,
     pub puts_payload_in_cqes: bool,
     /// A responder can fail with no event, and then does not flush a receive that comes later.
     pub fails_in_silence: bool,
@@ -157,6 +161,7 @@ impl Context {
                 .min(count(found.max_sge_rd)),
             outstanding_reads: count(found.max_qp_rd_atom.min(found.max_qp_init_rd_atom)),
             atomics: found.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
+            has_windows: found.device_cap_flags & TYPE_2_WINDOWS != 0,
             fails_in_silence: found.vendor_id == VENDOR_OF_RXE,
             puts_payload_in_cqes: found.vendor_id == VENDOR_WITH_PAYLOAD_IN_CQES,
         })

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::{io, ptr};
 
@@ -146,6 +147,19 @@ impl<'a> ContiguousMapping<'a> {
         contiguous.start = contiguous.start.wrapping_add(skip as usize);
         contiguous.len = len as usize;
         Ok(contiguous)
+    }
+
+    /// Guest addresses that lie in one region.
+    pub fn of_range(ram: &'a GuestRam, range: Range<u64>) -> Result<Self> {
+        let len = ram.span(range.start, range.end - range.start)?.len();
+        let (region, offset) = ram.mapping_of(range.start)?;
+        Ok(Self {
+            start: region.as_ptr().wrapping_add(offset as usize),
+            len,
+            reserved: None,
+            turn: None,
+            ram: PhantomData,
+        })
     }
 
     fn map(runs: &[Run<'_>], granule: u64) -> Result<Self> {

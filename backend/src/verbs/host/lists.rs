@@ -5,18 +5,21 @@
 
 use std::io;
 use std::mem::zeroed;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use pvrdma_ring::abi::{
-    AtomicOperands, Cqe, CqeFlags, CqeOpcode, Opcode, RdmaOperands, SendFlags, SendHeader, Sge,
-    Status,
+    Access, AtomicOperands, Cqe, CqeFlags, CqeOpcode, Opcode, RdmaOperands, SendFlags, SendHeader,
+    Sge, Status,
 };
 use rdma_mummy_sys as sys;
 
-use super::{Ah, Cq, Qp, Srq, check};
+use super::{Ah, Cq, Mr, Mw, Qp, Srq, check};
 
 const POLL_BATCH: usize = 32;
+/// The one flag of a completion whose number is not the guest's.
+const WITH_INVALIDATE: u32 = 1 << 3;
 
 fn host_sge(sge: Sge) -> sys::ibv_sge {
     sys::ibv_sge {
@@ -77,7 +80,10 @@ impl SendList {
         // SAFETY: the structure holds only integers and raw pointers.
         let mut request: sys::ibv_send_wr = unsafe { zeroed() };
         request.wr_id = id;
-        request.opcode = header.opcode.0;
+        request.opcode = match header.opcode {
+            Opcode::SEND_WITH_INV => sys::ibv_wr_opcode::IBV_WR_SEND_WITH_INV,
+            same => same.0,
+        };
         request.send_flags = (header.send_flags & (SendFlags::FENCE | SendFlags::SOLICITED)).bits();
         request.imm_data_invalidated_rkey_union.imm_data = header.immediate;
         match (target, header.opcode) {
@@ -108,6 +114,50 @@ impl SendList {
             (None, _) => {}
         }
         self.requests.push(request);
+    }
+
+    /// Adds a request for a change to a window, with the fence in `flags` if there is one.
+    fn push_for_window(&mut self, id: u64, flags: SendFlags, opcode: u32) -> &mut sys::ibv_send_wr {
+        let index = self.requests.len();
+        self.requests.push(sys::ibv_send_wr {
+            wr_id: id,
+            opcode,
+            send_flags: (flags & SendFlags::FENCE).bits(),
+            // SAFETY: the structure holds only integers and raw pointers.
+            ..unsafe { zeroed() }
+        });
+        &mut self.requests[index]
+    }
+
+    pub fn push_invalidation(&mut self, id: u64, flags: SendFlags, window: &Mw) {
+        let request = self.push_for_window(id, flags, sys::ibv_wr_opcode::IBV_WR_LOCAL_INV);
+        request.imm_data_invalidated_rkey_union.invalidated_rkey = window.key();
+    }
+
+    /// Adds a signalled bind and posts the list, since the library reads the old key in the window.
+    pub fn post_with_bind(
+        &mut self,
+        qp: &Qp,
+        (id, flags): (u64, SendFlags),
+        (window, key): (&mut Mw, u32),
+        (mr, range, access): (&Mr, Range<u64>, Access),
+    ) -> io::Result<()> {
+        let request = self.push_for_window(id, flags, sys::ibv_wr_opcode::IBV_WR_BIND_MW);
+        request.bind_mw_tso_union.bind_mw = sys::bind_mw_t {
+            mw: window.raw.get(),
+            rkey: key,
+            bind_info: sys::ibv_mw_bind_info {
+                mr: mr.raw.get(),
+                addr: range.start,
+                length: range.end - range.start,
+                mw_access_flags: access.bits(),
+            },
+        };
+        self.signal();
+        let posted = self.post(qp);
+        // SAFETY: the window is alive, and its user keeps this field of one of type 2.
+        unsafe { (*window.raw.get()).rkey = key };
+        posted
     }
 
     /// Gives the last request its scatter list.
@@ -251,13 +301,15 @@ impl Completions {
         if failed.status != Status::SUCCESS {
             return failed;
         }
-        let wc_flags = CqeFlags(found.wc_flags) & (CqeFlags::GRH | CqeFlags::IMMEDIATE);
+        let mut wc_flags = CqeFlags(found.wc_flags) & (CqeFlags::GRH | CqeFlags::IMMEDIATE);
+        wc_flags.set(CqeFlags::INVALIDATE, found.wc_flags & WITH_INVALIDATE != 0);
         // SAFETY: both members are one 32-bit integer.
         let immediate = unsafe { found.imm_data_invalidated_rkey_union.imm_data };
         Cqe {
             opcode: CqeOpcode(found.opcode),
             byte_len: found.byte_len,
-            immediate: immediate * u32::from(wc_flags.contains(CqeFlags::IMMEDIATE)),
+            immediate: immediate
+                * u32::from(wc_flags.intersects(CqeFlags::IMMEDIATE | CqeFlags::INVALIDATE)),
             src_qp: found.src_qp,
             wc_flags,
             ..failed

@@ -19,7 +19,7 @@ pub use bounce::BounceBuffer;
 pub use context::{Context, DeviceLimits, Event, GidEntry, device_names, keep_payload_out_of_cqes};
 pub use contiguous::ContiguousMapping;
 pub use lists::{Completions, RecvList, SendList, Target};
-pub use queues::{Ah, AhAttributes, Channel, Cq, Mr, Pd, Qp, QpRequest, Srq};
+pub use queues::{Ah, AhAttributes, Channel, Cq, Mr, Mw, Pd, Qp, QpRequest, Srq};
 
 /// What an MR or a QP can allow a peer.
 pub const REMOTE_RIGHTS: Access = Access::REMOTE_READ

@@ -40,6 +40,7 @@ destroyed_by! {
     Channel => ibv_destroy_comp_channel,
     Pd => ibv_dealloc_pd,
     Mr => ibv_dereg_mr,
+    Mw => ibv_dealloc_mw,
     Ah => ibv_destroy_ah,
     Cq => ibv_destroy_cq,
     Srq => ibv_destroy_srq,
@@ -97,7 +98,7 @@ impl Pd {
 }
 
 pub struct Mr {
-    raw: Raw<sys::ibv_mr>,
+    pub(super) raw: Raw<sys::ibv_mr>,
     pub lkey: u32,
     pub rkey: u32,
     _pd: Arc<Pd>,
@@ -135,6 +136,29 @@ impl Mr {
                 _pd: pd.clone(),
             })
         }
+    }
+}
+
+/// A memory window of type 2. It must go before the MR and the QP that it is bound with.
+pub struct Mw {
+    pub(super) raw: Raw<sys::ibv_mw>,
+    _pd: Arc<Pd>,
+}
+
+impl Mw {
+    pub fn new(pd: &Arc<Pd>) -> io::Result<Self> {
+        // SAFETY: the PD is alive.
+        let mw = unsafe { sys::ibv_alloc_mw(pd.raw.get(), sys::ibv_mw_type::IBV_MW_TYPE_2) };
+        Ok(Self {
+            raw: Raw::new(mw)?,
+            _pd: pd.clone(),
+        })
+    }
+
+    /// As of the last bind that was posted.
+    pub fn key(&self) -> u32 {
+        // SAFETY: the window is alive, and the field changes only through `&mut self`.
+        unsafe { (*self.raw.get()).rkey }
     }
 }
 
