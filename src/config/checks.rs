@@ -16,6 +16,8 @@ impl DeviceConfig {
     ) -> Result<(), Mistake> {
         if self.host_gid.is_some() && !matches!(config.backend, BackendConfig::Verbs(_)) {
             return Err(Mistake::new("host-gid", "host-gid= needs --backend verbs"));
+        } else if !self.host_ports.is_empty() && self.host_gid.is_none() {
+            return Err(Mistake::new("host-ports", "host-ports= needs host-gid="));
         } else if self.traffic_class.is_some() && config.backend == BackendConfig::Local {
             let message = "traffic-class= needs --backend verbs, or auto with peers";
             return Err(Mistake::new("traffic-class", message));

@@ -16,19 +16,20 @@ use serde::{Deserialize, Serialize};
 
 use super::values::{
     MAX_NAME_LENGTH, is_name_character, parse_address, parse_choice, parse_count, parse_mac,
-    parse_name, parse_size, parse_subnets,
+    parse_name, parse_ports, parse_size, parse_subnets,
 };
 use super::{Mistake, unknown_key};
 
 const DEFAULT_NETWORK: &str = "default";
 /// The keys that take several values.
-pub(super) const LIST_KEYS: [&str; 2] = ["addresses", "reach"];
+pub(super) const LIST_KEYS: [&str; 3] = ["addresses", "reach", "host-ports"];
 /// The keys that cannot change while a VMM is attached. The others apply at once.
-const FIXED_KEYS: [&str; 6] = [
+const FIXED_KEYS: [&str; 7] = [
     "network",
     "mac",
     "transport",
     "host-gid",
+    "host-ports",
     "traffic-class",
     "worker",
 ];
@@ -45,6 +46,7 @@ const SETTERS: &[(&str, Setter)] = &[
     ("socket-group", |d, text| { d.socket_group = Some(text.into()); Ok(()) }),
     ("worker", |d, text| parse_count(text).map(|number| d.worker = number)),
     ("host-gid", |d, text| parse_address(text).map(|gid| d.host_gid = Some(gid))),
+    ("host-ports", |d, text| parse_ports(text).map(|ports| d.host_ports = ports)),
     ("traffic-class", |d, text| parse_traffic_class(text).map(|n| d.traffic_class = Some(n))),
     ("addresses", |d, text| parse_subnets(text).map(|set| d.policy.addresses = set)),
     ("reach", |d, text| parse_subnets(text).map(|set| d.policy.reach = set)),
@@ -84,6 +86,8 @@ pub struct DeviceConfig {
     pub transport: Transport,
     /// An address of the host that the guest may use as its own, on the verbs backend.
     pub host_gid: Option<IpAddr>,
+    /// The ports of that address at which hosts with no daemon can reach the guest's `rdma_cm`.
+    pub host_ports: Vec<u16>,
     /// That of all that the host's adapter sends for the guest.
     pub traffic_class: Option<u8>,
     pub policy: Policy,
@@ -132,6 +136,7 @@ impl DeviceConfig {
             mac: None,
             transport: Transport::default(),
             host_gid: None,
+            host_ports: Vec::new(),
             traffic_class: None,
             policy: Policy::default(),
             socket_group: None,
@@ -224,6 +229,7 @@ impl DeviceConfig {
             ("mac", self.mac != new.mac),
             ("transport", self.transport != new.transport),
             ("host-gid", self.host_gid != new.host_gid),
+            ("host-ports", self.host_ports != new.host_ports),
             ("traffic-class", self.traffic_class != new.traffic_class),
             ("worker", self.worker != new.worker),
         ];

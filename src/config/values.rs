@@ -1,6 +1,7 @@
 //! The parsers of settings' values. An error says how to write the value.
 
 use std::net::IpAddr;
+use std::num::NonZeroU16;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
@@ -50,6 +51,12 @@ pub(super) fn parse_subnets(text: &str) -> anyhow::Result<AddressSet> {
         subnet.context("write it like 192.0.2.0/24,2001:db8::1")
     };
     text.split(',').map(str::trim).map(parse).collect()
+}
+
+pub(super) fn parse_ports(text: &str) -> anyhow::Result<Vec<u16>> {
+    let parse = |text: &str| text.trim().parse().map(NonZeroU16::get);
+    let ports: Result<_, _> = text.split(',').map(parse).collect();
+    ports.context("write it like 4420,7174, with ports from 1 to 65535")
 }
 
 pub(super) fn parse_count(text: &str) -> anyhow::Result<Option<usize>> {

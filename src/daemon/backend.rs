@@ -122,6 +122,7 @@ impl Backend {
             fabric.admit(Tenant {
                 name: device.name.clone(),
                 host_gid: device.host_gid.map(Into::into),
+                host_ports: device.host_ports.clone(),
                 traffic_class: device.traffic_class.unwrap_or(0),
             })?;
         }
@@ -132,7 +133,7 @@ impl Backend {
     pub fn descriptors_per_device(&self) -> u64 {
         match self {
             Self::Local(_) => 2,
-            Self::Verbs(_) => 6,
+            Self::Verbs(_) => 8,
         }
     }
 

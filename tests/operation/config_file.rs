@@ -111,6 +111,8 @@ fn a_mistake_names_the_file_the_line_and_the_fix() -> Result<()> {
         ("max-qps = 0x1", "reach = [::1, 192.0.2.0/24]", 11, "quoted: reach = [\"::1\", \"192.0.2.0/24\"]"),
         ("\"1GiB\"", "16GiB", 12, "quoted: max-registered = \"16GiB\""),
         ("max-qps = 0x1", "reach = []", 11, "write it like"),
+        ("max-qps = 0x1", "host-ports = [4420]", 11, "needs host-gid="),
+        ("max-qps = 0x1", "host-ports = [4420, 0]", 11, "ports from 1 to 65535"),
         ("max-qps = 0x1", "host-gid = '::1'", 11, "needs --backend verbs"),
         ("\"1GiB\"", "'lots'", 12, "write it like 16GiB"),
         ("socket = \"vm2.sock\"", "", 14, "socket=PATH is missing"),

@@ -14,6 +14,7 @@ use super::inbox::Inbox;
 use super::lookup::{Directory, FarEnd, Owner, Route, Source};
 use super::message::{Change, Datagram, GuestId};
 use super::peers::PeerId;
+use super::postbox::Postbox;
 use crate::lock::DeviceLock;
 use crate::shared_device::Attachment;
 
@@ -26,6 +27,8 @@ pub struct Member {
     network: String,
     inbox: Arc<Inbox>,
     answers: Answers,
+    /// Takes what is for the QP1 of no guest, and says whether it did.
+    outlet: Option<Box<dyn Fn(Datagram) -> bool + Send>>,
 }
 
 /// They hold devices alive, so they are dropped whenever this one's addresses change, as in a reset.
@@ -84,6 +87,7 @@ impl Member {
             network: network.into(),
             inbox,
             answers: Answers::default(),
+            outlet: None,
         }
     }
 
@@ -275,7 +279,27 @@ impl Member {
 
     /// Sends to the QP1 at its destination. Returns false if the datagram was dropped.
     pub fn send_datagram(&self, datagram: Datagram) -> bool {
-        self.directory.read().forward(self.as_owner(), datagram)
+        let (state, own) = (self.directory.read(), self.as_owner());
+        let network = state.network(&self.network);
+        let (gid, mac) = (datagram.destination, datagram.destination_mac);
+        match &self.outlet {
+            Some(outlet) if network.recipient(Destination { gid, mac }).is_none() => {
+                network.may_send_as(own, datagram.source) && outlet(datagram)
+            }
+            _ => state.forward(own, datagram),
+        }
+    }
+
+    pub(crate) fn set_outlet(&mut self, outlet: impl Fn(Datagram) -> bool + Send + 'static) {
+        self.outlet = Some(Box::new(outlet));
+    }
+
+    pub(crate) fn postbox(&self) -> Postbox {
+        Postbox {
+            directory: self.directory.clone(),
+            id: self.id,
+            inbox: self.inbox.clone(),
+        }
     }
 
     /// Has the datagram that was last taken come first again.

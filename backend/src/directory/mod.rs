@@ -19,6 +19,7 @@ mod moves;
 mod outbox;
 mod peer_view;
 mod peers;
+mod postbox;
 
 pub use claim::{Claim, Use};
 pub use groups::Audience;
@@ -33,3 +34,4 @@ pub use moves::Tenant;
 pub(crate) use outbox::Outbox;
 pub(crate) use peer_view::PeerView;
 pub use peers::{PeerId, PeerTraffic};
+pub(crate) use postbox::Postbox;

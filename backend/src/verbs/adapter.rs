@@ -80,6 +80,7 @@ pub(super) struct Adapter {
     /// The most entries in one host CQ.
     pub cq_depth: u32,
     pub fails_in_silence: bool,
+    pub ignores_window_bounds: bool,
     pub watch: NodeWatch,
 }
 
@@ -117,6 +118,7 @@ impl Adapter {
             },
             cq_depth: found.cq_depth,
             fails_in_silence: found.fails_in_silence,
+            ignores_window_bounds: found.ignores_window_bounds,
             watch: NodeWatch::new(&context.node()).map_err(unusable)?,
             device,
         })

@@ -8,6 +8,7 @@ use pvrdma_device::{Destination, Envelope, Objects, network_header};
 use pvrdma_ring::abi::{GRH_SIZE, GSI_QPN, Gid, MULTICAST_QPN, Mtu};
 
 use super::adapter::Adapter;
+use super::cm::CmProxy;
 use super::host::{self, Context};
 use super::neighbours::{Neighbour, Neighbours};
 use super::source_changes::SourceChanges;
@@ -35,6 +36,8 @@ pub(super) struct Addresses {
     /// The host's address that this device sends from.
     pub own: Gid,
     pub is_granted: bool,
+    /// With a granted address, unless the host has no `rdma_cm`.
+    pub cm: Option<CmProxy>,
     /// The operator's, for all that this device sends.
     pub traffic_class: u8,
     pub source_changes: SourceChanges,

@@ -12,6 +12,7 @@ use pvrdma_ring::abi::Gid;
 use super::Verbs;
 use super::adapter::{Adapter, AdapterChoice, OpenError};
 use super::addresses::Addresses;
+use super::cm::{CmProxy, Grant, HostCm};
 use super::host::{Channel, Context};
 use super::memory::Memory;
 use super::neighbours::Neighbours;
@@ -27,8 +28,31 @@ pub struct Tenant {
     pub name: Arc<str>,
     /// One of the host's addresses that it may use as its own, towards any RoCE peer.
     pub host_gid: Option<Gid>,
+    /// The ports of that address at which such peers can ask it for connections.
+    pub host_ports: Vec<u16>,
     /// The traffic class of all that it sends, whatever its guest asks for.
     pub traffic_class: u8,
+}
+
+impl Tenant {
+    fn open_cm(&self) -> Option<HostCm> {
+        let grant = Grant {
+            address: self.host_gid?,
+            ports: self.host_ports.clone(),
+            traffic_class: self.traffic_class,
+        };
+        HostCm::open(grant)
+            .inspect_err(|error| warn_of_cm(&self.name, error))
+            .ok()
+    }
+}
+
+fn warn_of_cm(name: &str, error: &io::Error) {
+    log::warn!(
+        target: name,
+        "rdma_cm will reach only other guests: {error}; hosts with no daemon need librdmacm1, and \
+         access to /dev/infiniband/rdma_cm (module rdma_ucm)"
+    );
 }
 
 /// Each device has a host context of its own, so its events concern it alone.
@@ -37,20 +61,20 @@ struct Opened {
     channel: Arc<Channel>,
     memory: Memory,
     watch: NodeWatch,
-    granted: Option<Gid>,
-    traffic_class: u8,
+    cm: Option<HostCm>,
+    tenant: Tenant,
 }
 
 impl Opened {
-    fn new(adapter: &Adapter, granted: Option<Gid>, traffic_class: u8) -> io::Result<Self> {
+    fn new(adapter: &Adapter, tenant: Tenant) -> io::Result<Self> {
         let context = Context::open(&adapter.device)?;
         Ok(Self {
             channel: Channel::new(&context)?,
             memory: Memory::new(&context)?,
             watch: adapter.watch.try_clone()?,
             context,
-            granted,
-            traffic_class,
+            cm: tenant.open_cm(),
+            tenant,
         })
     }
 }
@@ -92,14 +116,10 @@ impl VerbsFabric {
     /// Opens the host's device for `tenant`, which can then be attached, once. No two tenants at a
     /// time may have the same `host_gid`.
     pub fn admit(&self, tenant: Tenant) -> Result<(), OpenError> {
-        let Tenant {
-            name,
-            host_gid,
-            traffic_class,
-        } = tenant;
+        let (name, host_gid) = (tenant.name.clone(), tenant.host_gid);
         let device = || self.adapter.device.clone();
         host_gid.map_or(Ok(()), |gid| self.check_host_gid(gid))?;
-        let opened = Opened::new(&self.adapter, host_gid, traffic_class);
+        let opened = Opened::new(&self.adapter, tenant);
         match opened {
             Ok(opened) => drop(self.opened.lock().insert(name, opened)),
             Err(error) if self.adapter_use == AdapterUse::OtherHosts => {
@@ -141,14 +161,8 @@ impl Fabric for VerbsFabric {
     /// still has the very credentials with which it opened it.
     fn reopen(&self) -> io::Result<()> {
         let all = std::mem::take(&mut *self.opened.lock());
-        all.into_iter().try_for_each(|(name, opened)| {
-            let tenant = Tenant {
-                name,
-                host_gid: opened.granted,
-                traffic_class: opened.traffic_class,
-            };
-            self.admit(tenant).map_err(io::Error::other)
-        })
+        (all.into_values())
+            .try_for_each(|opened| self.admit(opened.tenant).map_err(io::Error::other))
     }
 
     fn attach(&self, attachment: Attachment) -> Box<dyn Backend> {
@@ -157,14 +171,18 @@ impl Fabric for VerbsFabric {
             let member = Member::attach(&self.directory, attachment, Gid::default());
             return Box::new(Local::new(member, self.hosts.clone()));
         };
-        let own = opened.granted.unwrap_or(self.adapter.gid);
+        let tenant = opened.tenant;
+        let own = tenant.host_gid.unwrap_or(self.adapter.gid);
         let device = attachment.device.clone();
-        let member = Member::attach(&self.directory, attachment, own);
+        let mut member = Member::attach(&self.directory, attachment, own);
+        let cm = opened.cm.map(|host| CmProxy::start(host, &mut member));
+        let cm = cm.and_then(|cm| cm.inspect_err(|error| warn_of_cm(&tenant.name, error)).ok());
         let addresses = Addresses {
             local: Local::new(member, self.hosts.clone()),
             own,
-            is_granted: opened.granted.is_some(),
-            traffic_class: opened.traffic_class,
+            is_granted: tenant.host_gid.is_some(),
+            cm,
+            traffic_class: tenant.traffic_class,
             source_changes: Default::default(),
             has_warned_of_mtu: false,
             adapter: self.adapter.clone(),

@@ -7,6 +7,7 @@ mod adapter;
 mod addresses;
 mod background;
 mod backing;
+mod cm;
 mod commands;
 mod ending;
 mod events;

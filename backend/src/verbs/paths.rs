@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use pvrdma_device::{Destination, Error, Limits, Objects, PdId, QpId, Result};
+use pvrdma_device::{Destination, Error, Limits, Objects, PdId, Qp, QpId, Result};
 use pvrdma_ring::abi::extension::Features;
 use pvrdma_ring::abi::{Gid, QpAttributes, QpType};
 
@@ -190,15 +190,22 @@ impl Verbs {
     pub(super) fn rule_out_adapter(&mut self, objects: &Objects, id: QpId, obstacle: Obstacle) {
         let qp = &objects.qps()[id];
         self.obstacles.insert(id, obstacle);
-        if qp.kind() == QpType::RC {
-            (self.shared.addresses.local.member).set_off_adapter(qp.number(), true);
-        }
+        self.announce(qp, true);
     }
 
     pub(super) fn forget_obstacle(&mut self, objects: &Objects, id: QpId) {
-        let qp = &objects.qps()[id];
-        if self.obstacles.remove(id).is_some() && qp.kind() == QpType::RC {
-            (self.shared.addresses.local.member).set_off_adapter(qp.number(), false);
+        if self.obstacles.remove(id).is_some() {
+            self.announce(&objects.qps()[id], false);
+        }
+    }
+
+    /// A QP that is off the adapter has come, or has gone.
+    fn announce(&self, qp: &Qp, is_there: bool) {
+        let addresses = &self.shared.addresses;
+        match (qp.kind(), &addresses.cm) {
+            (QpType::RC, _) => (addresses.local.member).set_off_adapter(qp.number(), is_there),
+            (QpType::GSI, Some(cm)) => cm.set_qp1_present(is_there),
+            _ => {}
         }
     }
 }

@@ -349,6 +349,9 @@ impl Verbs {
         if mask.contains(Mask::PATH_MTU) {
             attributes.path_mtu = addresses.path_mtu(objects, wanted.path_mtu);
         }
+        if let Some(cm) = &addresses.cm {
+            cm.apply_terms(&mut attributes);
+        }
         // Nothing here can wait for another host's daemon to post a receive that its guest has.
         if host.sender.route.neighbour.is_none() {
             attributes.rnr_retry = attributes.rnr_retry.max(1);

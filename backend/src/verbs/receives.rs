@@ -128,6 +128,7 @@ impl Receiver {
         let mut bytes = cqe.byte_len;
         if qp.made_from.kind == QpType::UD {
             bytes = bytes.saturating_sub(GRH_SIZE as u32);
+            cqe.wc_flags -= CqeFlags::INVALIDATE;
             if !restore_header(shared, objects, id, posted, &mut cqe) {
                 objects.counters_mut().dropped_datagrams += 1;
                 let unused = std::mem::take(posted);

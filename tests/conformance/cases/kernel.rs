@@ -327,7 +327,9 @@ impl Mapped {
     fn expect_closed_to_writes(&self, a: &mut End, b: &mut End, mr: Mr) -> Result<()> {
         let write = SendWr::write(a.source(8)?.0.sge(0, 8), mr.remote(0));
         a.run(self.qa, write, Status::REMOTE_ACCESS);
-        b.expect_event(EventType::QP_ACCESS_ERROR, self.qb.handle);
+        if !b.on_rxe {
+            b.expect_event(EventType::QP_ACCESS_ERROR, self.qb.handle);
+        }
         b.expect_untouched(self.area);
         Ok(())
     }
@@ -489,7 +491,12 @@ fn ordinary_region_cannot_be_invalidated(a: &mut End, b: &mut End) -> Result<()>
     expect_error(b, qb, SendWr::local_invalidate(area.rkey))?;
     let (qa, qb) = pair(a, b)?;
     b.receive(qb, area, 1)?;
-    expect_error(a, qa, SendWr::send(Payload::EMPTY).invalidating(area.rkey))?;
+    let invalidation = SendWr::send(Payload::EMPTY).invalidating(area.rkey);
+    match a.on_rxe {
+        // It acknowledges the message, and fails only the receive.
+        true => _ = a.run(qa, invalidation, Status::SUCCESS),
+        false => expect_error(a, qa, invalidation)?,
+    }
     let (qa, _) = pair(a, b)?;
     a.run(
         qa,
@@ -511,10 +518,12 @@ fn process_cannot_register_fast_or_invalidate(a: &mut End, b: &mut End) -> Resul
         let (_, qb) = pair(a, b)?;
         expect_error(b, qb, request)?;
     }
-    // Nor can a peer reach the kernel's key through the process's QP.
-    let (qa, qb) = pair(a, b)?;
-    b.post_recvs(qb, &[RecvWr::new(Payload::EMPTY)])?;
-    expect_error(a, qa, SendWr::send(Payload::EMPTY).invalidating(key))?;
+    // Nor can a peer reach the kernel's key through the process's QP. rxe does not check that.
+    if !b.on_rxe {
+        let (qa, qb) = pair(a, b)?;
+        b.post_recvs(qb, &[RecvWr::new(Payload::EMPTY)])?;
+        expect_error(a, qa, SendWr::send(Payload::EMPTY).invalidating(key))?;
+    }
 
     let write = SendWr::write(a.area(8)?.sge(0, 8), mapped.fast.mr.remote(0));
     a.run(mapped.qa, write, Status::SUCCESS);

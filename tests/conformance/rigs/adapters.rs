@@ -8,9 +8,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use pvrdma_driver::abi::{EventType, Mtu, QpState, Status};
 use pvrdma_driver::link::{Link, MemoryChange, VhostUser};
-use pvrdma_driver::{Connection, Payload, RecvWr, SendWr, pattern, wait_for};
+use pvrdma_driver::{
+    Connection, Payload, Placement, RecvWr, SendWr, numbered_gid, pattern, wait_for,
+};
 use pvrdma_testkit::end::{
-    End, QKEY, expect_delivery, expect_health, join, pair, pair_with, usual,
+    End, PAGE, QKEY, expect_delivery, expect_health, join, pair, pair_with, usual,
 };
 use pvrdma_testkit::endpoint::{GuestEndpoint, resume_from_saved_state};
 use pvrdma_testkit::{Daemon, verbs_args};
@@ -18,6 +20,7 @@ use tempfile::TempDir;
 use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap};
 
 use super::host_limits::Check;
+use super::kernel_users::{fast_mr, kernel, map};
 
 #[rustfmt::skip]
 pub const CHECKS: &[(&str, Check)] = &[
@@ -28,6 +31,8 @@ pub const CHECKS: &[(&str, Check)] = &[
     ("larger_mtu_connects", larger_mtu_connects),
     ("srq_keeps_its_depth_with_no_last_wqe", srq_keeps_its_depth_with_no_last_wqe),
     ("restored_srq_gives_no_buffer_twice", restored_srq_gives_no_buffer_twice),
+    ("adjacent_pages_are_registered_with_no_firmware", adjacent_pages_are_registered_with_no_firmware),
+    ("fast_registration_needs_windows", fast_registration_needs_windows),
     ("refusal_after_reset_is_explained", refusal_after_reset_is_explained),
     ("daemon_waits_for_its_port", daemon_waits_for_its_port),
     ("ram_on_disk_is_named", ram_on_disk_is_named),
@@ -44,15 +49,20 @@ impl Layer {
         Ok(layer)
     }
 
-    /// Two guests, the first with `options`.
-    fn start(&self, device: &str, adapter: &str, options: &str) -> Result<(Arc<Daemon>, End, End)> {
+    /// With two devices, the first with `options`.
+    fn launch(&self, device: &str, adapter: &str, options: &str) -> Result<Daemon> {
         let mut command = Command::new(pvrdma_testkit::binary());
         command
             .env("LD_PRELOAD", std::env::var("ADAPTER_LAYER")?)
             .env("ADAPTER", adapter)
             .env("ADAPTER_CONTROL", self.0.path())
             .args(verbs_args(device));
-        let daemon = Arc::new(Daemon::launch(command, &[options, ""], &[])?);
+        Daemon::launch(command, &[options, ""], &[])
+    }
+
+    /// The same, with their guests.
+    fn start(&self, device: &str, adapter: &str, options: &str) -> Result<(Arc<Daemon>, End, End)> {
+        let daemon = Arc::new(self.launch(device, adapter, options)?);
         let end = |index| {
             let endpoint = GuestEndpoint::new(daemon.node(index)?, Some((daemon.clone(), index)));
             End::new(Box::new(endpoint))
@@ -240,6 +250,37 @@ fn restored_srq_gives_no_buffer_twice(device: &str) -> Result<()> {
     b.post_srq_recvs(srq, &receives[3..])?;
     a.run(qa, send, Status::SUCCESS);
     b.succeeds(4);
+    Ok(())
+}
+
+fn adjacent_pages_are_registered_with_no_firmware(device: &str) -> Result<()> {
+    let layer = Layer::new()?;
+    layer.hold("vendor")?;
+    let daemon = layer.launch(device, "mlx5", "")?;
+    let (mut a, _) = kernel(&daemon, 0, numbered_gid(0))?;
+    let (mut b, _) = kernel(&daemon, 1, numbered_gid(1))?;
+    let ((qa, qb), mut fast) = (pair(&mut a, &mut b)?, fast_mr(&mut b)?);
+    let (from, bytes) = a.source(5000)?;
+    for (placement, registrations) in [(Placement::Adjacent, 0), (Placement::Scattered, 1)] {
+        let buffer = b.guest().alloc(2 * PAGE, placement)?;
+        layer.forget()?;
+        let operands = map(&mut b, &mut fast, buffer.pages(), 100, 5000)?;
+        b.run(qb, SendWr::fast_register(operands), Status::SUCCESS);
+        let write = SendWr::write(from.sge(0, 5000), fast.mr.remote(0));
+        a.run(qa, write, Status::SUCCESS);
+        b.run(qb, SendWr::local_invalidate(fast.mr.rkey), Status::SUCCESS);
+        assert!(b.guest().read(&buffer, 100, 5000)? == bytes);
+        assert_eq!(layer.lines("reg_mr_iova").len(), registrations);
+    }
+    Ok(())
+}
+
+fn fast_registration_needs_windows(device: &str) -> Result<()> {
+    for (adapter, pages) in [("irdma", 128), ("bnxt_re", 0)] {
+        let daemon = Layer::new()?.launch(device, adapter, "")?;
+        let capabilities = daemon.guest(0)?.device().capabilities;
+        assert_eq!(capabilities.max_fast_reg_page_list_len, pages);
+    }
     Ok(())
 }
 

@@ -19,7 +19,7 @@ use super::spawned::SMALL_RAM;
 
 #[rustfmt::skip]
 pub const CHECKS: &[(&str, Check)] = &[
-    ("window_on_physical_memory_opens_only_its_bytes", window_on_physical_memory_opens_only_its_bytes),
+    ("fast_mr_opens_only_its_bytes", fast_mr_opens_only_its_bytes),
     ("pieces_of_huge_pages_bounce", pieces_of_huge_pages_bounce),
     ("dma_mr_follows_the_memory_map", dma_mr_follows_the_memory_map),
     ("dirty_log_has_only_what_was_exposed", dirty_log_has_only_what_was_exposed),
@@ -72,7 +72,7 @@ pub fn fast_mr(end: &mut End) -> Result<FastMr> {
     Ok(end.guest().create_fast_mr(pd, 128)?)
 }
 
-fn window_on_physical_memory_opens_only_its_bytes(_: &str) -> Result<()> {
+fn fast_mr_opens_only_its_bytes(_: &str) -> Result<()> {
     let (_daemon, mut a, mut b, _) = kernels()?;
     let (from, bytes) = a.source(5000)?;
     for (offset, len, status) in [

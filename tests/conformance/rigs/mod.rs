@@ -1,6 +1,7 @@
 //! Where the two endpoints come from. A new rig is a file here, and a line in [`all`].
 
 mod adapters;
+mod bare_metal;
 mod host_limits;
 mod kernel_users;
 mod local;
@@ -80,6 +81,7 @@ pub fn other_trials() -> Vec<Trial> {
         ("adapters", adapters::CHECKS),
         ("restarts", restarts::CHECKS),
         ("kernel_users", kernel_users::CHECKS),
+        ("bare_metal", bare_metal::CHECKS),
         ("paths", paths::CHECKS),
     ] {
         trials.extend(checks.iter().map(|&(name, check)| {

@@ -4,7 +4,8 @@
  *
  * If $ADAPTER_CONTROL names a folder, calls are listed in its file "trace", and the call that its
  * file "hold" names waits until that changes. While that file says "port", the port is down, and
- * while it says "receive", completions of receives are withheld for good.
+ * while it says "receive", completions of receives are withheld for good. If it says "vendor" at the
+ * start, the device does not admit to being rxe.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -174,6 +175,8 @@ WRAP(int, query_device, struct ibv_context *context, struct ibv_device_attr *fou
 
 	found->max_sge = found->max_sge_rd = profile->sges;
 	found->max_qp_wr = 32768;
+	if (is_held("vendor"))
+		found->vendor_id = 1;
 	if (profile->lacks_windows)
 		found->device_cap_flags &= ~(IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B);
 	if (!profile->has_srqs)

@@ -88,6 +88,8 @@ pub struct DeviceLimits {
     pub atomics: bool,
     /// Those of type 2, which work requests bind and invalidate.
     pub has_windows: bool,
+    /// A peer can reach all of the MR that a window is bound to.
+    pub ignores_window_bounds: bool,
     pub puts_payload_in_cqes: bool,
     /// A responder can fail with no event, and then does not flush a receive that comes later.
     pub fails_in_silence: bool,
@@ -162,6 +164,7 @@ impl Context {
             outstanding_reads: count(found.max_qp_rd_atom.min(found.max_qp_init_rd_atom)),
             atomics: found.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
             has_windows: found.device_cap_flags & TYPE_2_WINDOWS != 0,
+            ignores_window_bounds: found.vendor_id == VENDOR_OF_RXE,
             fails_in_silence: found.vendor_id == VENDOR_OF_RXE,
             puts_payload_in_cqes: found.vendor_id == VENDOR_WITH_PAYLOAD_IN_CQES,
         })

@@ -18,8 +18,9 @@ use rdma_mummy_sys as sys;
 use super::{Ah, Cq, Mr, Mw, Qp, Srq, check};
 
 const POLL_BATCH: usize = 32;
-/// The one flag of a completion whose number is not the guest's.
-const WITH_INVALIDATE: u32 = 1 << 3;
+/// The library's flag for a receive that has invalidated a key, and the kernel's, which rxe passes
+/// on. To the library that one is about checksums, and only datagrams have it.
+const WITH_INVALIDATE: u32 = 1 << 3 | 1 << 2;
 
 fn host_sge(sge: Sge) -> sys::ibv_sge {
     sys::ibv_sge {

@@ -1,10 +1,11 @@
-//! libibverbs, behind types that own what they create. Nothing else in the daemon calls it.
+//! libibverbs and librdmacm, behind types that own what they create. Nothing else in the daemon calls them.
 //!
 //! Each object holds those that it depends on, so they end in an order that the library accepts.
 //! The library is thread-safe, and its numbers for states, flags and statuses are the guest's.
 #![allow(unsafe_code)]
 
 mod bounce;
+mod cm;
 mod context;
 mod contiguous;
 mod lists;
@@ -16,6 +17,7 @@ use std::ptr::NonNull;
 use pvrdma_ring::abi::Access;
 
 pub use bounce::BounceBuffer;
+pub use cm::{CmChannel, CmEvent, CmId, Offer, Terms};
 pub use context::{Context, DeviceLimits, Event, GidEntry, device_names, keep_payload_out_of_cqes};
 pub use contiguous::ContiguousMapping;
 pub use lists::{Completions, RecvList, SendList, Target};
