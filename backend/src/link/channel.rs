@@ -21,7 +21,7 @@ const TAG_BYTES: usize = 16;
 /// As many of the largest messages fit in a frame.
 pub(super) const MESSAGES_PER_FRAME: usize = 128;
 /// A connection that takes this long over one frame is given up.
-pub(super) const FRAME_TIMEOUT: Duration = Duration::from_secs(10);
+pub const FRAME_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

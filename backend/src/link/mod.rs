@@ -14,7 +14,7 @@ mod tests;
 mod version;
 
 pub use address::PeerAddress;
-pub use channel::{Key, Sender};
-pub use peer::PeerState;
+pub use channel::{FRAME_TIMEOUT, Key, Sender};
+pub use peer::{CONNECT_TIMEOUT, HEARTBEAT_INTERVAL, Peer, PeerState, REDIAL_INTERVAL, Session};
 pub use service::Link;
 pub use version::{DATA_GREETING, Versions};

@@ -14,9 +14,9 @@ use super::channel::{Error, FRAME_TIMEOUT, Key, MESSAGES_PER_FRAME, Receiver, Se
 use super::signal::SenderControl;
 use crate::directory::{Directory, GuestTable, Message, Outbox, PeerId};
 
-const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
-const REDIAL_INTERVAL: Duration = Duration::from_secs(1);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
+pub const REDIAL_INTERVAL: Duration = Duration::from_secs(1);
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long the guests of a silent peer stay known, so that a break in the link alone does not
 /// end their connections. The time is short because their QP numbers can pass to others meanwhile.
 const FORGET_TIMEOUT: Duration = FRAME_TIMEOUT.saturating_mul(3);
@@ -51,15 +51,17 @@ pub(super) enum Membership {
     Unlisted,
 }
 
-pub(super) struct Peer {
+/// What this daemon tells another and believes of it. Only [`Self::send_loop`] and an inbound
+/// connection bring sockets.
+pub struct Peer {
     address: PeerAddress,
     /// How our connection to the peer stands, or none if its name has turned out to be our own.
     state: Mutex<Option<PeerState>>,
     directory: Arc<Directory>,
     pub id: PeerId,
     key: Key,
-    pub outbox: Arc<Outbox>,
-    pub membership: Mutex<Membership>,
+    pub(super) outbox: Arc<Outbox>,
+    pub(super) membership: Mutex<Membership>,
     sender: SenderControl,
     received: Mutex<Received>,
 }
@@ -76,8 +78,14 @@ struct Received {
 /// A connection from a peer's address.
 pub(super) struct Inbound {
     pub receiver: Receiver,
+    session: Session,
+}
+
+/// What has come on one connection from a peer.
+#[derive(Default)]
+pub struct Session {
     /// There is none until the connection has proved the key.
-    session: Option<u64>,
+    number: Option<u64>,
     /// A whole table is drafted apart, so that guests never see half of one.
     draft: Option<GuestTable>,
 }
@@ -130,7 +138,7 @@ impl Peer {
                 *self.state.lock() = None;
                 return self.directory.remove_peer(self.id);
             };
-            self.outbox.disconnect();
+            self.note_disconnected();
             self.update(|state| {
                 if !self.sender.is_stopped() && state.problem.as_ref() != Some(&complaint) {
                     log::warn!("no link to {}, still trying: {complaint}", self.address);
@@ -212,7 +220,7 @@ impl Peer {
             (state.problem, state.protocol) = (None, Some(sender.version));
             state.round_trip_seconds = Some(sender.round_trip.as_secs_f64());
         });
-        let mut messages = self.directory.whole_table(self.id);
+        let mut messages = self.whole_table();
         log::info!("linked to {}", self.address);
         loop {
             if messages.is_empty() {
@@ -221,38 +229,68 @@ impl Peer {
             for frame in messages.chunks(MESSAGES_PER_FRAME) {
                 sender.send(frame)?;
             }
-            let news = self.outbox.take(HEARTBEAT_INTERVAL);
-            messages = news.unwrap_or_else(|| self.directory.whole_table(self.id));
+            messages = self.news(HEARTBEAT_INTERVAL);
         }
     }
 
-    pub fn accept(&self, stream: TcpStream) -> Result<Inbound, Error> {
+    /// What a new connection to the peer starts with.
+    pub fn whole_table(&self) -> Vec<Message> {
+        self.directory.whole_table(self.id)
+    }
+
+    /// Waits for what follows on that connection, of which there may be nothing in the end.
+    pub fn news(&self, timeout: Duration) -> Vec<Message> {
+        (self.outbox.take(timeout)).unwrap_or_else(|| self.whole_table())
+    }
+
+    /// The connection to the peer has ended, or could not be made.
+    pub fn note_disconnected(&self) {
+        self.outbox.disconnect();
+    }
+
+    pub(super) fn accept(&self, stream: TcpStream) -> Result<Inbound, Error> {
         Ok(Inbound {
             receiver: Receiver::new(stream, &self.key)?,
-            session: None,
-            draft: None,
+            session: Session::default(),
         })
     }
 
     /// Handles one frame, if it has arrived. Returns false once a newer connection has taken over.
-    pub fn receive(&self, inbound: &mut Inbound) -> Result<bool, Error> {
+    pub(super) fn receive(&self, inbound: &mut Inbound) -> Result<bool, Error> {
         let messages = match inbound.receiver.receive() {
             Err(Error::Silent) if Instant::now() < inbound.receiver.deadline() => return Ok(true),
-            Err(error @ (Error::Closed | Error::Io(_))) if inbound.session.is_some() => {
-                self.directory.note_hang_up(self.id, Instant::now());
+            Err(error @ (Error::Closed | Error::Io(_))) => {
+                self.note_hang_up(&inbound.session, Instant::now());
                 return Err(error);
             }
             messages => messages?,
         };
-        let session = *inbound.session.get_or_insert_with(|| self.begin_session());
+        (self.take_frame(&mut inbound.session, messages, Instant::now())).map_err(Error::Excess)
+    }
+
+    /// The peer has closed or reset a connection of its own.
+    pub fn note_hang_up(&self, session: &Session, now: Instant) {
+        if session.number.is_some() {
+            self.directory.note_hang_up(self.id, now);
+        }
+    }
+
+    /// Returns false once a newer connection has taken over. The error names what the peer has too
+    /// much of.
+    pub fn take_frame(
+        &self,
+        session: &mut Session,
+        messages: Vec<Message>,
+        now: Instant,
+    ) -> Result<bool, &'static str> {
+        let number = *session.number.get_or_insert_with(|| self.begin_session());
         let mut received = self.received.lock();
-        if received.session != session || self.sender.is_stopped() {
+        if received.session != number || self.sender.is_stopped() {
             return Ok(false);
         }
-        received.last = Some(Instant::now());
+        received.last = Some(now);
         for message in messages {
-            self.handle(message, &mut inbound.draft)
-                .map_err(Error::Excess)?;
+            self.handle(message, &mut session.draft)?;
         }
         Ok(true)
     }

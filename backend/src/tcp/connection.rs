@@ -1,17 +1,17 @@
 //! An open connection: its socket, and the steps in which a worker reads and writes it.
 
-use std::io::{self, Write};
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use mio::net::TcpStream;
 use pvrdma_device::Turn;
 
 use super::cipher::Cipher;
 use super::error::{Error, Result};
 use super::frame::Frame;
 use super::input::Input;
+use super::network::Socket;
 use super::receiver::Receiver;
 use super::record::{MAX_FRAMES_BYTES, Record};
 use super::stream::Stream;
@@ -104,7 +104,12 @@ impl Connection {
     }
 
     /// Reads and writes about a record each.
-    pub fn step(&mut self, socket: &mut TcpStream, is_hurried: bool, now: Instant) -> Result<Need> {
+    pub fn step(
+        &mut self,
+        socket: &mut impl Socket,
+        is_hurried: bool,
+        now: Instant,
+    ) -> Result<Need> {
         let need = self
             .receive(socket, now)?
             .max(self.send(socket, is_hurried, now)?);
@@ -114,7 +119,7 @@ impl Connection {
         Ok(need)
     }
 
-    fn receive(&mut self, socket: &mut TcpStream, now: Instant) -> Result<Need> {
+    fn receive(&mut self, socket: &mut impl Socket, now: Instant) -> Result<Need> {
         let (mut need, mut has_read) = (Need::Nothing, false);
         let mut turn = Turn {
             budget: MAX_FRAMES_BYTES as u64,
@@ -153,7 +158,7 @@ impl Connection {
         Ok(need)
     }
 
-    fn send(&mut self, socket: &mut TcpStream, is_hurried: bool, now: Instant) -> Result<Need> {
+    fn send(&mut self, socket: &mut impl Socket, is_hurried: bool, now: Instant) -> Result<Need> {
         let mut need = Need::Nothing;
         if self.writing.is_none() && self.is_writable {
             need = self.take_record(now);

@@ -4,19 +4,18 @@
 //! 2. The other end answers with its own.
 //! 3. The dialler seals nothing, to show that the first message was no replay.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::net::IpAddr;
-use std::os::fd::AsFd;
 use std::time::Instant;
 
 use pvrdma_device::Lane;
 use pvrdma_ring::abi::Gid;
 use snow::HandshakeState;
-use socket2::{SockAddr, SockRef};
 
 use super::cipher::{Cipher, TAG_BYTES};
 use super::error::{Error, Result};
 use super::hosts::Settings;
+use super::network::Socket;
 use crate::link::{DATA_GREETING, Versions};
 
 const NOISE: &str = "Noise_NNpsk0_25519_ChaChaPoly_BLAKE2s";
@@ -50,6 +49,7 @@ pub struct Handshake {
     filled: usize,
     /// When it began, or last took a step.
     pub stepped: Instant,
+    pub(super) versions: Versions,
 }
 
 impl Handshake {
@@ -64,26 +64,27 @@ impl Handshake {
             message: [0; MESSAGE_BYTES],
             filled: 0,
             stepped: now,
+            versions: Versions::OURS,
         }
     }
 
     /// Goes as far as `socket` allows.
     pub fn advance(
         &mut self,
-        socket: &mut (impl Read + Write + AsFd),
+        socket: &mut impl Socket,
         settings: &Settings,
         now: Instant,
     ) -> Result<Option<Session>> {
         loop {
             let step = match self.step.take() {
-                None => Step::AwaitsOffer(self.begin(SockRef::from(&*socket), settings)?),
+                None => Step::AwaitsOffer(self.begin(socket, settings)?),
                 Some(Step::Connecting(lane)) => {
-                    SockRef::from(&*socket).take_error()?.map_or(Ok(()), Err)?;
-                    if SockRef::from(&*socket).peer_addr().is_err() {
+                    socket.take_error()?.map_or(Ok(()), Err)?;
+                    if socket.addresses().is_none() {
                         self.step = Some(Step::Connecting(lane));
                         return Ok(None);
                     }
-                    let mut noise = self.begin(SockRef::from(&*socket), settings)?;
+                    let mut noise = self.begin(socket, settings)?;
                     let offer = self.write_offer(&mut noise, settings)?;
                     socket.write_all(&[&DATA_GREETING[..], &offer].concat())?;
                     Step::AwaitsOffer(noise)
@@ -117,13 +118,8 @@ impl Handshake {
     }
 
     /// The addresses are part of the handshake, so a connection cannot be passed off as another.
-    fn begin(&mut self, socket: SockRef<'_>, settings: &Settings) -> Result<Box<HandshakeState>> {
-        let ip = |end: SockAddr| {
-            end.as_socket()
-                .map(|it| it.ip().to_canonical())
-                .ok_or(Error::Handshake)
-        };
-        let mut ends = [ip(socket.local_addr()?)?, ip(socket.peer_addr()?)?];
+    fn begin(&mut self, socket: &impl Socket, settings: &Settings) -> Result<Box<HandshakeState>> {
+        let mut ends = socket.addresses().ok_or(Error::Closed)?;
         if !self.is_dialler {
             ends.reverse();
         }
@@ -146,7 +142,7 @@ impl Handshake {
         noise: &mut HandshakeState,
         settings: &Settings,
     ) -> Result<[u8; MESSAGE_BYTES]> {
-        let [a, b, c, d] = Versions::OURS.to_bytes();
+        let [a, b, c, d] = self.versions.to_bytes();
         let offer = [
             a,
             b,
@@ -169,7 +165,7 @@ impl Handshake {
             .or(Err(Error::Handshake))?;
         let [versions @ .., is_bulk, allows_plain_text] = offer;
         let theirs = Versions::from_bytes(versions);
-        (Versions::OURS.highest_in_common(theirs)).ok_or(Error::NoCommonVersion(theirs))?;
+        (self.versions.highest_in_common(theirs)).ok_or(Error::NoCommonVersion(theirs))?;
         if !self.is_dialler && is_bulk != 0 {
             self.lane = Lane::Bulk;
         }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use pvrdma_device::Lane;
 
+use super::network::{Kernel, Network};
 use super::poller::{Job, Jobs, Poller};
 use super::stream::Stream;
 use crate::directory::{Directory, PeerId};
@@ -64,7 +65,18 @@ impl Hosts {
         worker: usize,
         wake: impl Fn() + Send + Sync + 'static,
     ) -> io::Result<Poller> {
-        Poller::new(self.clone(), self.jobs[worker].clone(), Box::new(wake))
+        self.poller_on(Kernel::new()?, worker, wake)
+    }
+
+    /// The same, with the sockets of `network`.
+    pub fn poller_on<N: Network>(
+        self: &Arc<Self>,
+        network: N,
+        worker: usize,
+        wake: impl Fn() + Send + Sync + 'static,
+    ) -> io::Result<Poller<N>> {
+        let jobs = self.jobs[worker].clone();
+        Poller::new(self.clone(), jobs, network, Box::new(wake))
     }
 
     /// Takes a connection that has come from the address of `peer`, and whose greeting was read.

@@ -11,6 +11,7 @@ pub mod frame;
 mod handshake;
 mod hosts;
 mod input;
+pub mod network;
 mod poller;
 mod receiver;
 mod record;

@@ -2,40 +2,34 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use mio::net::TcpStream;
-use mio::{Events, Interest, Poll, Token};
 use parking_lot::Mutex;
 use pvrdma_device::{Activity, Lane};
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 use super::connection::{Connection, MAX_SILENCE, Need, PROBE_INTERVAL};
 use super::error::{Error, Result};
 use super::handshake::{Handshake, Session};
 use super::hosts::Hosts;
+use super::network::{EVENTS_PER_POLL, Kernel, Network, Readiness, Socket};
 use super::receiver::Receiver;
 use super::stream::Stream;
 use crate::directory::PeerId;
+use crate::link::Versions;
 
-const EVENTS_PER_POLL: usize = 64;
 /// While one connection is read on a guess, the others are looked at this often.
 const POLL_INTERVAL: Duration = Duration::from_micros(20);
 /// For so long after a small message, records stay short so that the next one waits less.
 const HURRY_TIME: Duration = Duration::from_millis(20);
-/// So much may wait in the kernel to be sent. More would only grow cold, and delay what follows.
-const MAX_UNSENT_BYTES: u32 = 512 << 10;
 /// Each costs a descriptor before it has shown that it knows the key. The oldest makes room.
 const MAX_HANDSHAKES_PER_PEER: usize = 8;
-/// The kernel ends a connection whose bytes are not taken for this long.
-const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
-/// So that an idle connection to a host that has gone does not stay for ever.
-const KEEPALIVE_TIME: Duration = Duration::from_secs(60);
+
+/// Names a socket within its poller.
+type Token = usize;
 
 pub enum Job {
     Dial(Arc<Stream>),
@@ -66,20 +60,20 @@ enum Phase {
     Open(Box<Connection>),
 }
 
-struct Entry {
-    socket: TcpStream,
+struct Entry<S> {
+    socket: S,
     peer: PeerId,
     phase: Phase,
     is_active: bool,
 }
 
-pub struct Poller {
+pub struct Poller<N: Network = Kernel> {
     hosts: Arc<Hosts>,
     jobs: Arc<Jobs>,
     taken_jobs: Vec<Job>,
-    poll: Poll,
-    events: Events,
-    entries: HashMap<Token, Entry>,
+    network: N,
+    events: Vec<Readiness>,
+    entries: HashMap<Token, Entry<N::Socket>>,
     next_token: usize,
     /// By the numbers of their streams.
     tokens: HashMap<u64, Token>,
@@ -95,12 +89,22 @@ pub struct Poller {
     polls_until: Option<Instant>,
     /// Why the last connection to each peer ended, so that the log does not repeat it.
     complaints: HashMap<PeerId, String>,
+    /// Those that it offers, which a simulation changes to play another release.
+    pub versions: Versions,
 }
 
 impl Poller {
+    /// It needs a turn when this becomes readable.
+    pub fn descriptor(&self) -> RawFd {
+        self.network.descriptor()
+    }
+}
+
+impl<N: Network> Poller<N> {
     pub(super) fn new(
         hosts: Arc<Hosts>,
         jobs: Arc<Jobs>,
+        network: N,
         wake: Box<dyn Fn() + Send + Sync>,
     ) -> io::Result<Self> {
         (jobs.wake.set(wake)).or(Err(io::Error::other("a worker has one poller")))?;
@@ -108,8 +112,8 @@ impl Poller {
             hosts,
             jobs,
             taken_jobs: Vec::new(),
-            poll: Poll::new()?,
-            events: Events::with_capacity(EVENTS_PER_POLL),
+            network,
+            events: Vec::with_capacity(EVENTS_PER_POLL),
             entries: HashMap::new(),
             next_token: 0,
             tokens: HashMap::new(),
@@ -122,12 +126,8 @@ impl Poller {
             next_tick: None,
             polls_until: None,
             complaints: HashMap::new(),
+            versions: Versions::OURS,
         })
-    }
-
-    /// It needs a turn when this becomes readable.
-    pub fn descriptor(&self) -> RawFd {
-        self.poll.as_raw_fd()
     }
 
     /// Whether it has been given something to do since its last turn.
@@ -189,7 +189,7 @@ impl Poller {
             self.tick(now);
         }
         self.polls_until.take_if(|until| *until <= now || !may_poll);
-        let has_more_events = self.events.iter().count() == EVENTS_PER_POLL;
+        let has_more_events = self.events.len() == EVENTS_PER_POLL;
         self.events.clear();
         if has_worked || has_more_events {
             Activity::Worked
@@ -214,8 +214,8 @@ impl Poller {
                     self.add(stream.peer, socket, Some(stream), now);
                 }
                 Job::Accept(peer, socket) => {
-                    self.make_room_for_handshake(peer);
-                    self.add(peer, Ok(socket), None, now);
+                    let socket = self.network.adopt(socket);
+                    self.accept(peer, socket, now);
                 }
                 Job::Look(stream) => {
                     let Some(stream) = stream.upgrade() else {
@@ -233,47 +233,37 @@ impl Poller {
         true
     }
 
-    fn dial(&self, peer: PeerId) -> Result<std::net::TcpStream> {
+    fn dial(&mut self, peer: PeerId) -> Result<N::Socket> {
         let directory = &self.hosts.directory;
         let address = directory.peer_address(peer).ok_or(Error::Left)?;
-        let socket = Socket::new(
-            Domain::for_address(address),
-            Type::STREAM.nonblocking(),
-            None,
-        )?;
-        if let Some(own) = directory.own_ip() {
-            socket.bind(&SocketAddr::new(own, 0).into())?;
-        }
-        match socket.connect(&address.into()) {
-            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error.into()),
-            _ => Ok(socket.into()),
-        }
+        Ok(self.network.dial(directory.own_ip(), address)?)
+    }
+
+    /// Takes a connection that has come from `peer`, and whose greeting was read.
+    pub fn accept(&mut self, peer: PeerId, socket: io::Result<N::Socket>, now: Instant) {
+        self.make_room_for_handshake(peer);
+        self.add(peer, socket.map_err(Error::Io), None, now);
     }
 
     fn add(
         &mut self,
         peer: PeerId,
-        socket: Result<std::net::TcpStream>,
+        socket: Result<N::Socket>,
         stream: Option<Arc<Stream>>,
         now: Instant,
     ) {
-        let token = Token(self.next_token);
+        let token = self.next_token;
         self.next_token += 1;
-        let registered = socket.and_then(|socket| {
-            configure(&SockRef::from(&socket))?;
-            let mut socket = TcpStream::from_std(socket);
-            (self.poll.registry()).register(
-                &mut socket,
-                token,
-                Interest::READABLE | Interest::WRITABLE,
-            )?;
+        let registered = socket.and_then(|mut socket| {
+            self.network.register(&mut socket, token)?;
             Ok(socket)
         });
         match registered {
             Ok(socket) => {
                 self.tokens
                     .extend(stream.as_ref().map(|it| (it.number, token)));
-                let handshake = Handshake::new(stream.as_ref().map(|it| it.lane), now);
+                let mut handshake = Handshake::new(stream.as_ref().map(|it| it.lane), now);
+                handshake.versions = self.versions;
                 let (phase, is_active) = (Phase::Opening(Box::new(handshake), stream), false);
                 self.entries.insert(
                     token,
@@ -295,7 +285,8 @@ impl Poller {
     }
 
     fn make_room_for_handshake(&mut self, peer: PeerId) {
-        let is_rival = |it: &Entry| it.peer == peer && matches!(it.phase, Phase::Opening(_, None));
+        let is_rival =
+            |it: &Entry<_>| it.peer == peer && matches!(it.phase, Phase::Opening(_, None));
         let rivals = self.entries.iter().filter(|(_, entry)| is_rival(entry));
         let rivals = Vec::from_iter(rivals.map(|(&token, _)| token));
         if let (Some(&oldest), MAX_HANDSHAKES_PER_PEER..) = (rivals.iter().min(), rivals.len()) {
@@ -312,24 +303,23 @@ impl Poller {
     }
 
     fn take_events(&mut self) {
-        // Only a signal can make this fail, and the events then stay for the next call.
-        let _ = self.poll.poll(&mut self.events, Some(Duration::ZERO));
+        self.network.poll(&mut self.events);
         for event in &self.events {
-            let Some(entry) = self.entries.get_mut(&event.token()) else {
+            let Some(entry) = self.entries.get_mut(&event.token) else {
                 continue;
             };
             if let Phase::Open(connection) = &mut entry.phase {
-                connection.is_ending |= event.is_read_closed() || event.is_error();
-                connection.is_readable |= event.is_readable() || connection.is_ending;
-                connection.is_writable |= event.is_writable();
-                self.latest = (connection.stream.lane == Lane::Express).then_some(event.token());
-                if event.is_error() {
+                connection.is_ending |= event.is_read_closed || event.is_error;
+                connection.is_readable |= event.is_readable || connection.is_ending;
+                connection.is_writable |= event.is_writable;
+                self.latest = (connection.stream.lane == Lane::Express).then_some(event.token);
+                if event.is_error {
                     // The peer may have given up on what is left to read.
                     connection.stream.close();
                 }
             }
             if !std::mem::replace(&mut entry.is_active, true) {
-                self.active.push(event.token());
+                self.active.push(event.token);
             }
         }
     }
@@ -421,7 +411,7 @@ impl Poller {
             return;
         };
         // A reset discards what the kernel has yet to send, which must not arrive after a partition.
-        let _ = SockRef::from(&entry.socket).set_linger(Some(Duration::ZERO));
+        let _ = entry.socket.reset_on_close();
         if let Some(stream) = entry.stream() {
             self.tokens.remove(&stream.number);
             stream.close();
@@ -444,20 +434,13 @@ impl Poller {
     }
 }
 
-impl Entry {
+impl<S> Entry<S> {
     fn stream(&self) -> Option<&Arc<Stream>> {
         match &self.phase {
             Phase::Opening(_, stream) => stream.as_ref(),
             Phase::Open(connection) => Some(&connection.stream),
         }
     }
-}
-
-fn configure(socket: &Socket) -> io::Result<()> {
-    socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_notsent_lowat(MAX_UNSENT_BYTES)?;
-    socket.set_tcp_user_timeout(Some(WRITE_TIMEOUT))?;
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_TIME))
 }
 
 /// `dialled` is the stream that has been waiting for the connection, if this end made it.
