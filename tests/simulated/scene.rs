@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pvrdma_device::Tuning;
-use pvrdma_driver::abi::{Sge, Status};
+use pvrdma_driver::abi::{Cqe, Sge, Status};
 use pvrdma_driver::{Connection, Layout, Node, Qp, QpConfig, RecvWr, Result, SendWr};
 use pvrdma_testkit::world::World;
 
@@ -94,6 +94,14 @@ impl Scene {
             .apply(qp, &connection.transitions()[..transitions])?;
         Ok(qp)
     }
+}
+
+/// Takes all that the node's own CQ has.
+pub fn completions(node: &mut Node) -> Result<Vec<Cqe>> {
+    let mut all = Vec::new();
+    node.guest
+        .poll_each(node.cq, usize::MAX, |cqe| all.push(cqe))?;
+    Ok(all)
 }
 
 pub fn on_both_layouts(case: impl Fn(&mut Scene) -> Result<()>) -> Result<()> {

@@ -65,7 +65,7 @@ pub struct QpName {
     pub handle: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Addressee {
     pub qp: QpName,
     pub attempt: u32,

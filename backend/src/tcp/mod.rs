@@ -15,6 +15,7 @@ pub mod network;
 mod poller;
 mod receiver;
 mod record;
+mod refusals;
 mod sender;
 mod sleepers;
 mod stream;

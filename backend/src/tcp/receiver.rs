@@ -12,6 +12,7 @@ use pvrdma_ring::abi::{GSI_QPN, MULTICAST_QPN};
 
 use super::error::{Error, Result};
 use super::frame::{Addressee, Datagram, Failure, Frame, Route, Slice};
+use super::refusals::Refusals;
 use super::stream::Stream;
 use crate::directory::{Directory, PeerView};
 
@@ -21,6 +22,7 @@ pub struct Receiver {
     route: Option<Route>,
     /// A request on that route has failed, so the later ones would be out of order.
     has_failed: bool,
+    refusals: Refusals,
     addressee: Option<Addressee>,
     /// The cost of what has been dealt with, and not yet credited.
     credit: u64,
@@ -58,6 +60,7 @@ impl Receiver {
             stream,
             route: None,
             has_failed: false,
+            refusals: Refusals::default(),
             addressee: None,
             credit: 0,
             members_served: 0,
@@ -89,6 +92,7 @@ impl Receiver {
         }
         let mut outgoing = self.stream.outgoing();
         if self.credit > 0 {
+            self.refusals.note_credit(self.credit, self.stream.lane);
             outgoing.push(&Frame::Credit(std::mem::take(&mut self.credit)));
         }
         match outgoing.has_too_many_replies(self.stream.lane) {
@@ -103,7 +107,10 @@ impl Receiver {
         let mut rest = *bytes;
         let (frame, payload) = Frame::take(&mut rest)?;
         match frame {
-            Frame::Route(route) => (self.route, self.has_failed) = (Some(route), false),
+            Frame::Route(route) => {
+                self.has_failed = self.refusals.contains(&route.requester);
+                self.route = Some(route);
+            }
             Frame::Request(_) => {
                 let route = self
                     .route
@@ -205,7 +212,10 @@ impl Receiver {
                 },
             };
             if let Some(answer) = answer {
-                self.has_failed = matches!(answer, Frame::Failed(_));
+                if let Frame::Failed(_) = answer {
+                    self.has_failed = true;
+                    self.refusals.add(route.requester);
+                }
                 outgoing.push_done(&mut done);
                 outgoing.push(&answer);
             }

@@ -69,6 +69,10 @@ pub(crate) struct RequesterState {
     pub next_member: u32,
     /// So many of the oldest WQEs have been sent with no reply, and may have been carried out.
     pub begun: u32,
+    /// It was restored, perhaps from a snapshot, so its responder may have other messages under its
+    /// next sequence numbers. Nothing new is sent before a probe shows that
+    /// it has not, since a repeat would be taken for one of those.
+    pub may_be_behind: bool,
     /// For a responder on another host.
     pub pipeline: Option<Box<Pipeline>>,
     /// How many writes, from the oldest on, have had all their bytes copied already.

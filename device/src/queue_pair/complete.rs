@@ -51,7 +51,10 @@ impl Objects {
         self.journal_sends(id);
         let qp = &mut self.qps[id];
         let cq = qp.send_cq;
-        qp.requester.patient_until = None;
+        // Work on the guest's own keys completes with no answer from its peer.
+        if !qp.requester.may_be_behind {
+            qp.requester.patient_until = None;
+        }
         if let Err(error) = qp.send.retire(&self.ram, sends) {
             self.break_qp(id, error);
         }

@@ -31,7 +31,8 @@ impl Requester<'_> {
     ) {
         let qp = self.qp();
         let (attributes, state) = (&qp.attributes, &qp.requester);
-        let is_fresh = (state.offset, state.begun, state.stall) == (0, 0, None);
+        let is_fresh =
+            (state.offset, state.begun, state.stall) == (0, 0, None) && !state.may_be_behind;
         if (qp.state() == QpState::RTS && is_fresh || state.written_ahead > 0 && qp.can_send())
             && let sender = (qp.kind, qp.number)
             && let Ok(responder) =

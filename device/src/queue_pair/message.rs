@@ -23,6 +23,26 @@ pub struct Request {
 }
 
 impl Request {
+    /// No message is longer.
+    const PROBE_OFFSET: u32 = 1 << 31;
+
+    /// Asks whether the responder expects this message's sequence number, and changes nothing. It is
+    /// a slice that no responder can be ready for, so one that does answers [`Reply::Restart`].
+    pub(super) fn probe(self) -> Self {
+        Self {
+            op: Op::Send(SendExtra::None),
+            total: Self::PROBE_OFFSET,
+            offset: Self::PROBE_OFFSET,
+            len: 0,
+            ..self
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_probe(&self) -> bool {
+        self.offset == Self::PROBE_OFFSET
+    }
+
     #[inline]
     pub fn is_last(&self) -> bool {
         self.len >= self.total.saturating_sub(self.offset)

@@ -209,7 +209,7 @@ impl Requester<'_> {
                 }
                 let request = self.next_request(work, turn).map_err(Halt::TurnEnds)?;
                 let is_light = u64::from(request.total) + MESSAGE_LOAD <= MAX_EXPRESS_LOAD;
-                match is_light && !self.pipeline().is_heavy {
+                match (is_light || request.is_probe()) && !self.pipeline().is_heavy {
                     true => (request, Lane::Express),
                     false => (request, Lane::Bulk),
                 }
@@ -230,6 +230,9 @@ impl Requester<'_> {
             let qp = self.qp();
             if qp.state() != QpState::RTS && flight.ahead >= qp.requester.begun {
                 return Err(Halt::AwaitsReplies);
+            }
+            if qp.requester.may_be_behind && flight.ahead >= flight.repeats {
+                return Err(self.block());
             }
             match self.load_ahead(work, flight.ahead) {
                 Ok(None) => return Err(Halt::AwaitsReplies),
@@ -329,7 +332,9 @@ impl Requester<'_> {
             registrations: 0,
             repeats: qp.requester.begun,
         });
-        qp.requester.begun = qp.requester.begun.max(flight.ahead + 1);
+        if !request.is_probe() {
+            qp.requester.begun = qp.requester.begun.max(flight.ahead + 1);
+        }
         flight.load += load_of(request);
         flight.peak_load = flight.peak_load.max(flight.load);
         flight.offset = request.offset + request.len;

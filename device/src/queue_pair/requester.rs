@@ -156,7 +156,9 @@ impl Requester<'_> {
         let offset = qp.requester.offset.min(total);
         let mut request = self.connected_request(work, total, qp.attributes.sq_psn, offset);
         request.len = u64::from(request.len).min(turn.slice()) as u32;
-        if !qp.kind.is_connected() {
+        if qp.requester.may_be_behind && qp.requester.begun == 0 && !qp.is_on_adapter {
+            return Ok(Some(request.probe()));
+        } else if !qp.kind.is_connected() {
             let Some((to, envelope)) = self.address_datagram(qp, header) else {
                 let is_oldest = qp.requester.handed_over == 0;
                 self.counters.dropped_datagrams += u64::from(is_oldest);
@@ -278,7 +280,8 @@ impl Requester<'_> {
                 Status::SUCCESS
             }
             (Reply::Restart, _) => {
-                state.offset = 0;
+                (state.offset, state.may_be_behind) = (0, false);
+                (state.stall, state.retries) = Default::default();
                 return Some(Progress::Busy);
             }
             (Reply::NotReady(timer), _) => {

@@ -10,7 +10,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::format::{
     Completions, Cursor, HELD_RECEIVE_OFFSET, HeldReceive, ORIGINALS, ORIGINALS_OFFSET, Original,
-    Progress, completions, progress, status,
+    Progress, completions, progress, sending, status,
 };
 use super::journal::{store, store_double};
 use crate::objects::{CqId, Object, Objects, Qp, QpId, Receives, RecvWork, SrqId};
@@ -77,9 +77,18 @@ impl Qp {
         }
     }
 
+    /// Its [`Progress::sending`] between two turns.
     #[inline(always)]
-    fn has_sends_in_doubt(&self) -> bool {
-        self.requester.begun > 0 || self.requester.next_member > 0
+    fn sending(&self) -> u32 {
+        match self.requester.begun > 0 || self.requester.next_member > 0 {
+            true => sending::UP_TO_BEGUN,
+            false => sending::NONE,
+        }
+    }
+
+    #[inline(always)]
+    fn end_of_begun(&self) -> u32 {
+        self.send.position().wrapping_add(self.requester.begun)
     }
 
     /// With all sends that were taken counted as done, but for those that an adapter still has.
@@ -140,12 +149,13 @@ impl Objects {
             send: qp.send_cursor(),
             receive: qp.receive_cursor().into(),
             status: qp.status(),
-            is_sending: qp.has_sends_in_doubt().into(),
+            sending: qp.sending(),
             finished: qp.saved.finished,
             keys_changed: qp.saved.keys_changed,
             atomics: qp.saved.atomics,
             is_out_of_order: matches!(&qp.receives, Receives::Own(it) if it.is_out_of_order).into(),
-            reserved: [0; 2],
+            begun: qp.end_of_begun(),
+            reserved: 0,
         }
     }
 
@@ -186,18 +196,27 @@ impl Objects {
             // `keys_changed` follows `finished`.
             let ends = u64::from(qp.saved.finished) | u64::from(qp.saved.keys_changed) << 32;
             store_double(&self.ram, progress!(record, finished), ends);
-            store(&self.ram, progress!(record, is_sending), 1);
+            match qp.requester.may_be_behind {
+                true => self.save_sending(qp, record, sending::UP_TO_BEGUN),
+                false => self.save_sending(qp, record, sending::ANY),
+            }
         }
     }
 
     /// The turn's completions have been published.
     #[inline(always)]
     pub(crate) fn save_end_of_sending(&self, id: QpId) {
-        if let Some((qp, record)) = self.saved_qp(id)
-            && !qp.has_sends_in_doubt()
-        {
-            store(&self.ram, progress!(record, is_sending), 0);
+        if let Some((qp, record)) = self.saved_qp(id) {
+            self.save_sending(qp, record, qp.sending());
         }
+    }
+
+    #[inline(always)]
+    fn save_sending(&self, qp: &Qp, record: u64, value: u32) {
+        if value == sending::UP_TO_BEGUN {
+            store(&self.ram, progress!(record, begun), qp.end_of_begun());
+        }
+        store(&self.ram, progress!(record, sending), value);
     }
 
     /// The oldest send is not to be repeated: it has succeeded, or is a datagram about to leave.

@@ -5,13 +5,13 @@ use std::time::Instant;
 use pvrdma_ring::PageList;
 use pvrdma_ring::abi::command::{Command, MrKind};
 use pvrdma_ring::abi::extension::{Features, Hello, SAVED_PAGE_LIST};
-use pvrdma_ring::abi::{Cqe, EventType, PAGE_SIZE, QpAttributes, QpState, Status};
+use pvrdma_ring::abi::{Cqe, EventType, PAGE_SIZE, QpAttributes, QpState, QpType, Status};
 
 use super::commands::CREATING_COMMANDS;
 use super::format::{
     ANSWER_OFFSET, Completions, Cursor, FIXED_PAGES, HELD_RECEIVE_OFFSET, HeldReceive,
     JOURNALLED_SENDS, MAGIC, MrDetail, ORIGINALS, ORIGINALS_OFFSET, Original, Record, Root,
-    SendCompletion, VERSION, completions, padded, prefix, root, status,
+    SendCompletion, VERSION, completions, padded, prefix, root, sending, status,
 };
 use super::journal::{replay, store, store_double};
 use super::{Key, check_page_count, random, records_in};
@@ -265,12 +265,24 @@ impl Device {
             queue.resume_at(receive.head, wake_token);
         }
         qp.saved.start_at(send.head);
-        if progress.is_sending != 0 {
-            (qp.saved.finished, qp.saved.keys_changed) = (progress.finished, progress.keys_changed);
-            // A broken ring is reported by the QP's first turn.
-            qp.requester.begun = qp.send.waiting(ram).unwrap_or(0);
+        // A registration that was run ahead stays, even if its responder has turned all else away.
+        qp.saved.keys_changed = progress.keys_changed;
+        if progress.sending != sending::NONE {
+            qp.saved.finished = progress.finished;
             let _ = qp.send.retire(ram, 0);
         }
+        let in_doubt = match progress.sending {
+            // A UC responder follows any sequence number, and knows a snapshot's messages only as repeats.
+            _ if (qp.kind, qp.state()) == (QpType::UC, QpState::RTS) => u32::MAX,
+            sending::NONE => 0,
+            sending::UP_TO_BEGUN => (progress.begun.wrapping_sub(send.head) as i32).max(0) as u32,
+            _ => u32::MAX,
+        };
+        if in_doubt > 0 {
+            // A broken ring is reported by the QP's first turn.
+            qp.requester.begun = in_doubt.min(qp.send.waiting(ram).unwrap_or(0));
+        }
+        qp.requester.may_be_behind = qp.kind == QpType::RC;
         qp.responder.is_established = progress.status & status::IS_ESTABLISHED != 0;
         qp.responder.has_reached_last_wqe = progress.status & status::HAS_REACHED_LAST_WQE != 0;
 

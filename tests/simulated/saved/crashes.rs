@@ -115,7 +115,7 @@ fn an_atomic_counts_once_or_fails_only_its_own_connection() -> Result<()> {
         ours.guest.post_sends(*qp, (0..3).map(add))?;
         arm();
         world.pass(Duration::from_secs(5));
-        let statuses = Vec::from_iter(completions(ours, ours.cq)?.iter().map(|cqe| cqe.status));
+        let statuses = Vec::from_iter(completions(ours)?.iter().map(|cqe| cqe.status));
         let done = statuses
             .iter()
             .take_while(|&&status| status == Status::SUCCESS)
@@ -189,7 +189,7 @@ fn a_shared_receive_stays_with_its_message_when_its_slot_is_used_again() -> Resu
         let mut received = Vec::new();
         for _ in 0..100 {
             world.turn(0, 1 << 15);
-            for cqe in completions(peer, peer.cq)? {
+            for cqe in completions(peer)? {
                 if received.is_empty() {
                     peer.guest.post_srq_recvs(srq, [receive(2)])?;
                 }
@@ -240,7 +240,7 @@ fn no_datagram_arrives_twice_and_at_most_one_is_lost() -> Result<()> {
         arm();
         world.pass(MOMENT);
         assert_eq!(successes(ours).len(), 3);
-        let arrived = completions(peer, peer.cq)?;
+        let arrived = completions(peer)?;
         assert!(
             arrived.len() >= 2 && arrived.is_sorted_by(|a, b| a.immediate < b.immediate),
             "{arrived:?}"
@@ -283,7 +283,7 @@ fn an_unreliable_connection_loses_nothing_and_repeats_nothing() -> Result<()> {
         world.pass(MOMENT);
         assert_eq!(successes(ours).len(), 3);
         assert_eq!(
-            Vec::from_iter(completions(peer, peer.cq)?.iter().map(|cqe| cqe.immediate)),
+            Vec::from_iter(completions(peer)?.iter().map(|cqe| cqe.immediate)),
             [0, 1, 2]
         );
         Ok(())
@@ -339,7 +339,7 @@ fn keys_are_registered_and_invalidated_once() -> Result<()> {
             world.restart(0);
             peer.guest.post_send(peer_qp, write)?;
             world.pass(MOMENT);
-            assert_eq!(completions(peer, peer.cq)?[0].status, Status::REMOTE_ACCESS);
+            assert_eq!(completions(peer)?[0].status, Status::REMOTE_ACCESS);
         }
         Ok(())
     })

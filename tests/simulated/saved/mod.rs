@@ -7,10 +7,10 @@ mod refusals;
 
 use anyhow::Result;
 use pvrdma_device::{Resumed, Tuning};
-use pvrdma_driver::abi::{Cqe, QpState, Status};
-use pvrdma_driver::{Connection, Cq, Layout, Node};
+use pvrdma_driver::abi::{QpState, Status};
+use pvrdma_driver::{Connection, Layout, Node};
 
-use crate::scene::{MOMENT, Scene};
+use crate::scene::{MOMENT, Scene, completions};
 
 /// Its QPs give up after half a second, as most programs' do.
 fn scene() -> Result<Scene> {
@@ -31,16 +31,10 @@ fn scene() -> Result<Scene> {
     Ok(scene)
 }
 
-fn completions(node: &mut Node, cq: Cq) -> Result<Vec<Cqe>> {
-    let mut all = Vec::new();
-    node.guest.poll_each(cq, usize::MAX, |cqe| all.push(cqe))?;
-    Ok(all)
-}
-
 /// The ids of the completions in the node's own CQ, all of which must be successes.
 #[track_caller]
 fn successes(node: &mut Node) -> Vec<u64> {
-    let all = completions(node, node.cq).expect("the CQ can be polled");
+    let all = completions(node).expect("the CQ can be polled");
     assert!(
         all.iter().all(|cqe| cqe.status == Status::SUCCESS),
         "{all:?}"

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use pvrdma_device::{Resumed, Tuning};
 use pvrdma_driver::abi::Status;
+use pvrdma_driver::abi::command::MrKind;
 use pvrdma_driver::{Placement, RecvWr, SendWr};
 
 use super::{scene, successes};
@@ -82,6 +83,25 @@ fn a_restored_guest_waits_as_long_for_a_peer_that_is_not_back_yet() -> Result<()
         scene.world.pass(SECOND);
         assert_eq!(scene.drain()?, [status]);
     }
+    Ok(())
+}
+
+#[test]
+fn work_on_its_own_keys_does_not_end_that_wait() -> Result<()> {
+    let mut scene = scene()?;
+    (scene.peer.guest).post_recv(scene.peer_qp, RecvWr::new(NOTHING))?;
+    let window = (scene.ours.guest).create_window(scene.ours.pd, MrKind::WINDOW_2)?;
+    let root = scene.world.unplug(1);
+    scene.world.restart(0);
+    let requests = [
+        SendWr::local_invalidate(window.0.rkey),
+        SendWr::send(NOTHING),
+    ];
+    scene.ours.guest.post_sends(scene.qp, requests)?;
+    scene.world.pass(2 * SECOND);
+    scene.world.replug(1, root);
+    scene.world.pass(SECOND);
+    assert_eq!(scene.drain()?, [Status::SUCCESS; 2]);
     Ok(())
 }
 

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use pvrdma_driver::abi::{CqeOpcode, QpState, QpType, Status};
+use pvrdma_driver::abi::{CqeOpcode, QpState, Status};
 use pvrdma_driver::{
-    Buffer, Connection, Context, FULL_ACCESS, Layout, Mr, Node, Payload, Placement, Qp, QpConfig,
-    RecvWr, Result, SendWr, pattern, transition_to,
+    Buffer, Connection, Context, FULL_ACCESS, Layout, Mr, Node, Payload, Placement, Qp, RecvWr,
+    Result, SendWr, pattern, transition_to,
 };
 
-use super::{MOMENT, completions, connect, outcomes, two_guests};
+use super::{MOMENT, completions, connect, connect_unreliably, outcomes, two_guests};
 
 /// Each request has this much of every buffer to itself, which takes three slices.
 const ROOM: usize = 140 << 10;
@@ -369,19 +369,7 @@ fn fast_registrations_wait_for_no_reply_and_run_once() -> Result<()> {
 #[test]
 fn an_unreliable_connection_repeats_nothing_and_outlives_a_partition() -> Result<()> {
     let (mut hosts, mut a, mut b) = two_guests(Layout::Stamped)?;
-    let create = |node: &mut Node| {
-        node.guest
-            .create_qp(node.pd, &QpConfig::new(QpType::UC, node.cq))
-    };
-    let (qa, qb) = (create(&mut a)?, create(&mut b)?);
-    a.guest.apply(
-        qa,
-        &Connection::to(b.gid, qb.number).unreliable_transitions(),
-    )?;
-    b.guest.apply(
-        qb,
-        &Connection::to(a.gid, qa.number).unreliable_transitions(),
-    )?;
+    let (qa, qb) = connect_unreliably(&mut a, &mut b)?;
     b.guest.post_recvs(qb, [RecvWr::new(Payload::EMPTY); 16])?;
     for (is_deaf, arrivals) in [([true, false], 3), ([true; 2], 0), ([false; 2], 3)] {
         hosts.is_deaf = is_deaf;
@@ -390,5 +378,26 @@ fn an_unreliable_connection_repeats_nothing_and_outlives_a_partition() -> Result
         assert_eq!(outcomes(&mut a)?, [(0, Status::SUCCESS); 3]);
         assert_eq!(completions(&mut b)?.len(), arrivals);
     }
+    Ok(())
+}
+
+#[test]
+fn what_follows_a_lost_unreliable_message_arrives_once_whatever_comes_between() -> Result<()> {
+    let (mut hosts, mut a, mut b) = two_guests(Layout::Stamped)?;
+    let (qa, qb) = connect_unreliably(&mut a, &mut b)?;
+    let (other, _) = connect(&mut a, &mut b, |it| it)?;
+    let nothing = SendWr::send(Payload::EMPTY);
+    // No receive is posted, and no reply gets back.
+    hosts.is_deaf[0] = true;
+    for qp in [qa, other] {
+        a.guest.post_send(qp, nothing)?;
+        hosts.pass(MOMENT);
+    }
+    b.guest.post_recvs(qb, [RecvWr::new(Payload::EMPTY); 4])?;
+    a.guest.post_send(qa, nothing)?;
+    hosts.pass(MOMENT);
+    hosts.is_deaf[0] = false;
+    hosts.pass(MOMENT);
+    assert_eq!(completions(&mut b)?.len(), 1);
     Ok(())
 }

@@ -2,15 +2,18 @@
 
 mod faults;
 mod forgery;
+mod restores;
 mod sharing;
 
 use std::time::Duration;
 
 use pvrdma_device::Tuning;
-use pvrdma_driver::abi::{Cqe, Status};
+use pvrdma_driver::abi::{QpType, Status};
 use pvrdma_driver::{Connection, Layout, Node, Qp, QpConfig, Result};
 use pvrdma_testkit::two_hosts::TwoHosts;
 use pvrdma_testkit::world::World;
+
+use crate::scene::completions;
 
 /// Long enough for many round trips, and too short for any timer.
 const MOMENT: Duration = Duration::from_millis(1);
@@ -38,11 +41,19 @@ fn connect(
     Ok((qa, qb))
 }
 
-fn completions(node: &mut Node) -> Result<Vec<Cqe>> {
-    let mut all = Vec::new();
-    node.guest
-        .poll_each(node.cq, usize::MAX, |cqe| all.push(cqe))?;
-    Ok(all)
+fn connect_unreliably(a: &mut Node, b: &mut Node) -> Result<(Qp, Qp)> {
+    let create =
+        |node: &mut Node| (node.guest).create_qp(node.pd, &QpConfig::new(QpType::UC, node.cq));
+    let (qa, qb) = (create(a)?, create(b)?);
+    (a.guest).apply(
+        qa,
+        &Connection::to(b.gid, qb.number).unreliable_transitions(),
+    )?;
+    (b.guest).apply(
+        qb,
+        &Connection::to(a.gid, qa.number).unreliable_transitions(),
+    )?;
+    Ok((qa, qb))
 }
 
 fn outcomes(node: &mut Node) -> Result<Vec<(u64, Status)>> {
