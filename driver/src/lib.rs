@@ -29,6 +29,7 @@
 //! ```
 
 mod connection;
+mod crash;
 mod guest;
 pub mod link;
 mod memory;
@@ -40,6 +41,7 @@ mod work;
 use std::time::Duration;
 
 pub use connection::{Connection, Transition, datagram_transitions, transition_to};
+pub use crash::Crash;
 pub use guest::{ChunkListing, Guest, MrChange};
 pub use memory::{Buffer, Memory, Placement, Region};
 pub use node::{Node, numbered_gid, pattern};

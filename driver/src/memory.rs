@@ -9,7 +9,7 @@ use std::sync::Arc;
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use pvrdma_ring::abi::PAGE_SIZE;
-use pvrdma_ring::{GuestRam, guest};
+use pvrdma_ring::{GuestRam, StoreLog, guest};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap};
 
 use crate::{Error, Result};
@@ -277,6 +277,34 @@ impl Memory {
             Ok((bank.start(), bytes))
         };
         self.banks.iter().map(copy).collect()
+    }
+
+    /// Other RAM with the same contents, in which the same buffers are handed out.
+    pub(crate) fn duplicate(&self) -> Result<Self> {
+        let duplicate = |bank: &Bank| {
+            Ok(Bank {
+                free: bank.free.clone(),
+                pristine_from: bank.pristine_from,
+                ..Bank::new(bank.start(), bank.mapping.len())?
+            })
+        };
+        let mut memory = Self {
+            ram: GuestRam::default(),
+            banks: self.banks.iter().map(duplicate).collect::<Result<_>>()?,
+            end: self.end,
+        };
+        memory.remap()?;
+        memory.revert(&self.snapshot()?)?;
+        Ok(memory)
+    }
+
+    /// Tells `log` of the guest's own stores, until the next call or change of the regions.
+    pub fn log_stores(&mut self, log: Option<Arc<dyn StoreLog>>) -> Result<()> {
+        self.remap()?;
+        if let Some(log) = log {
+            self.ram = self.ram.clone().with_store_log(log);
+        }
+        Ok(())
     }
 
     pub fn revert(&mut self, snapshot: &[(u64, Vec<u8>)]) -> Result<()> {

@@ -1,6 +1,5 @@
 //! Devices that run only when a test lets time pass, and the link by which guests reach them.
 
-mod crash;
 mod restarts;
 
 use std::collections::VecDeque;
@@ -13,14 +12,12 @@ use pvrdma_backend::SharedDevice;
 use pvrdma_backend::local::LocalFabric;
 use pvrdma_device::{Activity, GuestChannel, Identity, NegotiatedAbi, StockDoorbell, Tuning};
 use pvrdma_driver::link::{self, DeviceInfo, MemoryChange};
-use pvrdma_driver::{Error, Guest, Memory, Node, Result, numbered_gid};
+use pvrdma_driver::{Crash, Error, Guest, Memory, Node, Result, numbered_gid};
 use pvrdma_ring::abi::command::{Command, RequestHeader, ResponseHeader};
 use pvrdma_ring::abi::extension::{Doorbell, DoorbellKind, Features, Hello, HelloResponse};
 use pvrdma_ring::abi::{self, Event};
 use pvrdma_ring::{GuestRam, Layout};
 use zerocopy::IntoBytes;
-
-use self::crash::Crash;
 
 /// How far the clock moves for each round in which a device wants another.
 const TICK: Duration = Duration::from_micros(10);

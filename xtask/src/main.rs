@@ -9,6 +9,7 @@ mod lab_commands;
 mod package;
 mod parts;
 mod programs;
+mod simulate;
 mod test;
 mod tree;
 mod workspace;
@@ -47,6 +48,8 @@ enum Command {
         #[command(flatten)]
         daemon: DaemonArgument,
     },
+    /// Run daemons and guests under seeded faults, on a simulated clock and network
+    Simulate(simulate::Arguments),
     /// Build the Debian packages, for a host and for a guest
     Package {
         #[command(flatten)]
@@ -64,6 +67,7 @@ fn main() -> ExitCode {
         Command::Demo(daemon) => run_demo(daemon.lab()),
         Command::Test { selection, daemon } => test::run(&selection, &daemon.lab()),
         Command::Bench { selection, daemon } => bench::run(&selection, &daemon.lab()),
+        Command::Simulate(arguments) => simulate::run(&arguments),
         Command::Package { arguments, daemon } => {
             package::run(arguments, daemon.lab().daemon.as_deref())
         }

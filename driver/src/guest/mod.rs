@@ -78,6 +78,25 @@ impl Guest {
         Ok(guest)
     }
 
+    /// The same guest in another VM, as a snapshot or a migration makes it: with a copy of the RAM,
+    /// and with its driver still loaded.
+    pub fn copy_to(&self, link: impl Link) -> Result<Self> {
+        Ok(Self {
+            link: Box::new(link),
+            memory: self.memory.duplicate()?,
+            device: self.device,
+            saved: self.saved.clone(),
+            timeout: self.timeout,
+            doorbell_pages: self.doorbell_pages.clone(),
+            send_bitmaps: self.send_bitmaps.clone(),
+            cqs: self.cqs.clone(),
+            qps: self.qps.clone(),
+            srqs: self.srqs.clone(),
+            events: self.events.clone(),
+            notifications: self.notifications.clone(),
+        })
+    }
+
     pub fn device(&self) -> &DeviceInfo {
         &self.device
     }

@@ -17,6 +17,7 @@ const HANDLE_LIMIT: u32 = 1 << 24;
 const POST_LOOK_AHEAD: u32 = 4;
 
 /// Objects that own ring pages.
+#[derive(Clone)]
 pub struct Table<T> {
     kind: &'static str,
     slots: Vec<Option<(T, Buffer)>>,
@@ -83,6 +84,7 @@ impl<T> Table<T> {
     }
 }
 
+#[derive(Clone)]
 pub struct WorkQueue<T> {
     producer: Producer<T>,
     ringer: Ringer,
@@ -169,6 +171,7 @@ impl<T: Entry> WorkQueue<T> {
     }
 }
 
+#[derive(Clone)]
 pub struct QpQueues {
     pub number: u32,
     pub cqs: [Cq; 2],
@@ -190,6 +193,7 @@ impl QpQueues {
     }
 }
 
+#[derive(Clone)]
 pub struct CqQueue {
     pub consumer: Consumer<Cqe>,
     pub context: Context,

@@ -12,7 +12,7 @@ use crate::{Buffer, Placement, Result};
 
 const FIRST_PAGES: usize = 8;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct SavedState {
     pieces: Vec<Buffer>,
     pages: Vec<u64>,

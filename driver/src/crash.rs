@@ -1,4 +1,4 @@
-//! A daemon that is killed between two stores to guest RAM, for devices on the simulated clock.
+//! A daemon that is killed between two stores to guest RAM, for devices in this process.
 //!
 //! The devices run on, and all that they store from that moment is undone afterwards.
 
@@ -15,7 +15,7 @@ struct State {
 }
 
 #[derive(Default)]
-pub(crate) struct Crash(Mutex<State>);
+pub struct Crash(Mutex<State>);
 
 impl Crash {
     pub fn after(&self, stores: u32) {
@@ -30,9 +30,9 @@ impl Crash {
         self.0.lock().undo.is_some()
     }
 
-    /// Leaves all guests' RAM as the crash did.
+    /// Leaves all guests' RAM as the crash did. One that has yet to happen is called off.
     pub fn undo(&self) {
-        let stores = self.0.lock().undo.take().unwrap_or_default();
+        let stores = std::mem::take(&mut *self.0.lock()).undo.unwrap_or_default();
         for (ram, address, bytes) in stores.into_iter().rev() {
             ram.write(address, &bytes[..])
                 .expect("they were read from there");

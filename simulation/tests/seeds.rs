@@ -1,0 +1,42 @@
+//! The seeds that every change must pass. `cargo xtask simulate` runs more.
+
+use std::collections::BTreeSet;
+
+use pvrdma_simulation::{Fault, Outcome, simulate};
+
+fn passing(seed: u64) -> Outcome {
+    let outcome = simulate(seed);
+    if let Some(report) = outcome.report(seed, 40) {
+        panic!("{report}");
+    }
+    outcome
+}
+
+#[test]
+fn all_holds_under_every_kind_of_fault() {
+    let (mut faults, mut successes) = (BTreeSet::new(), 0);
+    for outcome in (0..60).map(passing) {
+        faults.extend(outcome.faults.into_keys());
+        successes += outcome.successes;
+    }
+    assert_eq!(faults, BTreeSet::from(Fault::ALL));
+    assert!(successes > 30_000, "only {successes} requests were checked");
+}
+
+#[test]
+fn one_seed_gives_one_run() {
+    let traces = Vec::from_iter((100..108).map(|seed| simulate(seed).trace));
+    for (seed, trace) in (100..).zip(&traces) {
+        let again = simulate(seed).trace;
+        let difference = trace
+            .iter()
+            .zip(&again)
+            .find(|(first, second)| first != second);
+        assert_eq!(
+            (difference, trace.len()),
+            (None, again.len()),
+            "seed {seed}"
+        );
+    }
+    assert_eq!(BTreeSet::from_iter(&traces).len(), traces.len());
+}
