@@ -12,6 +12,7 @@ use std::backtrace::{Backtrace, BacktraceStatus};
 use std::process::ExitCode;
 
 use clap::Parser;
+use pvrdmad::transport::Handover;
 use pvrdmad::{daemon, limits, logging};
 
 use crate::cli::{Cli, Command};
@@ -38,18 +39,20 @@ fn run(cli: Cli) -> anyhow::Result<()> {
         Some(Command::Manual) => reference::manual()?,
         Some(Command::Setup(command)) => return setup::run(command),
         None if cli.serve.print_capabilities => serde_json::json!({ "type": "rdma" }).to_string(),
-        None => {
-            let read = || cli::read_config(std::env::args_os().collect());
-            let config = read()?;
-            logging::set_level(config.log_level);
-            exit_on_panic();
-            let reread = || cli.serve.check_rereadable().and_then(|()| read());
-            #[allow(unsafe_code)]
-            // SAFETY: so far the program has started no thread, and has closed the file that it read.
-            return unsafe { daemon::run(config, &reread) }.map_err(limits::explain);
-        }
+        None => return serve(&cli).inspect_err(|_| Handover::drop_hopeless()),
     };
     output::print(&output).map(drop)
+}
+
+fn serve(cli: &Cli) -> anyhow::Result<()> {
+    let read = || cli::read_config(std::env::args_os().collect());
+    let config = read()?;
+    logging::set_level(config.log_level);
+    exit_on_panic();
+    let reread = || cli.serve.check_rereadable().and_then(|()| read());
+    #[allow(unsafe_code)]
+    // SAFETY: so far the program has started no thread, and has closed the file that it read.
+    unsafe { daemon::run(config, &reread) }.map_err(limits::explain)
 }
 
 /// A daemon that lost a thread would leave guests waiting for ever. One that is gone is noticed.

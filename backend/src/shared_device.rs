@@ -13,7 +13,7 @@ use pvrdma_device::{
     Teardown, Tuning, WakeList,
 };
 use pvrdma_ring::abi::Capabilities;
-use pvrdma_ring::{CopyPlan, GuestRam};
+use pvrdma_ring::{CopyPlan, GuestRam, PartialMapping};
 
 use crate::lock::{DeviceGuard, DeviceLock};
 
@@ -315,6 +315,22 @@ impl SharedDevice {
     /// See [`Device::depart`].
     pub fn depart(&self) {
         self.device.lock().depart();
+    }
+
+    /// See [`Device::expect_export`].
+    pub fn expect_export(&self) {
+        self.device.lock().expect_export();
+    }
+
+    pub fn export(&self) -> Option<Vec<u8>> {
+        self.device.lock().export()
+    }
+
+    /// See [`Device::import`].
+    pub fn import(&self, state: PartialMapping, now: Instant) -> Result<()> {
+        self.device.lock().import(state, now)?;
+        self.kick_and_wake();
+        Ok(())
     }
 
     pub fn saved_root(&self) -> Option<u64> {

@@ -115,6 +115,10 @@ impl<T: Entry> Ring<T> {
         Self::new(Layout::Stock, *state_page, data_pages, entries, stride)
     }
 
+    pub fn data_pages(&self) -> &[u64] {
+        &self.pages
+    }
+
     /// How many data pages it keeps the addresses of.
     pub fn page_count(&self) -> u64 {
         self.pages.len() as u64

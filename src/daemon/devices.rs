@@ -18,7 +18,8 @@ use crate::broker::Broker;
 use crate::config::{Config, DeviceConfig, Mistake};
 use crate::control::{Origin, Pending};
 use crate::limits::{self, Claim};
-use crate::socket::Endpoint;
+use crate::socket::{Endpoint, HandoverQueue};
+use crate::transport::{Handover, Succession};
 use crate::worker::{Worker, WorkerPool};
 
 /// Why a device is not served.
@@ -39,6 +40,9 @@ pub struct Devices {
     pub workers: Vec<Worker>,
     pub link: Option<Arc<Link>>,
     pub fleet: Option<Arc<Fleet>>,
+    pub handover_queue: Option<Arc<HandoverQueue>>,
+    /// The last daemon's connections, until their devices start.
+    pub handovers: Vec<Handover>,
     backend: Backend,
     broker: Option<Arc<Broker>>,
     _workers_claim: Claim,
@@ -69,6 +73,8 @@ impl Devices {
             waiting: BTreeMap::new(),
             link,
             fleet: None,
+            handover_queue: None,
+            handovers: Vec::new(),
             backend,
             broker,
         })
@@ -256,8 +262,12 @@ impl Devices {
         let (fabric, tuning) = (self.backend.fabric(), self.config.tuning);
         let slot = self.workers[worker]
             .add_device(|wake| SharedDevice::new(config.identity(), fabric, tuning, wake));
-        self.served
-            .push(Served::start(config, origin, socket, slot, worker)?);
+        let succession = Succession {
+            inherited: (self.handovers.extract_if(.., |it| it.is_for(&config))).next(),
+            queue: self.handover_queue.clone(),
+        };
+        let served = Served::start(config, origin, socket, slot, worker, succession)?;
+        self.served.push(served);
         Ok(())
     }
 
@@ -272,6 +282,7 @@ impl Devices {
 
     /// Stops all devices, and returns the error of the first that had failed.
     pub fn finish(&mut self) -> Result<()> {
+        (self.handover_queue.iter()).for_each(|queue| queue.start_accepting());
         self.served.iter().for_each(|it| it.job.stopper().stop());
         // No device may go before all are frozen, or its peers would see their requests fail.
         let finished = (self.served.iter_mut()).try_for_each(|served| served.job.finish());

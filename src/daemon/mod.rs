@@ -28,7 +28,8 @@ use crate::limits::{self, Claim};
 use crate::logging;
 use crate::readiness::ReadyNotifier;
 use crate::sandbox::{self, Needs};
-use crate::socket::{self, Endpoint, SocketFile};
+use crate::socket::{self, Endpoint, HandoverQueue, SocketFile};
+use crate::transport::Handover;
 
 /// Serves a checked `config` until SIGTERM or SIGINT, or until the VMM of a connected `--fd` leaves.
 ///
@@ -50,6 +51,11 @@ pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     // SAFETY: the caller owns no such descriptor, and nothing has been opened here yet.
     let inherited = fd.map(|fd| unsafe { Endpoint::inherit(fd) }).transpose()?;
     limits::raise().context("cannot raise the limits on files, threads and address space")?;
+    // `--fd` could name one of its ends.
+    let queue = fd.is_none().then(HandoverQueue::open).transpose();
+    let queue = queue.context("cannot open the queue for the next daemon")?;
+    let queue = queue.flatten().map(Arc::new);
+    let _queue_claim = queue.as_ref().map(|_| Claim::new(2)).transpose()?;
 
     let needs_broker = config.places.is_some() || config.socket_folder.is_some();
     // A name server can take its time, so names go to a second broker, as does the client of etcd.
@@ -80,7 +86,7 @@ pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     // Only now is it certain that no other daemon has this configuration.
     let added = load_added(&config)?;
 
-    let notifier = ReadyNotifier::new().context("cannot start a thread")?;
+    let notifier = ReadyNotifier::new(queue.as_deref()).context("cannot start a thread")?;
     // A thread is confined only if it starts after this.
     if config.sandbox {
         let files = sockets.iter().flat_map(|it| &it.file).chain(&control_file);
@@ -91,6 +97,7 @@ pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
             peers: link.is_some(),
             peer_ports: config.peers.ports(),
             later_devices: broker.is_some(),
+            handover: queue.is_some(),
         };
         sandbox::enter(&needs, || backend.fabric().reopen())
             .context("cannot enter the sandbox; --sandbox off does without")?;
@@ -103,10 +110,19 @@ pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
     // Whoever connects from now on waits in a socket's queue until it is served.
     notifier.announce();
 
+    // Taken last, so that no broker has them, and a start that fails leaves them for the next.
+    devices.handovers = queue.as_deref().map_or(Vec::new(), Handover::take_all);
+    devices.handover_queue = queue;
     for (device, socket) in configured.into_iter().zip(sockets) {
         devices.start(device, Origin::Config, socket)?;
     }
     devices.reconcile(added_sockets);
+    for handover in devices.handovers.drain(..) {
+        log::warn!(
+            target: handover.device(),
+            "dropped the VMM: no vfio-user device has this name and its socket any more"
+        );
+    }
     let devices = Arc::new(Mutex::new(devices));
     // The fleet's job ends first, so that etcd keeps the claims of a daemon that restarts.
     let mut jobs = Vec::from_iter(fleet.map(start_fleet).transpose()?);

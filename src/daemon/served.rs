@@ -11,7 +11,7 @@ use crate::config::{DeviceConfig, SocketSource};
 use crate::control::Origin;
 use crate::limits::Claim;
 use crate::socket::{Endpoint, SocketFile};
-use crate::transport;
+use crate::transport::{self, Succession};
 use crate::worker::DeviceSlot;
 
 /// A device's socket, which stays while the device is made anew, so that a VMM always finds it.
@@ -43,13 +43,14 @@ impl Served {
         socket: DeviceSocket,
         slot: Arc<DeviceSlot>,
         worker: usize,
+        succession: Succession,
     ) -> Result<Self> {
         slot.device.set_policy(config.policy());
         let job = slot.listen_to_backend().map_err(Into::into).and_then(|()| {
             let (device, slot, endpoint) = (config.clone(), slot.clone(), socket.endpoint.clone());
             Job::start(&config.name, move |stopper| {
                 log::info!(target: &device.name, "ready for a {} VMM", device.transport);
-                transport::serve(&device, &endpoint, &slot, stopper)
+                transport::serve(&device, &endpoint, &slot, stopper, succession)
             })
         });
         Ok(Self {

@@ -20,6 +20,8 @@ pub struct Needs {
     pub peer_ports: Option<Vec<u16>>,
     /// Devices may be added, for each of which the verbs backend opens the host's.
     pub later_devices: bool,
+    /// It writes files in memory for the next daemon.
+    pub handover: bool,
 }
 
 /// Confines this thread and those that it starts from now on, for good.

@@ -171,6 +171,7 @@ pub(super) fn restrict(needs: &Needs, has_landlock: bool) -> anyhow::Result<()> 
         (TO_REMOVE_SOCKETS, !needs.socket_folders.is_empty()),
         (FOR_PEERS, needs.peers),
         (FOR_VERBS, needs.verbs),
+        (&[libc::SYS_memfd_create], needs.handover),
     ];
     let needed = groups.into_iter().filter(|&(_, needed)| needed);
     let mut rules: BTreeMap<_, _> = needed

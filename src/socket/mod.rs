@@ -1,6 +1,8 @@
 //! The Unix sockets that the daemon listens on.
 
 mod file;
+mod handover_queue;
+mod interrupter;
 mod rights;
 mod stopper;
 
@@ -14,6 +16,8 @@ use anyhow::Context;
 use nix::sys::socket::{getsockopt, sockopt};
 
 pub use self::file::{MAX_PATH_BYTES, SocketFile, check_length, listen, set_group};
+pub use self::handover_queue::HandoverQueue;
+pub(crate) use self::interrupter::Interrupter;
 pub(crate) use self::rights::receive_with_fds;
 pub use self::stopper::Stopper;
 

@@ -23,6 +23,10 @@ impl Backlog {
         self.order.front().copied()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = Event> {
+        self.order.iter().copied()
+    }
+
     pub fn pop(&mut self) -> Option<Event> {
         self.order.pop_front().inspect(|event| {
             self.waiting.remove(event);

@@ -10,28 +10,35 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{UnixAddr, getsockname, getsockopt, sockopt};
 
 use crate::limits::refuse_next;
-use crate::socket::Endpoint;
+use crate::socket::{Endpoint, Stopper};
 use crate::worker::DeviceSlot;
 
 /// A VMM that was killed, or that forks, can hold its connection a moment longer than it meant to.
 const HANG_UP_GRACE_MS: u16 = 200;
 /// The other side writes no more. An end of both directions is always reported.
-const HUNG_UP: PollFlags = PollFlags::from_bits_retain(libc::POLLRDHUP);
+pub(super) const HUNG_UP: PollFlags = PollFlags::from_bits_retain(libc::POLLRDHUP);
 
 /// A VMM that waits at an endpoint. If this is dropped before the VMM is accepted, it is refused.
 pub(super) struct IncomingVmm<'a> {
     pub endpoint: &'a Endpoint,
     slot: &'a DeviceSlot,
+    stopper: &'a Stopper,
     /// Tells a VMM that it is refused, as its protocol has it.
     refuse: fn(&UnixStream),
     pub is_accepted: bool,
 }
 
 impl<'a> IncomingVmm<'a> {
-    pub fn new(endpoint: &'a Endpoint, slot: &'a DeviceSlot, refuse: fn(&UnixStream)) -> Self {
+    pub fn new(
+        endpoint: &'a Endpoint,
+        slot: &'a DeviceSlot,
+        stopper: &'a Stopper,
+        refuse: fn(&UnixStream),
+    ) -> Self {
         Self {
             endpoint,
             slot,
+            stopper,
             refuse,
             is_accepted: false,
         }
@@ -64,7 +71,7 @@ impl<'a> IncomingVmm<'a> {
         Ok(self.note_accepted(connection))
     }
 
-    fn note_accepted(&mut self, connection: UnixStream) -> UnixStream {
+    pub fn note_accepted(&mut self, connection: UnixStream) -> UnixStream {
         self.is_accepted = true;
         let process = process_of(&connection);
         *self.slot.vmm_process.lock() = process;
@@ -72,17 +79,20 @@ impl<'a> IncomingVmm<'a> {
         connection
     }
 
-    /// Returns once either side has ended `connection`. Whoever connects later is the next VMM.
+    /// Returns at the stop, or once either side has ended `connection`. Whoever connects later is
+    /// the next VMM.
     pub fn refuse_others(&self, connection: &UnixStream) {
-        let Endpoint::Listening(listener) = self.endpoint else {
+        let (Endpoint::Listening(listener), Some(alarm)) = (self.endpoint, self.stopper.alarm())
+        else {
             return;
         };
+        let stop = || PollFd::new(alarm.as_fd(), PollFlags::POLLIN);
         let hang_up = || PollFd::new(connection.as_fd(), HUNG_UP);
         loop {
             let caller = PollFd::new(listener.as_fd(), PollFlags::POLLIN);
             // Looking at the connection afresh tells a VMM that reconnects from a second one.
-            let is_over = poll(&mut [caller, hang_up()], PollTimeout::NONE)
-                .and_then(|_| poll(&mut [hang_up()], HANG_UP_GRACE_MS));
+            let is_over = poll(&mut [caller, hang_up(), stop()], PollTimeout::NONE)
+                .and_then(|_| poll(&mut [hang_up(), stop()], HANG_UP_GRACE_MS));
             match is_over {
                 Ok(0) => refuse_next(listener, |second| {
                     let first = *self.slot.vmm_process.lock();

@@ -51,6 +51,14 @@ impl Cq {
         }
     }
 
+    /// While [`Self::arm`] is in force, whether only solicited completions count.
+    pub fn armed_by_doorbell(&self) -> Option<bool> {
+        match self.arming {
+            Arming::ByDoorbell(armed) => armed,
+            Arming::ByWord(_) => None,
+        }
+    }
+
     /// For a restored CQ. Returns whether to notify the guest, which `may_have_lost` a notification.
     pub fn resume_arming(
         &mut self,

@@ -242,7 +242,12 @@ impl Objects {
         self.srqs = Table::new(0..limits.srqs);
         self.qp_handles_are_numbers = qp_handles_are_numbers;
         self.qps = Table::new(self.gsi_handle() + 1..limits.qps);
-        if qp_handles_are_numbers {
+        self.hide_qp_numbers();
+    }
+
+    /// Peers must not be able to guess a QP's number, even where that is its handle.
+    pub(crate) fn hide_qp_numbers(&mut self) {
+        if self.qp_handles_are_numbers {
             self.qps.shuffle();
         }
     }

@@ -123,6 +123,10 @@ impl ResponderState {
         originals[REMEMBERED_ATOMICS - 1] = Some((psn, original));
     }
 
+    pub fn held(&self) -> Option<&RecvWork> {
+        self.receive.as_deref().filter(|_| self.holds_receive)
+    }
+
     #[inline]
     pub fn take_held(&mut self) -> Option<&RecvWork> {
         let was_held = std::mem::take(&mut self.holds_receive);

@@ -142,9 +142,27 @@ impl<I: Id, T> Table<I, T> {
         }
     }
 
-    /// Has a new table hand out its handles in a secret order.
+    /// The end of its handles, and the first of those that was never used.
+    pub fn extent(&self) -> [u32; 2] {
+        [self.handles.end, self.next_unused]
+    }
+
+    /// Makes an empty table as good as new, with the handles before `end`.
+    pub fn start_anew(&mut self, end: u32) {
+        *self = Self::new(self.handles.start..end);
+    }
+
+    /// Has the free handles below `handle` wait their turn, as if they had just been freed.
+    pub fn mark_used_below(&mut self, handle: u32) {
+        let skipped = self.next_unused..handle.min(self.handles.end);
+        self.next_unused = self.next_unused.max(skipped.end);
+        self.freed.extend(skipped);
+    }
+
+    /// Has the table hand out its free handles in a secret order.
     pub fn shuffle(&mut self) {
-        let (secret, mut handles) = (RandomState::new(), Vec::from_iter(self.handles.clone()));
+        let free = (self.handles.clone()).filter(|&handle| self.find(handle).is_err());
+        let (secret, mut handles) = (RandomState::new(), Vec::from_iter(free));
         handles.sort_by_cached_key(|handle| secret.hash_one(handle));
         (self.freed, self.next_unused) = (handles.into(), self.handles.end);
     }
@@ -164,8 +182,7 @@ impl<I: Id, T> Table<I, T> {
         if !(self.next_unused..self.handles.end).contains(&handle) {
             return Err(Error::Invalid("a handle is out of range, or in use"));
         }
-        self.freed.extend(self.next_unused..handle);
-        self.next_unused = handle;
+        self.mark_used_below(handle);
         Ok(())
     }
 

@@ -12,6 +12,8 @@ pub const VERSION: u32 = 1;
 
 /// Page 0 has the root and the journal of changes, and page 1 the journal of completions.
 pub const FIXED_PAGES: usize = 2;
+/// Only an exported state has its [`Tables`].
+pub const TABLES_OFFSET: u64 = 256;
 pub const ANSWER_OFFSET: u64 = 512;
 pub const JOURNAL_OFFSET: u64 = 1024;
 /// After a word that says how many of these bytes are to be applied, and a reserved one.
@@ -79,6 +81,16 @@ layouts! {
         counters: PortCounters,
     }
 
+    /// For each kind of object: the end of its handles, and the first of those that was never used.
+    Tables(48) {
+        contexts: [u32; 2],
+        pds: [u32; 2],
+        mrs: [u32; 2],
+        cqs: [u32; 2],
+        srqs: [u32; 2],
+        qps: [u32; 2],
+    }
+
     /// The response to the last command that changed anything. It starts with the command's number.
     Answer(264) {
         len: u32,
@@ -100,7 +112,8 @@ layouts! {
         handle: u32,
         /// A QP's number, or an MR's key.
         name: u32,
-        /// How many of `pages` are used. With 0, the request's own directory has them.
+        /// How many of `pages` are used. With 0, the request's own directory has them. In an
+        /// exported state there can be more, and `pages[0]` is then the offset of their list.
         page_count: u32,
         progress: Progress,
         /// That command's body, as it would make the object now.
@@ -114,7 +127,7 @@ layouts! {
     Progress(48) {
         /// A QP's [`Cursor`] for its sends. For a CQ, the number of its next entry.
         send: u64,
-        /// A QP's or an SRQ's [`Cursor`] for its receives.
+        /// A QP's or an SRQ's [`Cursor`] for its receives. For a stock CQ, 0 or its [`arming`].
         receive: u64,
         /// A QP's state and [`status`] bits, an SRQ's limit, or whether a CQ is broken.
         status: u32,
@@ -199,6 +212,11 @@ pub mod sending {
     pub const ANY: u32 = 1;
     /// Those before the number in [`Progress::begun`](super::Progress::begun).
     pub const UP_TO_BEGUN: u32 = 2;
+}
+
+pub mod arming {
+    pub const ANY: u64 = 1;
+    pub const SOLICITED: u64 = 2;
 }
 
 /// Bits above a QP's state.

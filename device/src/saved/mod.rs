@@ -11,6 +11,7 @@ mod journal;
 mod queues;
 mod regions;
 mod restore;
+mod stock;
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -54,6 +55,8 @@ pub(crate) struct Saved {
     last_answer: Option<Box<Answer>>,
     /// What the root was left with, while the device is frozen.
     stop_mark: u64,
+    /// What the backend knows the guest by.
+    token: Option<Token>,
 }
 
 impl Saved {
@@ -82,6 +85,10 @@ fn check_page_count(count: usize) -> Result<()> {
 /// Never 0.
 fn random() -> u64 {
     RandomState::new().hash_one(()).max(1)
+}
+
+fn new_secret() -> [u8; 16] {
+    padded(&[random(), random()])
 }
 
 /// Counts a crash of the daemon against the state at `root`. Two of them end it.
@@ -127,7 +134,7 @@ impl Device {
             page_count: request.nchunks,
             directory: request.pdir_dma,
             features: objects.features,
-            token: padded(&[random(), random()]),
+            token: new_secret(),
             is_link_up: objects.is_link_up.into(),
             network: padded(self.identity.network.as_bytes()),
             ..Root::default()
@@ -135,13 +142,14 @@ impl Device {
         objects.ram.write(pages[0], &root)?;
         store_double(&objects.ram, root!(pages[0], magic), MAGIC);
         objects.saved.add_pages(pages);
-        self.identify(&root);
+        let (secret, epoch) = (root.token, root.epoch);
+        self.identify(Token { secret, epoch });
         Ok(())
     }
 
-    fn identify(&mut self, root: &Root) {
-        let (secret, epoch) = (root.token, root.epoch);
-        (self.backend).change_address(AddressChange::Identify(Some(Token { secret, epoch })));
+    fn identify(&mut self, token: Token) {
+        self.objects.saved.token = Some(token);
+        (self.backend).change_address(AddressChange::Identify(Some(token)));
     }
 
     /// The device has just stopped touching the guest's memory, but for this.
@@ -173,7 +181,7 @@ impl Device {
         if let Some(root) = self.saved_root().filter(|_| !self.objects.is_frozen) {
             store_double(&self.objects.ram, root!(root, magic), 0);
         }
-        if std::mem::take(&mut self.objects.saved).root != 0 {
+        if std::mem::take(&mut self.objects.saved).token.is_some() {
             self.backend.change_address(AddressChange::Identify(None));
         }
     }

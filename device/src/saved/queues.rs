@@ -42,6 +42,19 @@ pub(super) fn head<T: Entry>(ring: &Consumer<T>) -> u32 {
     ring.position().wrapping_sub(ring.in_flight())
 }
 
+impl From<&RecvWork> for HeldReceive {
+    fn from(receive: &RecvWork) -> Self {
+        let mut held = Self {
+            wr_id: receive.wr_id,
+            sge_count: receive.sges().len() as u32,
+            fault: receive.fault.unwrap_or(Status::SUCCESS),
+            ..Self::default()
+        };
+        held.sges[..receive.sges().len()].copy_from_slice(receive.sges());
+        held
+    }
+}
+
 impl Qp {
     /// Whether the send number `number` is among those still to be taken that lie before `end`.
     #[inline(always)]
@@ -295,13 +308,7 @@ impl Objects {
         if let Some((qp, record)) = self.saved_qp(id)
             && qp.srq().is_some()
         {
-            let mut held = HeldReceive {
-                wr_id: receive.wr_id,
-                sge_count: receive.sges().len() as u32,
-                fault: receive.fault.unwrap_or(Status::SUCCESS),
-                ..HeldReceive::default()
-            };
-            held.sges[..receive.sges().len()].copy_from_slice(receive.sges());
+            let held = HeldReceive::from(receive);
             let _ = self.ram.write(record + HELD_RECEIVE_OFFSET, &held);
             store_double(
                 &self.ram,

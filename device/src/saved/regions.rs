@@ -12,7 +12,7 @@ use crate::device::Device;
 use crate::error::{Error, Result, require};
 use crate::objects::{Binding, Mr, MrId, Object, Objects, Pages};
 
-fn detail_of(mr: &Mr) -> MrDetail {
+pub(super) fn detail_of(mr: &Mr) -> MrDetail {
     let detail = MrDetail {
         start: mr.start,
         length: mr.length,
@@ -38,19 +38,24 @@ fn detail_of(mr: &Mr) -> MrDetail {
     }
 }
 
+/// The pages of a fast MR, and then zeros.
+#[inline]
+pub(super) fn frames_of(mr: &Mr) -> [[u8; FRAME_BYTES]; MOST_FRAMES] {
+    let mut frames = [[0; FRAME_BYTES]; MOST_FRAMES];
+    for (frame, page) in frames.iter_mut().zip(mr.pages()) {
+        *frame = padded(&(page / PAGE_SIZE));
+    }
+    frames
+}
+
 impl Objects {
     pub(super) fn stage_mr(&mut self, id: MrId) {
         if let Some(record) = self.record_of(Object::Mr(id)) {
             let (mr, transaction) = (&self.mrs[id], &mut self.saved.transaction);
             // The record has it as invalid until the commit, so its pages need no journal.
             if mr.kind == MrKind::FAST && mr.is_valid {
-                let mut frames = [[0; FRAME_BYTES]; MOST_FRAMES];
-                for (frame, page) in frames.iter_mut().zip(mr.pages()) {
-                    *frame = padded(&(page / PAGE_SIZE));
-                }
-                let _ = self
-                    .ram
-                    .write(record + FRAMES_OFFSET, &frames[..mr.pages().len()]);
+                let frames = &frames_of(mr)[..mr.pages().len()];
+                let _ = self.ram.write(record + FRAMES_OFFSET, frames);
             }
             transaction.stage(record + offset_of!(Record, name) as u64, &mr.key);
             transaction.stage(record + offset_of!(Record, detail) as u64, &detail_of(mr));

@@ -2,19 +2,20 @@
 
 use std::time::Instant;
 
-use pvrdma_ring::PageList;
 use pvrdma_ring::abi::command::{Command, MrKind};
-use pvrdma_ring::abi::extension::{Features, Hello, SAVED_PAGE_LIST};
+use pvrdma_ring::abi::extension::{Features, Hello};
 use pvrdma_ring::abi::{Cqe, EventType, PAGE_SIZE, QpAttributes, QpState, QpType, Status};
+use pvrdma_ring::{Layout, PageList};
 
 use super::commands::CREATING_COMMANDS;
 use super::format::{
     ANSWER_OFFSET, Completions, Cursor, FIXED_PAGES, HELD_RECEIVE_OFFSET, HeldReceive,
     JOURNALLED_SENDS, MAGIC, MrDetail, ORIGINALS, ORIGINALS_OFFSET, Original, Record, Root,
-    SendCompletion, VERSION, completions, padded, prefix, root, sending, status,
+    SendCompletion, VERSION, arming, completions, padded, prefix, root, sending, status,
 };
 use super::journal::{replay, store, store_double};
 use super::{Key, check_page_count, random, records_in};
+use crate::address::Token;
 use crate::device::Device;
 use crate::error::{Error, Result, require};
 use crate::objects::{CqId, MrId, Object, Objects, QpId, Receives, RecvWork};
@@ -70,7 +71,7 @@ impl Device {
         restored
     }
 
-    fn read_root(&self, address: u64) -> Result<Root> {
+    pub(super) fn read_root(&self, address: u64) -> Result<Root> {
         let root: Root = self.objects.ram.read(address)?;
         require(
             root.magic == MAGIC && address.is_multiple_of(PAGE_SIZE),
@@ -93,8 +94,7 @@ impl Device {
     fn restore_objects(&mut self, address: u64, now: Instant) -> Result<()> {
         replay(&self.objects.ram, address)?;
         // The journal may have changed it.
-        let mut root: Root = self.objects.ram.read(address)?;
-        root.epoch = root.epoch.saturating_add(1);
+        let root: Root = self.objects.ram.read(address)?;
         let granted = self
             .hello(Hello {
                 features: root.features,
@@ -103,14 +103,19 @@ impl Device {
         if granted != root.features || !granted.contains(Features::SAVED_STATE) {
             return Err(Error::Unsupported("a feature that the guest uses"));
         }
-        let ram = self.objects.ram.clone();
         check_page_count(root.page_count as usize)?;
-        let pages = PageList::read(&ram, root.directory, root.page_count.into())?;
+        let pages = PageList::read(&self.objects.ram, root.directory, root.page_count.into())?;
         let pages = pages.addresses();
         require(
             pages[0] == address && !pages.contains(&0),
             "the saved state's directory is another's",
         )?;
+        self.restore_pages(root, pages, now)
+    }
+
+    /// The device has just been started. `pages` are all of the state, that of `root` first.
+    pub(super) fn restore_pages(&mut self, root: Root, pages: &[u64], now: Instant) -> Result<()> {
+        let (address, ram) = (pages[0], self.objects.ram.clone());
         let interrupted: Completions = ram.read(pages[1])?;
         for [address, value] in interrupted.cursors {
             if interrupted.kind != 0 && address != 0 {
@@ -137,7 +142,8 @@ impl Device {
         saved.free_records = free;
         saved.records.reserve(used.len());
         saved.last_answer = Some(Box::new(ram.read(address + ANSWER_OFFSET)?));
-        self.identify(&root);
+        let (secret, epoch) = (root.token, root.epoch.saturating_add(1));
+        self.identify(Token { secret, epoch });
         self.set_link(root.is_link_up != 0);
 
         let mut later = Later::default();
@@ -146,7 +152,7 @@ impl Device {
         }
         self.restore_counters(root.counters);
         store_double(&ram, root!(address, stop_mark), 0);
-        store_double(&ram, root!(address, epoch), root.epoch);
+        store_double(&ram, root!(address, epoch), epoch);
 
         let objects = &mut self.objects;
         for (id, detail) in later.windows {
@@ -172,11 +178,10 @@ impl Device {
 
     fn restore_record(&mut self, command: Command, address: u64, later: &mut Later) -> Result<()> {
         let record: Record = self.objects.ram.read(address)?;
-        require(
-            record.page_count as usize <= SAVED_PAGE_LIST,
-            "a record lists too many pages",
-        )?;
-        let pages = &record.pages[..record.page_count as usize];
+        let pages = match record.pages.get(..record.page_count as usize) {
+            Some(pages) => pages,
+            None => &self.read_long_list(&record)?,
+        };
         match self.create_again(command, record.handle, &record.request, pages) {
             Err(error @ Error::Forbidden(..)) => {
                 // As when the operator forbids an address of a running guest.
@@ -219,6 +224,9 @@ impl Device {
                 let cq = &mut objects.cqs[id];
                 cq.ring.resume_at(progress.send as u32);
                 cq.is_broken = progress.status != 0;
+                if progress.receive != 0 {
+                    cq.arm(progress.receive == arming::SOLICITED);
+                }
                 self.watchdog.renew_token(objects, id, later.wake_token);
             }
             Object::Srq(id) => {
@@ -269,7 +277,10 @@ impl Device {
         qp.saved.keys_changed = progress.keys_changed;
         if progress.sending != sending::NONE {
             qp.saved.finished = progress.finished;
-            let _ = qp.send.retire(ram, 0);
+            // Only a crash can have left the head behind, and none leaves a stock driver's state.
+            if qp.send.ring().layout() == Layout::Stamped {
+                let _ = qp.send.retire(ram, 0);
+            }
         }
         let in_doubt = match progress.sending {
             // A UC responder follows any sequence number, and knows a snapshot's messages only as repeats.

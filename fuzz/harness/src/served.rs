@@ -50,7 +50,8 @@ impl Served {
         let endpoint = Endpoint::Connected(theirs, Loopback::new()?);
         let (config, slot, stopper) = (&self.config, &self.slot, Stopper::new()?);
         std::thread::scope(|scope| {
-            let server = scope.spawn(|| transport::serve(config, &endpoint, slot, &stopper));
+            let server = scope
+                .spawn(|| transport::serve(config, &endpoint, slot, &stopper, Default::default()));
             play_vmm(ours).and(server.join().expect("the server does not panic"))
         })?;
         expect_empty(&slot.device)

@@ -1,15 +1,19 @@
 //! Messages on the socket: framing, passed descriptors and replies.
 
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
+use nix::poll::{PollFd, PollTimeout, poll};
 use pvrdma_ring::abi::vfio_user::{Header, MessageFlags};
 use rustix::io::Errno;
+use rustix::net::{RecvFlags, recv};
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::handover::{Files, format};
 use crate::socket::receive_with_fds;
+use crate::transport::incoming::HUNG_UP;
 
 /// The most bytes in one region access.
 pub(super) const MAX_DATA: usize = 4096;
@@ -49,8 +53,30 @@ impl<'a> Channel<'a> {
         }
     }
 
+    pub fn socket(&self) -> &UnixStream {
+        self.socket
+    }
+
+    pub fn describe(&self, files: &mut Files) -> io::Result<format::Input> {
+        let fds = (self.fds.iter()).map(|(end, fd)| Ok((end - self.start, files.add(fd)?)));
+        Ok(format::Input {
+            bytes: self.input[self.start..self.end].into(),
+            fds: fds.collect::<io::Result<_>>()?,
+        })
+    }
+
+    pub fn resume(&mut self, input: &format::Input, files: &Files) -> anyhow::Result<()> {
+        let room = self.input.get_mut(..input.bytes.len());
+        (room.context("its unanswered input is too long")?).copy_from_slice(&input.bytes);
+        self.end = input.bytes.len();
+        for &(end, index) in &input.fds {
+            self.fds.push((end, files.get(index)?));
+        }
+        Ok(())
+    }
+
     /// Has `handle` append the body of the next message's reply, and sends that if it is wanted.
-    /// Returns false once the VMM has left.
+    /// Returns false once the VMM has left, or if a socket that does not block has no whole message.
     pub fn answer_next(
         &mut self,
         handle: impl FnOnce(Message<'_>, &mut Vec<u8>) -> Result<(), Errno>,
@@ -101,7 +127,7 @@ impl<'a> Channel<'a> {
         (self.start, self.end) = (0, self.end - self.start);
 
         let (len, fds) = match receive_with_fds(self.socket, &mut self.input[self.end..], MAX_FDS) {
-            Err(Errno::CONNRESET) => return Ok(false),
+            Err(Errno::CONNRESET | Errno::AGAIN) => return Ok(false),
             other => other?,
         };
         // One message may be unfinished when the next one's descriptors come.
@@ -124,7 +150,31 @@ impl<'a> Channel<'a> {
         match self.socket.write_all(&self.output) {
             Ok(()) => Ok(true),
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                bail!("it does not read its replies")
+            }
             Err(error) => Err(error.into()),
         }
     }
+}
+
+/// How many of the requests in `input`, and of the first few in `socket`, want a reply. None if the
+/// VMM has left.
+pub(super) fn count_waiting_requests(socket: &UnixStream, input: &[u8]) -> Option<usize> {
+    if poll(
+        &mut [PollFd::new(socket.as_fd(), HUNG_UP)],
+        PollTimeout::ZERO,
+    ) == Ok(1)
+    {
+        return None;
+    }
+    let mut unread = [0; MAX_MESSAGE];
+    let peeked = recv(socket, &mut unread, RecvFlags::PEEK | RecvFlags::DONTWAIT);
+    let bytes = [input, &unread[..peeked.map_or(0, |(len, _)| len)]].concat();
+    let (mut rest, mut count) = (&bytes[..], 0);
+    while let Ok((header, _)) = Header::read_from_prefix(rest) {
+        count += usize::from(!header.flags.contains(MessageFlags::NO_REPLY));
+        rest = (rest.get(HEADER_SIZE.max(header.size as usize)..)).unwrap_or_default();
+    }
+    Some(count)
 }

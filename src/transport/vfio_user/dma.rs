@@ -1,5 +1,7 @@
 //! The ranges of guest memory that the VMM has shared.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -12,6 +14,8 @@ use pvrdma_ring::abi::PAGE_SIZE;
 use pvrdma_ring::abi::vfio_user::{DmaMap, DmaUnmap, Permissions, UnmapFlags};
 use pvrdma_ring::{GuestRam, PartialMapping};
 use vm_memory::{FileOffset, GuestAddress, GuestMemoryMmap, GuestRegionMmap, MmapRegion};
+
+use super::handover::{Files, format};
 
 /// Each costs a descriptor and a mapping.
 pub(super) const MAX_RANGES: usize = 512;
@@ -71,6 +75,40 @@ impl Ranges {
         Ok(())
     }
 
+    /// QEMU cuts its RAM into many ranges, whose file is added only once.
+    pub fn describe(&self, files: &mut Files) -> anyhow::Result<Vec<format::Range>> {
+        let mut indices = HashMap::new();
+        let describe = |window: &PartialMapping| {
+            let backing = (window.mapping.file_offset()).context("a range has no file")?;
+            let metadata = backing.file().metadata()?;
+            Ok(format::Range {
+                address: window.address,
+                size: window.bytes.len() as u64,
+                file: match indices.entry((metadata.dev(), metadata.ino())) {
+                    Entry::Occupied(known) => *known.get(),
+                    Entry::Vacant(new) => *new.insert(files.add(backing.file())?),
+                },
+                file_offset: backing.start() + window.bytes.start as u64,
+            })
+        };
+        self.0.iter().map(describe).collect()
+    }
+
+    pub fn resume(&mut self, ranges: &[format::Range], files: &Files) -> anyhow::Result<()> {
+        for range in ranges {
+            let request = DmaMap {
+                permissions: Permissions::all(),
+                file_offset: range.file_offset,
+                address: range.address,
+                size: range.size,
+                ..DmaMap::default()
+            };
+            self.map(request, Some(files.get(range.file)?))
+                .with_context(|| format!("cannot map the range at {:#x}", range.address))?;
+        }
+        Ok(())
+    }
+
     fn overlapping(&self, addresses: &Range<u64>) -> Range<usize> {
         let first = self.0.partition_point(|w| end(w) <= addresses.start);
         first..self.0.partition_point(|w| w.address < addresses.end)
@@ -84,6 +122,15 @@ fn addresses(start: u64, size: u64) -> anyhow::Result<Range<u64>> {
 
 fn end(window: &PartialMapping) -> u64 {
     window.address + window.bytes.len() as u64
+}
+
+pub(super) fn map_whole(file: File) -> anyhow::Result<PartialMapping> {
+    let size = file.metadata()?.len();
+    let range = DmaMap {
+        size,
+        ..DmaMap::default()
+    };
+    open_window(range, file)
 }
 
 /// Huge pages can only be mapped whole, while QEMU cuts the first megabyte of RAM finely.

@@ -12,8 +12,11 @@ use pvrdma_ring::abi::{self, PAGE_SIZE};
 use pvrdma_ring::{Entry, GuestRam, Layout, PageList, Ring};
 use zerocopy::IntoBytes;
 
+use super::dma::map_whole;
+use super::handover::{Files, format};
 use super::hints::{Hints, UNSHARED_RAM};
 use super::interrupts::{MsixInterrupts, Vectors};
+use crate::transport::log_restored;
 
 /// What every driver gives each of the two device rings. Their sizes follow from it.
 const DEVICE_RING_PAGES: u32 = 4;
@@ -21,10 +24,23 @@ const NOT_STARTED: u32 = libc::ENODEV as u32;
 const BAD_SLOT: u32 = libc::EFAULT as u32;
 const BAD_CONTROL: u32 = libc::EINVAL as u32;
 
+/// What the device has taken from the shared region.
 #[derive(Clone, Copy)]
-struct Slots {
-    command: u64,
-    response: u64,
+struct Driver {
+    version: u32,
+    doorbell_frame: u64,
+    command_slot: u64,
+    response_slot: u64,
+}
+
+impl Driver {
+    fn abi(&self) -> NegotiatedAbi {
+        NegotiatedAbi {
+            layout: Layout::Stock,
+            version: self.version,
+            doorbell_frame: Some(self.doorbell_frame),
+        }
+    }
 }
 
 pub(super) struct Function<'a> {
@@ -34,25 +50,32 @@ pub(super) struct Function<'a> {
     shared_region_low: u32,
     error: u32,
     /// Set from the driver's start to the next reset.
-    slots: Option<Slots>,
+    driver: Option<Driver>,
+    /// Whether the next daemon gets the guest's objects.
+    expects_handover: bool,
 }
 
 impl<'a> Function<'a> {
-    pub fn new(device: &'a SharedDevice, interrupts: &'a MsixInterrupts) -> Self {
+    pub fn new(
+        device: &'a SharedDevice,
+        interrupts: &'a MsixInterrupts,
+        expects_handover: bool,
+    ) -> Self {
         Self {
             device,
             interrupts,
             hints: Hints::default(),
             shared_region_low: 0,
             error: 0,
-            slots: None,
+            driver: None,
+            expects_handover,
         }
     }
 
     pub fn reset(&mut self) {
         self.device.reset();
         self.interrupts.with_vectors(|vectors| vectors.set_mask(!0));
-        (self.slots, self.error) = (None, 0);
+        (self.driver, self.error) = (None, 0);
     }
 
     pub fn read_register(&self, register: Register) -> u32 {
@@ -100,7 +123,7 @@ impl<'a> Function<'a> {
         match control {
             Control::RESET => self.reset(),
             Control::ACTIVATE | Control::UNQUIESCE => {
-                self.error = self.slots.map_or(NOT_STARTED, |_| 0);
+                self.error = self.driver.map_or(NOT_STARTED, |_| 0);
             }
             _ => self.error = BAD_CONTROL,
         }
@@ -130,26 +153,79 @@ impl<'a> Function<'a> {
         let events = device_ring(&ram, shared.event_ring).context("its event ring")?;
         let notifications =
             device_ring(&ram, shared.notification_ring).context("its notification ring")?;
-        let version = shared.driver_version.min(abi::VERSION);
-        let capabilities = self.device.start(NegotiatedAbi {
-            layout: Layout::Stock,
-            version,
-            doorbell_frame: Some(shared.uar_pfn),
-        })?;
+        let driver = Driver {
+            version: shared.driver_version.min(abi::VERSION),
+            doorbell_frame: shared.uar_pfn,
+            command_slot: shared.cmd_slot_dma,
+            response_slot: shared.resp_slot_dma,
+        };
+        let capabilities = self.device.start(driver.abi())?;
         let place = offset_of!(SharedRegion, capabilities) as u64;
         ram.write(address + place, &capabilities)?;
         self.interrupts.start(events, notifications);
-        self.slots = Some(Slots {
-            command: shared.cmd_slot_dma,
-            response: shared.resp_slot_dma,
-        });
-        Ok(version)
+        if self.expects_handover {
+            self.device.expect_export();
+        }
+        self.driver = Some(driver);
+        Ok(driver.version)
+    }
+
+    pub fn describe(&self, files: &mut Files) -> std::io::Result<format::Function> {
+        let objects = self.device.export();
+        let objects = objects.map(|bytes| files.add_bytes(&bytes)).transpose()?;
+        let started = self.driver.zip(self.interrupts.describe_rings());
+        Ok(format::Function {
+            shared_region_low: self.shared_region_low,
+            error: self.error,
+            driver: started.map(|(driver, (events, notifications))| format::Driver {
+                abi_version: driver.version,
+                doorbell_frame: driver.doorbell_frame,
+                command_slot: driver.command_slot,
+                response_slot: driver.response_slot,
+                events,
+                notifications,
+                objects,
+            }),
+        })
+    }
+
+    /// A guest whose objects cannot be restored keeps the function, and can load its driver again.
+    pub fn resume(&mut self, function: &format::Function, files: &Files) -> anyhow::Result<()> {
+        (self.shared_region_low, self.error) = (function.shared_region_low, function.error);
+        let Some(saved) = &function.driver else {
+            return Ok(());
+        };
+        let driver = Driver {
+            version: saved.abi_version,
+            doorbell_frame: saved.doorbell_frame,
+            command_slot: saved.command_slot,
+            response_slot: saved.response_slot,
+        };
+        self.driver = Some(driver);
+        let Some(objects) = saved.objects else {
+            return Ok(self.interrupts.resume_rings(saved)?);
+        };
+        let (device, start) = (self.device, Instant::now());
+        let restore = || {
+            let state = map_whole(files.get(objects)?.into())?;
+            device.start(driver.abi())?;
+            self.interrupts.resume_rings(saved)?;
+            anyhow::Ok(device.import(state, start)?)
+        };
+        if let Err(error) = restore() {
+            log::warn!(target: device.name(), "cannot restore the guest's objects: {error:#}");
+            self.interrupts.resume_rings(saved)?;
+            self.interrupts.report_lost_objects();
+        } else {
+            log_restored(device, start);
+        }
+        Ok(())
     }
 
     /// Fails with the value for the error register.
     fn run_command(&self) -> Result<(), u32> {
-        let slots = self.slots.ok_or(NOT_STARTED)?;
-        let request: [u8; MAX_REQUEST_SIZE] = self.access(|ram| ram.read(slots.command))?;
+        let driver = self.driver.ok_or(NOT_STARTED)?;
+        let request: [u8; MAX_REQUEST_SIZE] = self.access(|ram| ram.read(driver.command_slot))?;
         let reply = self.device.execute(&request, Instant::now());
         if reply.errno != 0 {
             // An unquiesce may overwrite the error register before the driver reads it.
@@ -157,10 +233,10 @@ impl<'a> Function<'a> {
                 err: reply.errno,
                 ..ResponseHeader::default()
             };
-            self.access(|ram| ram.write(slots.response, refusal.as_bytes()))?;
+            self.access(|ram| ram.write(driver.response_slot, refusal.as_bytes()))?;
             return Err(reply.errno.into());
         }
-        self.access(|ram| ram.write(slots.response, reply.bytes()))?;
+        self.access(|ram| ram.write(driver.response_slot, reply.bytes()))?;
         if reply.command.is_awaited() {
             self.interrupts
                 .with_vectors(|vectors| vectors.raise(pci::VECTOR_RESPONSE));

@@ -9,6 +9,7 @@ use pvrdma_device::GuestChannel;
 use pvrdma_ring::abi::{Event, EventType, pci};
 use pvrdma_ring::{Entry, GuestRam, Producer, Ring};
 
+use super::handover::{Files, format};
 use crate::transport::backlog::Backlog;
 
 pub(super) const VECTORS: usize = 3;
@@ -49,6 +50,28 @@ impl Vectors {
         self.send_pending();
     }
 
+    pub fn describe(&self, files: &mut Files) -> std::io::Result<format::Vectors> {
+        let mut eventfds = [None; VECTORS];
+        for (index, eventfd) in eventfds.iter_mut().zip(&self.eventfds) {
+            *index = eventfd.as_ref().map(|fd| files.add(fd)).transpose()?;
+        }
+        Ok(format::Vectors {
+            eventfds,
+            mask: self.mask(),
+            pending: self.pending,
+        })
+    }
+
+    /// Those that were raised since the start stay pending too.
+    pub fn resume(&mut self, vectors: &format::Vectors, files: &Files) -> anyhow::Result<()> {
+        for (eventfd, index) in self.eventfds.iter_mut().zip(vectors.eventfds) {
+            *eventfd = index.map(|index| files.get(index)).transpose()?;
+        }
+        self.pending |= vectors.pending;
+        self.set_mask(vectors.mask);
+        Ok(())
+    }
+
     fn send_pending(&mut self) {
         for (vector, eventfd) in self.eventfds.iter().enumerate() {
             if self.pending & self.unmasked & 1 << vector != 0
@@ -76,6 +99,24 @@ impl<T: Entry> DeviceRing<T> {
             backlog: Backlog::default(),
             encode,
             vector,
+        }
+    }
+
+    fn describe(&self) -> format::DeviceRing {
+        let ring = self.producer.ring();
+        let waiting = self.backlog.iter();
+        format::DeviceRing {
+            pages: [&[ring.state_page()], ring.data_pages()].concat(),
+            position: self.producer.position(),
+            backlog: waiting.map(|event| [event.kind.0, event.info]).collect(),
+        }
+    }
+
+    fn resume(&mut self, ring: &format::DeviceRing) {
+        self.producer.resume_at(ring.position);
+        for &[kind, info] in &ring.backlog {
+            let kind = EventType(kind);
+            self.backlog.push(Event { kind, info });
         }
     }
 
@@ -140,6 +181,35 @@ impl MsixInterrupts {
             DeviceRing::new(events, pci::VECTOR_EVENT, |event| event),
             DeviceRing::new(notifications, pci::VECTOR_CQ, |event| event.info),
         ));
+    }
+
+    /// The ring of events, and that of notifications.
+    pub fn describe_rings(&self) -> Option<(format::DeviceRing, format::DeviceRing)> {
+        let state = self.state.lock();
+        let (events, notifications) = state.rings.as_ref()?;
+        Some((events.describe(), notifications.describe()))
+    }
+
+    pub fn resume_rings(&self, driver: &format::Driver) -> pvrdma_ring::Result<()> {
+        self.start(
+            Ring::for_device(&driver.events.pages)?,
+            Ring::for_device(&driver.notifications.pages)?,
+        );
+        if let Some((events, notifications)) = &mut self.state.lock().rings {
+            events.resume(&driver.events);
+            notifications.resume(&driver.notifications);
+        }
+        self.needs_retry.notify_one();
+        Ok(())
+    }
+
+    /// The event waits like any other that has found no room, until the device may use memory.
+    pub fn report_lost_objects(&self) {
+        if let Some((events, _)) = &mut self.state.lock().rings {
+            let (kind, info) = (EventType::DEVICE_FATAL, 0);
+            events.backlog.push(Event { kind, info });
+        }
+        self.needs_retry.notify_one();
     }
 
     /// The guest does not say when it has made room in a ring, so this keeps looking for as long

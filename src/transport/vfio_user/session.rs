@@ -18,8 +18,10 @@ use super::channel::{Channel, MAX_DATA, MAX_FDS, Message};
 use super::config_space::{self, ConfigSpace};
 use super::dma::{MAX_RANGES, Ranges};
 use super::function::Function;
+use super::handover::{Files, format};
 use super::hints::POSTED_WRITES;
 use super::interrupts::{MsixInterrupts, VECTORS};
+use crate::socket::Interrupter;
 use crate::transport::lost_memory::LossGuard;
 
 type Outcome<T = ()> = Result<T, Errno>;
@@ -39,27 +41,55 @@ impl<'a> Session<'a> {
         device: &'a SharedDevice,
         interrupts: &'a MsixInterrupts,
         loss_guard: &'a Arc<LossGuard>,
+        expects_handover: bool,
     ) -> Self {
         device.freeze();
         Self {
             device,
             interrupts,
             loss_guard,
-            function: Function::new(device, interrupts),
+            function: Function::new(device, interrupts, expects_handover),
             config: ConfigSpace::new(device.max_contexts()),
             ranges: Ranges::default(),
             negotiated: false,
         }
     }
 
-    pub fn serve(&mut self, channel: &mut Channel<'_>) -> anyhow::Result<()> {
-        while channel.answer_next(|message, reply| self.handle(message, reply))? {
+    pub fn serve(
+        &mut self,
+        channel: &mut Channel<'_>,
+        interrupter: &Interrupter,
+    ) -> anyhow::Result<()> {
+        while !interrupter.has_interrupted()
+            && channel.answer_next(|message, reply| self.handle(message, reply))?
+        {
             ensure!(
                 self.negotiated,
                 "it did not begin by asking for vfio-user version {MAJOR_VERSION}"
             );
         }
         Ok(())
+    }
+
+    pub fn describe(&self, files: &mut Files) -> anyhow::Result<format::Session> {
+        let mut config_space = vec![0; config_space::SIZE];
+        self.config.read(0, &mut config_space);
+        Ok(format::Session {
+            is_negotiated: self.negotiated,
+            config_space,
+            ranges: self.ranges.describe(files)?,
+            vectors: (self.interrupts).with_vectors(|vectors| vectors.describe(files))?,
+            function: self.function.describe(files)?,
+        })
+    }
+
+    pub fn resume(&mut self, session: &format::Session, files: &Files) -> anyhow::Result<()> {
+        self.negotiated = session.is_negotiated;
+        self.ranges.resume(&session.ranges, files)?;
+        self.set_memory();
+        self.write_config(0, &session.config_space);
+        self.function.resume(&session.function, files)?;
+        (self.interrupts).with_vectors(|vectors| vectors.resume(&session.vectors, files))
     }
 
     fn handle(&mut self, message: Message<'_>, reply: &mut Vec<u8>) -> Outcome {
@@ -127,9 +157,13 @@ impl<'a> Session<'a> {
             log::warn!(target: self.device.name(), "cannot {verb} the range at {address:#x}: {error:#}");
             Errno::INVAL
         })?;
+        self.set_memory();
+        Ok(())
+    }
+
+    fn set_memory(&self) {
         self.device
             .set_memory(self.loss_guard.cover(self.ranges.ram()));
-        Ok(())
     }
 
     fn region_size(&self, index: u32) -> u64 {
@@ -185,17 +219,19 @@ impl<'a> Session<'a> {
             (pci::BAR_REGISTERS, Ok(value)) => {
                 self.function.write_register(Register(access.offset), value);
             }
-            (REGION_CONFIG, _) => {
-                self.config.write(access.offset as usize, data);
-                if self.config.is_bus_master() {
-                    self.device.thaw();
-                } else {
-                    self.device.freeze();
-                }
-            }
+            (REGION_CONFIG, _) => self.write_config(access.offset as usize, data),
             _ => {}
         }
         Ok(())
+    }
+
+    fn write_config(&mut self, offset: usize, data: &[u8]) {
+        self.config.write(offset, data);
+        if self.config.is_bus_master() {
+            self.device.thaw();
+        } else {
+            self.device.freeze();
+        }
     }
 
     fn set_irqs(&self, request: SetIrqs, fds: Vec<OwnedFd>) -> Outcome {

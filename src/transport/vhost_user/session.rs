@@ -32,6 +32,7 @@ use super::memory::VmmMemory;
 use super::virtqueue::{Buffer, interrupt};
 use super::vring::{Memory, Vring};
 use crate::config::DeviceConfig;
+use crate::transport::log_restored;
 use crate::transport::lost_memory::LossGuard;
 use crate::worker::DeviceSlot;
 
@@ -172,10 +173,7 @@ impl Session {
         let (device, start) = (&self.slot.device, Instant::now());
         match device.resume(root, start) {
             Resumed::Unchanged => return,
-            Resumed::Restored => {
-                let (qps, took) = (device.status().objects.qps, start.elapsed());
-                log::info!(target: device.name(), "restored the guest's objects, with {qps} QPs, in {took:.1?}");
-            }
+            Resumed::Restored => log_restored(device, start),
             Resumed::Lost(error) => {
                 log::warn!(target: device.name(), "cannot restore the guest's objects: {error}");
                 self.report_lost_objects();
