@@ -18,7 +18,7 @@ use nix::sys::socket::{getsockopt, sockopt};
 pub use self::file::{MAX_PATH_BYTES, SocketFile, check_length, listen, set_group};
 pub use self::handover_queue::HandoverQueue;
 pub(crate) use self::interrupter::Interrupter;
-pub(crate) use self::rights::receive_with_fds;
+pub use self::rights::receive_with_fds;
 pub use self::stopper::Stopper;
 
 /// Where a device's VMMs come from.

@@ -11,6 +11,7 @@ use pvrdma_driver::abi::Status;
 use pvrdma_driver::{
     DaemonProcess, Guest, Node, Placement, RecvWr, SendWr, numbered_gid, pattern, wait_for,
 };
+use pvrdma_fd_store::FdStore;
 use pvrdmad::config::Transport;
 use serde::Deserialize;
 use tempfile::TempDir;
@@ -28,6 +29,14 @@ pub fn binary() -> OsString {
         let this = std::env::current_exe().expect("this program has a path");
         this.with_file_name("../pvrdmad").into()
     })
+}
+
+/// A command for [`Daemon::launch`] that gives the daemon a [`Daemon::store`], as systemd would.
+pub fn service_command() -> Command {
+    let [shell, words @ ..] = FdStore::LAUNCHER;
+    let mut command = Command::new(shell);
+    command.args(words).arg(binary());
+    command
 }
 
 /// The host's device that the verbs backend is tested on, if it is.
@@ -94,6 +103,7 @@ pub struct DeviceStatus {
 /// When dropped, it fails the test if the daemon panicked, and shows the log if the test failed.
 pub struct Daemon {
     pub process: DaemonProcess,
+    pub store: Option<FdStore>,
     folder: TempDir,
     command: Command,
     /// Those of its command line.
@@ -140,10 +150,14 @@ impl Daemon {
         }
         let log = folder.path().join("log");
         command.stdout(Stdio::null()).stderr(File::create(&log)?);
-        let process = DaemonProcess::start(&mut command, &sockets)
+        let is_service = command.get_args().any(|word| word == FdStore::LAUNCHER[2]);
+        let store = is_service.then(|| FdStore::new(folder.path().join("notify")));
+        let mut store = store.transpose()?;
+        let process = start(&mut command, &sockets, store.as_mut())
             .with_context(|| fs::read_to_string(&log).unwrap_or_default())?;
         Ok(Self {
             process,
+            store,
             folder,
             command,
             device_count: devices.len(),
@@ -152,7 +166,12 @@ impl Daemon {
 
     /// Like [`Self::extensible`], with `text` as its configuration file.
     pub fn with_config(text: &str) -> Result<Self> {
-        let (folder, mut command) = (TempDir::new()?, Command::new(binary()));
+        Self::launch_with_config(Command::new(binary()), text)
+    }
+
+    /// The same, by a `command` that ends in the daemon's name.
+    pub fn launch_with_config(mut command: Command, text: &str) -> Result<Self> {
+        let folder = TempDir::new()?;
         let file = folder.path().join("a.toml");
         fs::write(&file, text)?;
         command
@@ -176,7 +195,7 @@ impl Daemon {
     pub fn start_again(&mut self) -> Result<()> {
         let mut sockets = vec![self.control_socket()];
         sockets.extend((0..self.device_count).map(|device| self.socket(device)));
-        let started = DaemonProcess::start(&mut self.command, &sockets);
+        let started = start(&mut self.command, &sockets, self.store.as_mut());
         self.process = started.with_context(|| self.log())?;
         Ok(())
     }
@@ -272,6 +291,21 @@ impl Daemon {
     pub fn proc_path(&self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.process.pid()).into()
     }
+}
+
+fn start(
+    command: &mut Command,
+    sockets: &[PathBuf],
+    store: Option<&mut FdStore>,
+) -> Result<DaemonProcess> {
+    let Some(store) = store else {
+        return Ok(DaemonProcess::start(command, sockets)?);
+    };
+    store.pass_to(command)?;
+    let started = DaemonProcess::start(command, sockets);
+    // Its copies would outlive the store.
+    command.stdin(Stdio::null()).stdout(Stdio::null());
+    Ok(started?)
 }
 
 fn socket_in(folder: &TempDir, device: usize) -> PathBuf {

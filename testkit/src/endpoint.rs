@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
+use parking_lot::Mutex;
 use pvrdma_driver::abi::command::SrqAttributes;
 use pvrdma_driver::abi::{Access, Cqe, Event, Gid, QpAttributes, QpType};
 use pvrdma_driver::link::VhostUser;
@@ -68,6 +70,8 @@ pub struct GuestEndpoint {
     pub node: Node,
     /// Its daemon and the number of its device there, if the rig started that daemon.
     pub daemon: Option<(Arc<Daemon>, usize)>,
+    /// A stock guest's daemon, whose restart is the only way to restore its device.
+    pub service: Option<Arc<Mutex<Daemon>>>,
     buffers: BTreeMap<u64, Buffer>,
     /// Set if its device is restored before each step: whether either end has made a datagram QP.
     has_datagrams: Option<Arc<AtomicBool>>,
@@ -79,6 +83,7 @@ impl GuestEndpoint {
         Self {
             node,
             daemon,
+            service: None,
             buffers: BTreeMap::new(),
             has_datagrams: None,
             restores_left: 0,
@@ -101,6 +106,9 @@ impl GuestEndpoint {
             self.restores_left -= 1;
             guest.pause()?;
             resume_from_saved_state(guest)?;
+        } else if let (1.., Some(service)) = (self.restores_left, &self.service) {
+            self.restores_left -= 1;
+            service.lock().restart(Signal::SIGTERM)?;
         }
         Ok(guest)
     }

@@ -12,6 +12,7 @@
 pub mod cable;
 pub mod changes;
 mod daemon;
+pub mod dump;
 pub mod end;
 pub mod endpoint;
 pub mod holdings;

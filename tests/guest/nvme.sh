@@ -52,3 +52,21 @@ stop_verifying() {
     ! dmesg | busybox grep -E 'nvme.*(error|failed|econnect)' || fail 'the connection broke'
     detach_disk
 }
+
+# Usage: disk_survives COMMAND... The client runs each in turn, while fio verifies what it writes.
+disk_survives() {
+    on_server export_disk 1 rdma
+    lab-barrier
+    if is_client; then
+        # What earlier checks have left would end this one.
+        dmesg --clear
+        rm -f /tmp/verified
+        start_verifying
+        for step in "$@" true; do
+            await counter_reaches bytes_received $(($(lab-counter bytes_received) + 5000000))
+            $step
+        done
+        stop_verifying
+    fi
+    lab-barrier
+}

@@ -25,7 +25,7 @@ fn flushing_qp(node: &mut Node, config: QpConfig) -> Result<Qp> {
     Ok(qp)
 }
 
-fn notify_new_cq(node: &mut Node) -> Result<Cq> {
+pub fn notify_new_cq(node: &mut Node) -> Result<Cq> {
     let cq = node.guest.create_cq(node.context, 1)?;
     let qp = flushing_qp(node, QpConfig::rc(cq))?;
     node.guest.arm(cq, false)?;

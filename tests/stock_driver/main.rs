@@ -11,6 +11,7 @@
 
 mod commands;
 mod data_path;
+mod handover;
 mod interrupts;
 mod probe;
 mod protocol;

@@ -27,13 +27,7 @@ pub struct VfioClient {
 impl VfioClient {
     /// Agrees on the protocol's version.
     pub fn new(socket: UnixStream) -> Result<Self> {
-        socket.set_read_timeout(Some(TIMEOUT))?;
-        let mut client = Self {
-            socket,
-            last_id: 0,
-            buffer: vec![0; LONGEST_REPLY],
-            posts_writes: false,
-        };
+        let mut client = Self::negotiated(socket)?;
         let version = Version {
             major: MAJOR_VERSION,
             minor: 0,
@@ -41,6 +35,17 @@ impl VfioClient {
         let body = [version.as_bytes(), b"{\"capabilities\":{}}\0"].concat();
         client.call::<Version>(Request::VERSION, &body[..], &[])?;
         Ok(client)
+    }
+
+    /// For a connection that has its version already.
+    pub fn negotiated(socket: UnixStream) -> Result<Self> {
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        Ok(Self {
+            socket,
+            last_id: 0,
+            buffer: vec![0; LONGEST_REPLY],
+            posts_writes: false,
+        })
     }
 
     pub fn socket(&self) -> &UnixStream {

@@ -93,7 +93,11 @@ pub(super) fn serve(
             if let Some(handover) = inherited {
                 handover.resume(&mut channel, &mut session)?;
             }
-            stopper.interruptible(end_serving, || session.serve(&mut channel, &interrupter))?;
+            stopper.interruptible(end_serving, || {
+                // Memory that was lost while it was restored has ended no connection.
+                loss_guard.check()?;
+                session.serve(&mut channel, &interrupter)
+            })?;
             let Some(queue) = queue.filter(|_| interrupter.has_interrupted()) else {
                 return Ok(Parting::Left);
             };

@@ -41,12 +41,8 @@ impl FdStore {
         Ok(&self.kept)
     }
 
-    /// Has `start` run `command`, which begins with [`Self::LAUNCHER`], with all that is kept.
-    pub fn pass_to<T>(
-        &mut self,
-        command: &mut Command,
-        start: impl FnOnce(&mut Command) -> T,
-    ) -> io::Result<T> {
+    /// Gives copies of all that is kept to `command`, which begins with [`Self::LAUNCHER`].
+    pub fn pass_to(&mut self, command: &mut Command) -> io::Result<()> {
         command.env("NOTIFY_SOCKET", &self.path);
         let kept = self.kept()?;
         let names = Vec::from_iter(kept.iter().map(|(name, _)| name.as_str()));
@@ -59,9 +55,8 @@ impl FdStore {
             Some((_, fd)) => fd.try_clone().map(Stdio::from),
             None => Ok(Stdio::null()),
         };
-        let started = start(command.stdin(copy(0)?).stdout(copy(1)?));
-        command.stdin(Stdio::null()).stdout(Stdio::null());
-        Ok(started)
+        command.stdin(copy(0)?).stdout(copy(1)?);
+        Ok(())
     }
 
     /// Returns false if no message is waiting.

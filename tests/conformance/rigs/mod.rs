@@ -6,6 +6,7 @@ mod host_limits;
 mod kernel_users;
 mod local;
 mod paths;
+mod restarting;
 mod restarts;
 mod restoring;
 mod spawned;
@@ -62,6 +63,7 @@ pub fn all() -> Vec<Arc<dyn Rig>> {
         Arc::new(local::over_vhost_user(1)),
         Arc::new(local::over_vhost_user(2)),
         Arc::new(restoring::Restoring),
+        Arc::new(restarting::Restarting),
         Arc::new(stock::at_both_ends()),
         Arc::new(stock::at_the_first_end()),
         Arc::new(stock::at_the_second_end()),

@@ -56,6 +56,36 @@ upgrade_spares_guests() {
     prints '^# edited' cat $CONFIG
 }
 
+has_more_answers() { [ "$(wc -l <answers)" -gt "$1" ]; }
+
+vmm_is_served() {
+    await has_more_answers $(($(wc -l <answers) + 1))
+    not device_is vm3 listening
+}
+
+# The store must also let go of a VMM that no daemon will serve.
+hands_over() {
+    installed
+    socket=$(inside pvrdmad add vm3 transport=vfio-user)
+    : >answers
+    as_vmm_user kvm python3 "$(dirname "$0")/vfio-user-client.py" "$socket" >answers &
+    vmm=$!
+    vmm_is_served
+    for step in true install_package; do
+        $step
+        daemon=$(property MainPID)
+        inside systemctl restart pvrdmad
+        is_replaced "$daemon"
+        vmm_is_served
+    done
+    [ "$(property NFileDescriptorStore)" = 2 ] || fail 'the store has more or less than the queue'
+    inside systemctl stop pvrdmad
+    not wait $vmm
+    inside systemctl start pvrdmad
+    device_is vm3 listening
+    inside pvrdmad remove vm3
+}
+
 keeps_added_devices() {
     installed
     inside pvrdmad add kept max-qps=9
@@ -117,6 +147,7 @@ purge() {
 check start starts_ready
 check other-user serves_another_user
 check upgrade upgrade_spares_guests
+check handover hands_over
 check added-devices keeps_added_devices
 check reload reloads
 check crash comes_back

@@ -41,18 +41,8 @@ both_ends() {
 
 # The target's guest migrates and its daemon restarts, while the host's guest verifies what it writes.
 storage() {
-    on_server export_disk 1 rdma
-    lab-barrier
-    if is_client; then
-        start_verifying
-        for step in "lab-migrate $COMPARE 1 2" 'lab-restart-daemon --kill' \
-            "lab-migrate $COMPARE 2 1" 'lab-restart-daemon --kill' true; do
-            await counter_reaches bytes_received $(($(lab-counter bytes_received) + 5000000))
-            $step
-        done
-        stop_verifying
-    fi
-    lab-barrier
+    disk_survives "lab-migrate $COMPARE 1 2" 'lab-restart-daemon --kill' \
+        "lab-migrate $COMPARE 2 1" 'lab-restart-daemon --kill'
 }
 
 # The adder's longest gap is the pause that a peer sees.

@@ -40,4 +40,5 @@ disconnect_under_load() {
 }
 
 check fio-verify verified_io
+check restart disk_survives lab-restart-daemon lab-restart-daemon lab-restart-daemon
 check disconnect-under-load disconnect_under_load

@@ -3,10 +3,9 @@
 //! `samples/N.txt` has the RAM of two guests under format N, as an address and 32 bytes a line. A
 //! sample is never changed. `WRITE_SAMPLE=path` makes that of a new format.
 
-use std::fmt::Write;
 use std::path::Path;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use pvrdma_device::{ObjectCounts, Resumed};
 use pvrdma_driver::abi::command::{Command, Handle, MrKind};
 use pvrdma_driver::abi::{
@@ -16,11 +15,10 @@ use pvrdma_driver::{
     Connection, Context, FULL_ACCESS, GuestRam, Node, Placement, QpConfig, RecvWr, SendWr,
     datagram_transitions, pattern,
 };
+use pvrdma_testkit::dump;
 
 use super::scene;
 use crate::scene::{MOMENT, Scene};
-
-const LINE: usize = 32;
 
 /// Leaves a connection with some history, and with work that needs every kind of key. Returns the
 /// addresses that a test of the sample needs: the peer's buffer, and our CQ's entries.
@@ -93,13 +91,7 @@ fn write_sample(path: &Path) -> Result<()> {
     for node in [&mut scene.ours, &mut scene.peer] {
         text += "\n";
         for (start, bytes) in node.guest.memory().snapshot()? {
-            let lines = (start..).step_by(LINE).zip(bytes.chunks(LINE));
-            for (address, line) in lines.filter(|(_, line)| *line != [0; LINE]) {
-                write!(text, "{address:x} ")?;
-                line.iter()
-                    .try_for_each(|byte| write!(text, "{byte:02x}"))?;
-                text += "\n";
-            }
+            text += &dump::to_lines(start, &bytes);
         }
     }
     Ok(std::fs::write(path, text)?)
@@ -111,13 +103,8 @@ fn load(node: &mut Node, lines: &str) -> Result<GuestRam> {
             .ram()
             .write(start, &vec![0_u8; bytes.len()][..])?;
     }
-    for line in lines.lines() {
-        let (address, digits) = line.split_once(' ').context("a line has an address")?;
-        let bytes = (0..LINE).map(|index| u8::from_str_radix(&digits[2 * index..][..2], 16));
-        let bytes = bytes.collect::<Result<Vec<_>, _>>()?;
-        node.guest
-            .ram()
-            .write(u64::from_str_radix(address, 16)?, &bytes[..])?;
+    for (address, bytes) in dump::from_lines(lines)? {
+        node.guest.ram().write(address, &bytes[..])?;
     }
     Ok(node.guest.ram().clone())
 }

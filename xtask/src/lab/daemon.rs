@@ -10,6 +10,7 @@ use std::process::Command;
 use std::sync::mpsc::Sender;
 
 use anyhow::{Context, Result, ensure};
+use pvrdma_fd_store::FdStore;
 use serde_json::Value;
 
 use super::guest::Guest;
@@ -30,11 +31,14 @@ impl Daemon {
         host: u8,
         guests: &[Guest],
         run_folder: &Path,
+        store: &mut FdStore,
         events: &Sender<Event>,
     ) -> Result<Self> {
         let control = run_folder.join(format!("host{host}.control"));
         let mut sockets = vec![control.clone()];
-        let mut command = tethered(&program);
+        let [shell, words @ ..] = FdStore::LAUNCHER;
+        let mut command = tethered(shell);
+        command.args(words).arg(&program);
         command.arg("--control").arg(&control);
         for guest in guests.iter().filter(|guest| guest.host == host) {
             let socket = guest.device_socket();
@@ -61,6 +65,7 @@ impl Daemon {
             command.arg("--socket-folder").arg(run_folder);
         }
         command.args(&lab.daemon_arguments);
+        store.pass_to(&mut command)?;
         Ok(Self {
             process: Process::spawn(command, Source::Daemon(is_linked.then_some(host)), events)?,
             program,

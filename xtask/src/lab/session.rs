@@ -2,7 +2,7 @@
 
 mod migration;
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -12,6 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use pvrdma_fd_store::FdStore;
 
 use self::migration::{Migration, Snapshot};
 use super::barrier::{Barriers, Meeting};
@@ -141,6 +142,8 @@ struct Session<'a, 'o> {
     states: Vec<GuestState>,
     /// Those that run, by host.
     daemons: BTreeMap<u8, Daemon>,
+    /// What each host keeps from one daemon to the next.
+    stores: BTreeMap<u8, FdStore>,
     /// Daemons that a guest has had ended, and whose standard error is still open.
     ended_daemons: usize,
     /// Processes whose standard error is still open.
@@ -173,6 +176,7 @@ impl<'a, 'o> Session<'a, 'o> {
             guests: guests.into(),
             states: guests.iter().map(|_| GuestState::default()).collect(),
             daemons: BTreeMap::new(),
+            stores: BTreeMap::new(),
             ended_daemons: 0,
             running: 0,
             daemon_log: File::create(log_folder.join("pvrdmad.log"))?,
@@ -449,12 +453,19 @@ impl<'a, 'o> Session<'a, 'o> {
     fn start_daemon(&mut self, host: u8) -> Result<()> {
         let program = self.machine.daemon.context("the lab has no daemon")?;
         let (lab, folder) = (self.lab, &self.run_folder);
+        let store = match self.stores.entry(host) {
+            Entry::Occupied(store) => store.into_mut(),
+            Entry::Vacant(place) => {
+                place.insert(FdStore::new(folder.join(format!("host{host}.notify")))?)
+            }
+        };
         let daemon = Daemon::start(
             program.into(),
             lab,
             host,
             &self.guests,
             folder,
+            store,
             &self.sender,
         )?;
         self.daemons.insert(host, daemon);

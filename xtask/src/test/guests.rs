@@ -76,6 +76,7 @@ const PLANS: &[Plan] = &[
             "addresses",
             "attributes",
             "watchdog",
+            "restart/stopped",
             "lifecycle",
         ],
     ),
@@ -165,6 +166,11 @@ const PLANS: &[Plan] = &[
     },
     apart("tcp-vhost-user", &[VhostUser]),
     apart("tcp-vfio-user", &[VfioUser]),
+    Plan {
+        slow: true,
+        hosts: 2,
+        ..quick("tcp-mixed", &[VhostUser, VfioUser], &["restart/stopped"])
+    },
     Plan {
         slow: true,
         hosts: 2,
