@@ -59,17 +59,20 @@ pub fn all() -> Vec<Arc<dyn Rig>> {
             Arc::new(verbs::Bare(device)),
         ];
     }
-    vec![
+    let mut rigs: Vec<Arc<dyn Rig>> = vec![
         Arc::new(local::over_vhost_user(1)),
         Arc::new(local::over_vhost_user(2)),
         Arc::new(restoring::Restoring),
-        Arc::new(restarting::Restarting),
         Arc::new(stock::at_both_ends()),
         Arc::new(stock::at_the_first_end()),
         Arc::new(stock::at_the_second_end()),
         Arc::new(tcp::Apart("vhost_user_tcp", local::over_vhost_user(2))),
         Arc::new(tcp::Apart("vfio_user_tcp", stock::at_both_ends())),
-    ]
+    ];
+    if std::env::var_os("CONFORMANCE_SLOW").is_some() {
+        rigs.push(Arc::new(restarting::Restarting));
+    }
+    rigs
 }
 
 /// The tests on a named RDMA device that are no case between two endpoints.

@@ -20,20 +20,26 @@ pub fn run(filters: &[String], slow: bool, tally: &mut Tally) -> Result<()> {
         .map(Some)
         .chain(filters.is_empty().then_some(None));
     for filter in filters {
-        run_cargo(&["--"], filter, tally)?;
+        run_cargo(&["--"], filter, slow, tally)?;
         if slow {
-            run_cargo(SLOW_TESTS, filter, tally)?;
+            run_cargo(SLOW_TESTS, filter, slow, tally)?;
         }
     }
     Ok(())
 }
 
-fn run_cargo(arguments: &[&str], filter: Option<&String>, tally: &mut Tally) -> Result<()> {
+fn run_cargo(
+    arguments: &[&str],
+    filter: Option<&String>,
+    slow: bool,
+    tally: &mut Tally,
+) -> Result<()> {
     let mut cargo = Command::new("cargo")
         .current_dir(workspace::path(""))
         .args(["test", "--workspace", "--no-fail-fast"])
         .args(arguments)
         .args(filter)
+        .envs(slow.then_some(("CONFORMANCE_SLOW", "1")))
         .stdout(Stdio::piped())
         .spawn()?;
     let failed_before = tally.failed.len();
