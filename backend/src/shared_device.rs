@@ -296,6 +296,11 @@ impl SharedDevice {
         }
     }
 
+    /// See [`Device::prepare_for_stop`].
+    pub fn prepare_for_stop(&self) -> bool {
+        self.device.lock().prepare_for_stop()
+    }
+
     /// Once this returns, the guest's memory is left alone until [`Self::thaw`].
     pub fn freeze(&self) {
         self.device.lock().set_frozen(true);

@@ -92,6 +92,14 @@ impl Device {
         }
     }
 
+    /// The daemon is about to stop. Returns false for as long as writes have arrived that no QP has
+    /// counted yet, which the next daemon would store again.
+    pub fn prepare_for_stop(&mut self) -> bool {
+        self.objects.copies.is_stopping = true;
+        let qps = &self.objects.qps;
+        qps.ids().all(|id| qps[id].requester.written_ahead == 0)
+    }
+
     /// Resets the device and starts it for a new driver.
     pub fn start(&mut self, abi: NegotiatedAbi) -> Result<Capabilities> {
         self.reset();

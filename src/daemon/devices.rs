@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use pvrdma_backend::SharedDevice;
@@ -21,6 +22,9 @@ use crate::limits::{self, Claim};
 use crate::socket::{Endpoint, HandoverQueue};
 use crate::transport::{Handover, Succession};
 use crate::worker::{Worker, WorkerPool};
+
+/// How long a stop waits for writes to be counted. Those of a paused guest never are.
+const LAST_TURN_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Why a device is not served.
 #[derive(PartialEq, Eq, derive_more::Display)]
@@ -282,6 +286,12 @@ impl Devices {
 
     /// Stops all devices, and returns the error of the first that had failed.
     pub fn finish(&mut self) -> Result<()> {
+        let start = Instant::now();
+        for served in &self.served {
+            while !served.slot.device.prepare_for_stop() && start.elapsed() < LAST_TURN_TIMEOUT {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+        }
         (self.handover_queue.iter()).for_each(|queue| queue.start_accepting());
         self.served.iter().for_each(|it| it.job.stopper().stop());
         // No device may go before all are frozen, or its peers would see their requests fail.

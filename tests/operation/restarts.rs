@@ -8,7 +8,7 @@ use pvrdma_driver::abi::command::{Command, Handle, RequestHeader};
 use pvrdma_driver::abi::extension::Features;
 use pvrdma_driver::abi::{EventType, Status};
 use pvrdma_driver::link::VhostUser;
-use pvrdma_driver::{Node, Placement, RecvWr, SendWr, pattern};
+use pvrdma_driver::{Node, Placement, RecvWr, SendWr, pattern, wait_for};
 use pvrdma_testkit::{Daemon, send_between};
 use zerocopy::IntoBytes;
 
@@ -60,6 +60,56 @@ fn a_stream_of_messages_outlives_any_end_of_the_daemon() -> Result<()> {
         (None, None)
     );
     send_between(&mut from, &mut to)
+}
+
+/// A receiver that has seen a write's last byte may use that memory for something else. With two
+/// busy workers, such writes are copied before either QP counts them.
+#[test]
+fn a_stop_has_no_write_stored_twice() -> Result<()> {
+    const COUNT: usize = 512;
+    const SIZE: usize = 64 << 10;
+    const SOURCE: usize = COUNT * SIZE;
+    let mut daemon = Daemon::start(2, &["--workers=2"])?;
+    let (mut a, mut b) = (daemon.node(0)?, daemon.node(1)?);
+    let qps: [_; 2] = a.pair_with(&mut b, |qp| qp.depth(COUNT as u32))?.into();
+    let mut nodes = [a, b];
+    let mut areas = Vec::new();
+    for node in &mut nodes {
+        let (buffer, mr) = node.registered(SOURCE + SIZE, Placement::Adjacent)?;
+        node.guest.write(&buffer, SOURCE + SIZE - 1, &[1])?;
+        areas.push((buffer, mr));
+    }
+    let take_arrivals = |nodes: &[Node; 2]| -> pvrdma_driver::Result<usize> {
+        let mut count = 0;
+        for (node, (buffer, _)) in nodes.iter().zip(&areas) {
+            for last in (SIZE - 1..SOURCE).step_by(SIZE) {
+                if node.guest.read(buffer, last, 1)? == [1] {
+                    node.guest.write(buffer, last, &[0])?;
+                    count += 1;
+                }
+            }
+        }
+        Ok(count)
+    };
+    for _ in 0..4 {
+        for end in 0..2 {
+            let (from, to) = (areas[end].1.sge(SOURCE, SIZE), areas[1 - end].1);
+            let write = |n| SendWr::write(from, to.remote(n * SIZE)).signalled(n == COUNT - 1);
+            (nodes[end].guest).post_sends(qps[end], (0..COUNT).map(write))?;
+        }
+        wait_for("the later stream", || {
+            Ok((nodes[0].guest.read(&areas[0].0, SIZE - 1, 1)? == [1]).then_some(()))
+        })?;
+        daemon.process.stop(Signal::SIGTERM)?;
+        let before = take_arrivals(&nodes)?;
+        daemon.start_again()?;
+        reconnect(&daemon, nodes.each_mut())?;
+        for node in &mut nodes {
+            assert_eq!(node.guest.wait_completion(node.cq)?.status, Status::SUCCESS);
+        }
+        assert_eq!(before + take_arrivals(&nodes)?, 2 * COUNT);
+    }
+    Ok(())
 }
 
 #[test]

@@ -33,6 +33,8 @@ pub(crate) struct LargeCopies {
     pub ram: PinnableRam,
     /// While a worker allows it: slices of so many bytes or more are planned.
     pub unlocked_from: Option<u32>,
+    /// The daemon is about to stop, so no more writes are copied ahead.
+    pub is_stopping: bool,
     /// The request under way is one of those.
     is_planning: Cell<bool>,
     pub plan: RefCell<CopyPlan>,

@@ -27,6 +27,7 @@ pub(super) fn plan_writes(
     let peer = &remote.qps[responder];
     if !(peer.attributes.qp_access_flags).contains(Access::REMOTE_WRITE)
         || peer.awaits_first_message()
+        || local.copies.is_stopping
         || !remote.takes_unlocked_stores()
     {
         return;
