@@ -72,8 +72,6 @@ pub struct Device {
     pub(crate) watched_bitmaps: VecDeque<ContextId>,
     pub(crate) prefaults: Prefaults,
     pub(crate) watchdog: Watchdog,
-    /// The command under way is one of a restore.
-    pub(crate) is_restoring: bool,
     /// When the worker will come back by itself.
     pub(crate) worker_due: Option<Instant>,
 }
@@ -100,7 +98,6 @@ impl Device {
             watched_bitmaps: VecDeque::new(),
             prefaults: Prefaults::default(),
             watchdog: Watchdog::new(tuning.empty_poll_warn),
-            is_restoring: false,
             worker_due: None,
         }
     }

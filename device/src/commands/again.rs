@@ -40,9 +40,9 @@ impl Device {
             }
         };
         let listed = list.addresses().len() as u64;
-        self.is_restoring = true;
+        self.objects.is_restoring = true;
         let created = self.dispatch(request, list, &mut Response::new(command));
-        self.is_restoring = false;
+        self.objects.is_restoring = false;
         created.map(|_| listed)
     }
 }

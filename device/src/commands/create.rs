@@ -25,7 +25,7 @@ impl Device {
     pub(super) fn commit(&mut self, object: Object) -> Result<()> {
         self.hold_resources(object);
         self.check_quotas(object)
-            .and_then(|()| match self.is_restoring {
+            .and_then(|()| match self.objects.is_restoring {
                 true => Ok(()),
                 false => self.backend.create(&mut self.objects, object),
             })

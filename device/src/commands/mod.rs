@@ -310,7 +310,7 @@ impl Device {
             Command::CREATE_PD => response.set_body(created(self.create_pd(handle()?)?)),
             Command::CREATE_MR => {
                 let mr = self.create_mr(parse(body)?, pages)?;
-                if !self.is_restoring {
+                if !self.objects.is_restoring {
                     return self.finish_mr(mr, response);
                 }
                 self.queue_prefault(mr);

@@ -179,6 +179,8 @@ pub struct Objects {
     pub(crate) wake_list: Arc<WakeList>,
     pub(crate) batch: SendBatch,
     pub(crate) saved: Saved,
+    /// The command under way is one of a restore. Its QP or MR is about to get its old name.
+    pub(crate) is_restoring: bool,
     /// How long a QP waits for a peer that is paused, beyond its own timeouts.
     pub(crate) pause_limit: Duration,
     pub(crate) copies: LargeCopies,
@@ -221,6 +223,7 @@ impl Objects {
             wake_list,
             batch: SendBatch::default(),
             saved: Saved::default(),
+            is_restoring: false,
             pause_limit: Duration::ZERO,
             copies: LargeCopies::default(),
             keys: Names::default(),

@@ -159,7 +159,9 @@ impl Objects {
     pub(crate) fn add_mr(&mut self, mr: Mr) -> crate::error::Result<MrId> {
         let id = self.mrs.add(mr)?;
         self.window_count += usize::from(self.mrs[id].is_window());
-        self.mrs[id].key = self.keys.assign(id) << TAG_BITS | u32::from(self.keys.tag());
+        if !self.is_restoring {
+            self.mrs[id].key = self.keys.assign(id) << TAG_BITS | u32::from(self.keys.tag());
+        }
         Ok(id)
     }
 

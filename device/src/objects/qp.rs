@@ -226,6 +226,7 @@ impl Objects {
         let id = self.qps.add(qp)?;
         self.qps[id].number = match self.qp_handles_are_numbers {
             true => id.handle(),
+            false if self.is_restoring => 0,
             false => self.qp_numbers.assign(id),
         };
         Ok(id)
@@ -234,10 +235,12 @@ impl Objects {
     /// Gives a new QP its old number, or an adapter's. False if no such QP could have that now.
     pub fn rename_qp(&mut self, id: QpId, number: u32) -> bool {
         let qp = &mut self.qps[id];
-        if qp.kind != QpType::GSI && self.qp_numbers.rename(id, qp.number, number) {
-            qp.number = number;
+        if qp.kind == QpType::GSI {
+            return number == GSI_QPN;
         }
-        qp.number == number
+        let is_renamed = self.qp_numbers.rename(id, qp.number, number);
+        qp.number = if is_renamed { number } else { qp.number };
+        is_renamed
     }
 
     /// A backend calls this within a command that makes or modifies the QP, which saves it.

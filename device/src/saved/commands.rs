@@ -50,8 +50,8 @@ impl Objects {
 
     /// The address of an object's record, if it has one that may be written now.
     pub(super) fn record_of(&self, object: Object) -> Option<u64> {
-        let record = self.saved.records.get(&Key::Object(object));
-        record.copied().filter(|_| !self.is_frozen)
+        let record = self.saved.records.get(Key::Object(object));
+        record.filter(|_| !self.is_frozen)
     }
 
     /// The record's address and what it holds, which is only ever written back.
@@ -75,7 +75,7 @@ impl Objects {
     }
 
     fn free_record(&mut self, key: Key) {
-        if let Some(address) = self.saved.records.remove(&key) {
+        if let Some(address) = self.saved.records.remove(key) {
             self.saved.transaction.stage(address, &0_u32);
             self.saved.free_records.push(address);
         }
@@ -101,11 +101,7 @@ impl Objects {
         };
         let key = self.key_of(command, request, handle)?;
         let saved = &mut self.saved;
-        let address = saved
-            .records
-            .get(&key)
-            .copied()
-            .or_else(|| saved.free_records.pop());
+        let address = saved.records.get(key).or_else(|| saved.free_records.pop());
         let address = address.ok_or(Error::NoRoomToSave)?;
         saved.records.insert(key, address);
         let record = Record {

@@ -9,34 +9,27 @@ mod commands;
 mod format;
 mod journal;
 mod queues;
+mod records;
 mod regions;
 mod restore;
 mod stock;
 
-use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 
+use pvrdma_ring::abi::PAGE_SIZE;
 use pvrdma_ring::abi::extension::{Features, KeepState, MAX_SAVED_PAGES};
-use pvrdma_ring::abi::{Gid, PAGE_SIZE};
 use pvrdma_ring::{GuestRam, PageList};
 
 use self::format::{Answer, FIXED_PAGES, MAGIC, RECORD_SIZE, Root, VERSION, padded, root};
 pub(crate) use self::format::{JOURNALLED_SENDS, SendCompletion};
 use self::journal::{Transaction, store, store_double};
 pub(crate) use self::queues::SavedQp;
+use self::records::{Key, Records};
 pub use self::restore::Resumed;
 use crate::address::{AddressChange, Token};
 use crate::device::Device;
 use crate::error::{Error, Result, require};
-use crate::objects::{Object, ObjectCounts, QpId};
-
-/// What has a record.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Key {
-    Object(Object),
-    Gid(u32),
-    Attachment(QpId, Gid),
-}
+use crate::objects::ObjectCounts;
 
 /// Where things are in the guest's pages. Without those, the addresses are 0.
 #[derive(Default)]
@@ -45,7 +38,7 @@ pub(crate) struct Saved {
     /// The journal of completions.
     completions: u64,
     page_count: usize,
-    records: HashMap<Key, u64>,
+    records: Records,
     /// The next one to use comes last.
     free_records: Vec<u64>,
     transaction: Transaction,

@@ -140,14 +140,21 @@ impl Device {
         let saved = &mut self.objects.saved;
         (saved.root, saved.completions, saved.page_count) = (address, pages[1], pages.len());
         saved.free_records = free;
-        saved.records.reserve(used.len());
         saved.last_answer = Some(Box::new(ram.read(address + ANSWER_OFFSET)?));
         let (secret, epoch) = (root.token, root.epoch.saturating_add(1));
         self.identify(Token { secret, epoch });
         self.set_link(root.is_link_up != 0);
 
         let mut later = Later::default();
-        for (rank, _, address) in used {
+        for (index, &(rank, _, address)) in used.iter().enumerate() {
+            let next = used
+                .get(index + 1)
+                .map(|&(.., next)| ram.span(next, size_of::<Record>() as u64));
+            if let Some(Ok(next)) = next {
+                (0..next.len())
+                    .step_by(64)
+                    .for_each(|offset| next.prefetch(offset));
+            }
             self.restore_record(CREATING_COMMANDS[rank], address, &mut later)?;
         }
         self.restore_counters(root.counters);
