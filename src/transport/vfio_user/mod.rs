@@ -64,7 +64,6 @@ pub(super) fn serve(
     });
     socket.set_nonblocking(false)?;
     let device = &slot.device;
-    let queue = queue.filter(|_| device.can_save());
     let interrupter = Arc::new(Interrupter::for_this_thread());
     let end_serving = {
         let (socket, queue, interrupter) = (socket.clone(), queue.clone(), interrupter.clone());
