@@ -16,7 +16,7 @@ use pvrdma_backend::link::Link;
 use super::backend::Backend;
 use super::served::{DeviceSocket, Served};
 use crate::broker::Broker;
-use crate::config::{BackendConfig, Config, DeviceConfig, Mistake};
+use crate::config::{Config, DeviceConfig, Mistake};
 use crate::control::{Origin, Pending};
 use crate::limits::{self, Claim};
 use crate::socket::{Endpoint, HandoverQueue};
@@ -267,7 +267,7 @@ impl Devices {
         let slot = self.workers[worker]
             .add_device(|wake| SharedDevice::new(config.identity(), fabric, tuning, wake));
         // An export does not cover what an adapter holds.
-        let is_local = self.config.backend == BackendConfig::Local;
+        let is_local = !self.backend.has_adapter();
         let succession = Succession {
             inherited: (self.handovers.extract_if(.., |it| it.is_for(&config))).next(),
             queue: self.handover_queue.clone().filter(|_| is_local),

@@ -7,10 +7,11 @@ use anyhow::Result;
 use nix::sys::signal::Signal;
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{
-    Buffer, Connection, Mr, Node, Placement, Qp, QpConfig, RecvWr, SendWr, pattern,
+    Buffer, Connection, Mr, Node, Placement, Qp, QpConfig, RecvWr, SendWr, numbered_gid, pattern,
 };
 use pvrdma_testkit::linked::{Peering, await_link};
 use pvrdma_testkit::{Daemon, service_command};
+use pvrdmad::config::Transport;
 
 use super::stop;
 use crate::{STOCK, node_on};
@@ -129,10 +130,11 @@ fn two_hosts() -> Result<(Peering, [Daemon; 2], Stream)> {
     let start = |host| peering.launch(service_command(), host, &[STOCK], &[]);
     let hosts = [start(0)?, start(1)?];
     hosts.iter().try_for_each(await_link)?;
-    let (from, mut to) = (node_on(&hosts[0], 0)?, node_on(&hosts[1], 0)?);
-    to.gid = pvrdma_driver::numbered_gid(1);
-    to.guest.bind_gid(0, to.gid)?;
-    let mut stream = Stream::new(from, to)?;
+    let node = |host: usize| {
+        let guest = hosts[host].guest_over(Transport::VfioUser, 0)?;
+        anyhow::Ok(Node::new(guest, numbered_gid(host))?)
+    };
+    let mut stream = Stream::new(node(0)?, node(1)?)?;
     stream.round()?;
     Ok((peering, hosts, stream))
 }
