@@ -34,7 +34,7 @@ const START: &str = r#"
     mkdir -p ~/.config/libvirt
     echo 'stdio_handler = "file"' >~/.config/libvirt/qemu.conf
     echo "host_uuid = '$(cat /proc/sys/kernel/random/uuid)'" >~/.config/libvirt/libvirtd.conf
-    LIBVIRT_LOG_OUTPUTS=4:stderr libvirtd &
+    libvirtd 2>/dev/null &
     until [ -S "$XDG_RUNTIME_DIR/libvirt/libvirt-sock" ]; do sleep 0.1; done
     [ $# = 0 ] || virsh create --validate "$1"
     virsh event --event lifecycle --loop | {
@@ -96,7 +96,12 @@ pub fn save(guest: &Guest, file: &Path) -> Result<()> {
 }
 
 pub fn restore(guest: &Guest, file: &Path) -> Result<()> {
-    virsh(guest, &["restore", &file.to_string_lossy()]).map(drop)
+    // libvirt 11.3 then gives QEMU a pipe. It would pass the file, which QEMU 11.1 refuses.
+    virsh(
+        guest,
+        &["restore", "--bypass-cache", &file.to_string_lossy()],
+    )
+    .map(drop)
 }
 
 /// That of the guest's libvirtd, once it listens.
@@ -119,17 +124,16 @@ fn domain(machine: &Machine, netdev: &str) -> Result<String> {
     let Machine { lab, guest, .. } = machine;
     let printed = machine.attachment(&["libvirt"])?;
     let printed = printed.context("libvirt's guest needs our device")?;
-    let devices = format!("<devices>{}", devices(machine)?);
+    let printed = printed.replace("<devices>", &format!("<devices>{}", devices(machine)?));
     let attached = if guest.transport == Some(Transport::VfioUser) {
         ensure!(lab.guests == 1, "libvirt's stock guests have no LAN");
         let default_network = "<interface type='network'>\n    <source network='default'/>";
-        let printed = printed.replace(default_network, NIC);
-        printed.replace("<devices>", &devices)
+        printed.replace(default_network, NIC)
     } else {
         // libvirt has no words for a NIC on a Unix socket.
         let (netdev, mac) = (escape(netdev), guest.mac(0));
         format!(
-            "{printed}{devices}</devices>
+            "{printed}
              <commandline xmlns='http://libvirt.org/schemas/domain/qemu/1.0'>
                <arg value='-netdev'/><arg value='{netdev}'/>
                <arg value='-device'/>
@@ -176,7 +180,8 @@ fn devices(machine: &Machine) -> Result<String> {
         for (letter, image) in ('a'..).zip(images.iter().map(escape)) {
             xml += &format!(
                 "<disk type='file'>
-                   <driver type='raw'/><source file='{image}'/><target dev='vd{letter}'/><readonly/>
+                   <driver name='qemu' type='raw'/><source file='{image}'/>
+                   <target dev='vd{letter}'/><readonly/>
                  </disk>"
             );
         }

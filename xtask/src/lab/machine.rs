@@ -73,6 +73,9 @@ impl Machine<'_> {
         let socket = if self.lab.vmm == Vmm::Qemu {
             // The source of a migration that is cancelled still needs its own.
             symlink(socket, self.guest.path(name)).map(|()| self.guest.path(name))?
+        } else if self.lab.vmm == Vmm::Libvirt && self.lab.can_migrate() {
+            // It leaves this path unescaped in the XML that it sends to a target.
+            self.guest.lasting_link("a,b", &socket)?
         } else {
             self.guest.lasting_link(name, &socket)?
         };
