@@ -76,7 +76,7 @@ snapshots() {
         pds=$(lab-counter pds)
         # They would free their objects as soon as a connection fails.
         # shellcheck disable=SC2086 # a list
-        kill -STOP $workloads
+        kill -STOP $workloads "$adder"
         restores=$(lab-save)
         [ "$(lab-counter pds)" = "$pds" ] || fail 'objects are missing'
         after_restore "$restores"
@@ -92,7 +92,7 @@ snapshots() {
 # Usage: after_restore EARLIER_RESTORES
 # shellcheck disable=SC2086 # a list
 after_restore() {
-    kill -CONT $workloads
+    kill -CONT $workloads "$adder"
     if [ "$1" = 0 ]; then
         await counter_reaches messages_sent $(($(lab-counter messages_sent) + 2000))
         kill -STOP "$adder" || fail "$(cat /tmp/adder)"

@@ -96,7 +96,16 @@ fn our_device(machine: &Machine) -> Result<Vec<String>> {
     let version = lab.qemu().version();
     let printed =
         machine.attach_arguments(&["qemu", "--netdev=lan0", "--qemu-version", version])?;
-    Ok(printed.unwrap_or_else(|| vec!["-m".into(), escape(lab.memory.as_ref())]))
+    let mut arguments = printed.unwrap_or_else(|| vec!["-m".into(), escape(lab.memory.as_ref())]);
+    if lab.qemu() == Qemu::V7_2 && lab.can_migrate() && !has_kvm() {
+        // That emulator misses some of the guest's own stores in a migration, since it clears dirty
+        // bits 64 at a time without flushing its TLB. RAM of another size takes it a page at a time.
+        let uneven = format!("size={}K", (lab.memory_mebibytes()? << 10) + 8);
+        for argument in &mut arguments {
+            *argument = argument.replace(&format!("size={}", lab.memory), &uneven);
+        }
+    }
+    Ok(arguments)
 }
 
 /// What `attach-args` is given for the hot-plug of the guest's spare device.

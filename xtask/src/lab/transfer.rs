@@ -166,7 +166,10 @@ fn compare_ram(source: u32, target: u32) -> Result<()> {
     const STEP: usize = 1 << 20;
     let (mut ours, mut theirs) = (ram_of(source)?, ram_of(target)?);
     let (mut here, mut there, mut stale) = (vec![0; STEP], vec![0; STEP], Vec::new());
-    for start in (0..ours.metadata()?.len()).step_by(STEP) {
+    let size = ours.metadata()?.len();
+    for start in (0..size).step_by(STEP) {
+        here.truncate((size - start) as usize);
+        there.truncate(here.len());
         ours.read_exact(&mut here)?;
         theirs.read_exact(&mut there)?;
         let pages = (start..)
