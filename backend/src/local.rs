@@ -1,7 +1,8 @@
 //! The local backend: one copy, from the sender's pages straight into the receiver's.
 //!
 //! The sender's worker does all of a request, holding both devices' locks, one request at a time
-//! and in order. So fences hold by themselves. What is for a guest of another host goes to [`tcp`]. Only the bulk of a long copy may follow with no lock.
+//! and in order. So fences hold by themselves. Only the bulk of a long copy may follow with no
+//! lock. What is for a guest of another host goes to [`tcp`].
 
 use std::collections::HashMap;
 use std::net::IpAddr;

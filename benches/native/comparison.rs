@@ -1,4 +1,12 @@
-//! Two builds of the daemon on the same work, in turns. `docs/performance.md` has the method.
+//! Two builds of the daemon on the same work, in turns.
+//!
+//! A fresh daemon of each build is started, with fresh guests. They take turns on one core while
+//! the other sleeps, and the round with the median ratio stands for that pair. Where a process's
+//! memory happens to lie can favour it for its whole life. So new pairs follow until the row's time
+//! is used, each build going first in turn, and the row shows the pair with the median ratio.
+//!
+//! The rows of saved state are left out, and those of large MRs and between hosts run only when
+//! they are named, since an older daemon lacks all three.
 
 use std::time::{Duration, Instant};
 

@@ -1,5 +1,4 @@
-//! Guests and VMMs that misbehave hurt only themselves. `docs/security.md` maps each promise to
-//! its tests, some of which are in the conformance suite.
+//! Guests and VMMs that misbehave hurt only themselves, as `docs/security.md` promises.
 
 mod isolation;
 mod known_mistakes;

@@ -2,7 +2,7 @@
 //!
 //! A device's `Sender` puts frames into the `Stream` to its peer's daemon. One worker's [`Poller`]
 //! owns that stream's socket: it seals and writes what waits, and hands what arrives to a `Receiver`,
-//! which serves it as the local backend serves a neighbour. `docs/two-hosts.md` has the protocol.
+//! which serves it as the local backend serves a neighbour. `docs/two-hosts.md` is the manual.
 
 mod cipher;
 mod connection;

@@ -1,5 +1,5 @@
 //! The bodies of the fuzz targets. Each `run` takes any bytes, and fails or panics only if the
-//! daemon has broken a promise. See `docs/security.md`.
+//! daemon has broken a promise. See `docs/testing.md`.
 
 pub mod commands;
 pub mod control;
