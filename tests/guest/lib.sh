@@ -47,7 +47,8 @@ prints() {
 }
 
 tcp_listens() { busybox grep -q ':0000 0A ' /proc/net/tcp /proc/net/tcp6; }
-cm_listens() { rdma resource show cm_id | busybox grep -q 'state LISTEN'; }
+# Only a process counts, since an earlier check may have left a server in the kernel.
+cm_listens() { rdma resource show cm_id | busybox grep -q 'state LISTEN.* pid '; }
 
 # Usage: serve tcp|cm COMMAND...
 # Starts COMMAND in the server guest, as process $server. Returns, in all, once it listens.

@@ -3,13 +3,13 @@
 
 # The device's objects, the pinned pages, and the slab objects that the module has allocated.
 holdings() {
+    # The kernel frees some of a dead process's objects in the background.
+    sleep 3
     lab-status | jq --compact-output .objects
     awk '/^nr_foll_pin_acquired/ { pins += $2 } /^nr_foll_pin_released/ { pins -= $2 } END { print pins }' /proc/vmstat
     cat /sys/kernel/debug/slab/kmalloc-*/alloc_traces |
         awk '/^ *[0-9]+ .*\[virtio_pvrdma\]/ { objects += $1 } END { print objects }'
 }
-
-holds_as_before() { holdings >/tmp/after && cmp -s /tmp/before /tmp/after; }
 
 storm() {
     mount -t debugfs debug /sys/kernel/debug
@@ -19,10 +19,11 @@ storm() {
     [ "$(tail -n 1 /tmp/before)" -gt 0 ] || fail 'the kernel does not trace its slabs'
     report=$(verbs-storm "$1")
     echo "note: $report"
-    (await holds_as_before) || fail "a leak: $(diff /tmp/before /tmp/after)"
+    holdings >/tmp/after
+    diff /tmp/before /tmp/after || fail 'a leak'
     lab-driver unload
     # A bad page or slab object, an oops and a warning each taint the kernel.
     [ $(($(cat /proc/sys/kernel/tainted) & (32 | 128 | 512))) = 0 ] || fail "$(dmesg | tail -n 80)"
 }
 
-check unprivileged storm 600
+check unprivileged storm 300
