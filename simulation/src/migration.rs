@@ -112,8 +112,8 @@ impl Run {
         machine.guest.memory().log_stores(None)?;
         machine.is_busy = false;
         let source = machine.vm;
-        self.cluster.lock().log_dirty_pages(source, None);
         if is_cancelled {
+            self.cluster.lock().log_dirty_pages(source, None);
             trace!("the migration of guest {guest} is cancelled");
             if migration.has_stopped {
                 self.cluster.lock().resume(source);
@@ -127,19 +127,25 @@ impl Run {
             .copy_to(self.model.transport(target))?;
         self.go_on_in(guest, copy, [source, target]);
         self.left_behind.push(source);
-        let delay = self.random.micros(100..=2_000_000);
+        let mut delay = self.random.micros(100..=2_000_000);
+        // cloud-hypervisor's source hangs up before its target starts.
+        if self.random.one_in(3) {
+            self.pause(guest, delay);
+            self.plan(std::mem::take(&mut delay), Step::Resume(guest));
+        } else {
+            self.cluster.lock().resume(target);
+        }
         self.plan(delay, Step::EndVm(source));
         Ok(())
     }
 
-    /// `copy` has the RAM of `origin`.
+    /// `copy` has the RAM of `origin`. The target does not run yet.
     fn go_on_in(&mut self, guest: GuestId, copy: Guest, [origin, target]: [VmId; 2]) {
         let (machine, mut cluster) = (&mut self.model.machines[guest], self.cluster.lock());
         (machine.guest, machine.vm) = (copy, target);
         machine.hosts |= 1 << cluster.vms[target].host;
         cluster.copy_vm(origin, target);
         cluster.set_ram(target, machine.guest.ram());
-        cluster.resume(target);
     }
 
     pub fn take_snapshot(&mut self) -> Result<()> {
@@ -202,6 +208,7 @@ impl Run {
             );
             self.model.revert(guest, snapshot.program.clone());
             self.go_on_in(guest, copy, [origin, vm]);
+            self.cluster.lock().resume(vm);
             times -= 1;
         }
         if times > 0 {

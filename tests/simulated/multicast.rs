@@ -76,3 +76,24 @@ fn a_multicast_follows_the_senders_reach_and_the_members_resets() -> Result<()> 
     assert_eq!(round(&mut nodes)?, [0, 1, 0, 0, 0]);
     Ok(())
 }
+
+#[test]
+fn a_crash_between_the_turns_of_a_multicast_repeats_no_copy() -> Result<()> {
+    for stores in 0.. {
+        let world = World::new(Layout::Stamped, Tuning::default());
+        let (mut nodes, qp) = members(&world)?;
+        send(&mut nodes[0], qp)?;
+        world.turn(0, 1);
+        world.crash_after(stores);
+        world.turn(0, 1);
+        if world.awaits_crash() {
+            assert!(stores > 3, "only {stores} stores");
+            break;
+        }
+        world.pass(MOMENT);
+        let copies = copies(&mut nodes)?;
+        assert_eq!(copies[0], 1, "after {stores} stores");
+        assert!(copies.iter().all(|&count| count <= 1), "{copies:?}");
+    }
+    Ok(())
+}

@@ -206,8 +206,13 @@ impl Objects {
     pub(crate) fn save_start_of_sending(&mut self, id: QpId) {
         self.qps[id].catch_up();
         if let Some((qp, record)) = self.saved_qp(id) {
+            // A multicast that has reached some members stays finished.
+            let finished = match qp.requester.next_member {
+                0 => qp.saved.finished,
+                _ => qp.send.position().wrapping_add(1),
+            };
             // `keys_changed` follows `finished`.
-            let ends = u64::from(qp.saved.finished) | u64::from(qp.saved.keys_changed) << 32;
+            let ends = u64::from(finished) | u64::from(qp.saved.keys_changed) << 32;
             store_double(&self.ram, progress!(record, finished), ends);
             match qp.requester.may_be_behind {
                 true => self.save_sending(qp, record, sending::UP_TO_BEGUN),

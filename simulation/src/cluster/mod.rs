@@ -344,6 +344,9 @@ impl Cluster {
 
     /// Its VMM exits.
     pub fn end_vm(&mut self, vm: VmId) {
+        if self.vms[vm].dirty_pages.is_some() && !self.vms[vm].is_running {
+            self.with_device(vm, SharedDevice::depart);
+        }
         self.with_device(vm, SharedDevice::disconnect);
         self.vms[vm].connection = VmmConnection::Ended;
         self.vms[vm].stillness.is_required.store(true, Relaxed);
