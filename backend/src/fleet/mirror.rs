@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use super::record::{Record, host_of};
 use super::wire::Entry;
 use crate::directory::{Change, GuestTable, PeerId, Seniority};
-use crate::link::Link;
+use crate::link::Roster;
 
 /// Several times what a thousand full hosts have.
 const MAX_KEYS: usize = 1 << 21;
@@ -64,11 +64,11 @@ impl Mirror {
     }
 
     /// Passes on the changes so far, which must end at a whole revision.
-    pub fn apply(&mut self, own: SocketAddr, link: &Link) {
+    pub fn apply(&mut self, own: SocketAddr, roster: &Roster) {
         for key in std::mem::take(&mut self.unconfirmed) {
             self.delete(&key);
         }
-        let directory = link.directory();
+        let directory = &roster.directory;
         for address in std::mem::take(&mut self.changed) {
             let Some(host) = self.hosts.get_mut(&address) else {
                 continue;
@@ -77,12 +77,12 @@ impl Mirror {
                 directory.replace_own_seniority(host.seniority());
             } else if host.records.contains_key(&format!("{address}/daemon")) {
                 self.peers += usize::from(host.peer.is_none());
-                let peer = *host.peer.get_or_insert_with(|| link.list(address));
+                let peer = *host.peer.get_or_insert_with(|| roster.list(address));
                 directory.replace_listed(peer, host.table(), host.seniority());
             } else if let Some(peer) = host.peer.take() {
                 self.peers -= 1;
                 directory.replace_listed(peer, GuestTable::default(), Seniority::new());
-                link.unlist(peer);
+                roster.unlist(peer);
             }
             if host.records.is_empty() {
                 self.hosts.remove(&address);

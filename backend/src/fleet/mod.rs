@@ -10,4 +10,4 @@ mod record;
 mod service;
 pub mod wire;
 
-pub use service::{Fleet, FleetState};
+pub use service::{Fleet, FleetState, Incoming};

@@ -15,7 +15,7 @@ use super::mirror::Mirror;
 use super::publisher::{Publisher, WRITE_INTERVAL};
 use super::record::{describe, host_of};
 use super::wire::{Report, Resume, Transaction};
-use crate::link::Link;
+use crate::link::{Link, Roster};
 
 /// The pause after a failure. It doubles while no connection lasts.
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
@@ -39,7 +39,7 @@ type Connect = dyn Fn(usize) -> io::Result<UnixStream> + Send + Sync;
 
 pub struct Fleet {
     own: SocketAddr,
-    link: Arc<Link>,
+    roster: Arc<Roster>,
     connect: Box<Connect>,
     state: Mutex<FleetState>,
     outgoing: Mutex<Outgoing>,
@@ -47,6 +47,13 @@ pub struct Fleet {
     /// A copy of the socket to the client, for a stop to shut down.
     client: Mutex<Option<UnixStream>>,
     is_stopped: AtomicBool,
+}
+
+/// What etcd has said so far, over all connections.
+#[derive(Default)]
+pub struct Incoming {
+    mirror: Mirror,
+    resume: Resume,
 }
 
 /// What the thread that reads reports shares with the one that writes.
@@ -86,14 +93,26 @@ impl Fleet {
         link: Arc<Link>,
         connect: impl Fn(usize) -> io::Result<UnixStream> + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        let own = link.address()?;
+        Ok(Self::with_roster(
+            link.address()?,
+            link.roster.clone(),
+            connect,
+        ))
+    }
+
+    /// The same, for a link that is known by its address and its peers.
+    pub fn with_roster(
+        own: SocketAddr,
+        roster: Arc<Roster>,
+        connect: impl Fn(usize) -> io::Result<UnixStream> + Send + Sync + 'static,
+    ) -> Self {
         let wake = Arc::<Wake>::default();
         let woken = wake.clone();
-        link.directory().on_listing_change(move || woken.send());
+        roster.directory.on_listing_change(move || woken.send());
         let problem = Some("it has not been tried yet".into());
-        Ok(Self {
+        Self {
             own,
-            link,
+            roster,
             connect: Box::new(connect),
             state: Mutex::new(FleetState {
                 problem,
@@ -103,7 +122,7 @@ impl Fleet {
             wake,
             client: Mutex::default(),
             is_stopped: AtomicBool::new(false),
-        })
+        }
     }
 
     pub fn state(&self) -> FleetState {
@@ -112,11 +131,11 @@ impl Fleet {
 
     /// Serves until [`Self::stop`]. While etcd is away, what it last said stays in force.
     pub fn run(&self) {
-        let (mut mirror, mut resume) = (Mirror::default(), Resume::default());
+        let mut incoming = Incoming::default();
         let (mut pause, mut logged) = (RETRY_INTERVAL, Vec::new());
         for attempt in 0.. {
             let started = Instant::now();
-            let problem = self.converse(attempt, &mut mirror, &mut resume);
+            let problem = self.converse(attempt, &mut incoming);
             let problem = problem.unwrap_or_else(|error| error.to_string());
             if self.is_stopped.load(Ordering::Acquire) {
                 return;
@@ -147,28 +166,17 @@ impl Fleet {
     }
 
     /// Returns why the client has given up.
-    fn converse(
-        &self,
-        attempt: usize,
-        mirror: &mut Mirror,
-        resume: &mut Resume,
-    ) -> io::Result<String> {
+    fn converse(&self, attempt: usize, incoming: &mut Incoming) -> io::Result<String> {
         let client = (self.connect)(attempt)?;
         *self.client.lock() = Some(client.try_clone()?);
         if self.is_stopped.load(Ordering::Acquire) {
             return Ok(String::new());
         }
-        send(&client, resume)?;
-        let mut outgoing = self.outgoing.lock();
-        if let Some((transaction, lease)) = outgoing.under_way.take().zip(resume.lease) {
-            outgoing.publisher.doubt(transaction, lease);
-        }
-        (outgoing.lease, outgoing.is_over) = (None, false);
-        drop(outgoing);
+        send(&client, &self.begin_connection(incoming))?;
         thread::scope(|scope| {
             let writer = thread::Builder::new().name("etcd-out".into());
             writer.spawn_scoped(scope, || self.send_loop(&client))?;
-            let ended = self.receive_loop(&client, mirror, resume);
+            let ended = self.receive_loop(&client, incoming);
             let _ = client.shutdown(Shutdown::Both);
             self.outgoing.lock().is_over = true;
             self.wake.send();
@@ -176,66 +184,80 @@ impl Fleet {
         })
     }
 
-    fn receive_loop(
-        &self,
-        client: &UnixStream,
-        mirror: &mut Mirror,
-        resume: &mut Resume,
-    ) -> io::Result<String> {
+    fn receive_loop(&self, client: &UnixStream, incoming: &mut Incoming) -> io::Result<String> {
         let (mut reader, mut line) = (BufReader::new(client), String::new());
-        let is_ours = |key: &str| host_of(key) == Some(self.own);
         loop {
             line.clear();
             if (&mut reader).take(MAX_REPORT_BYTES).read_line(&mut line)? == 0 {
                 return Ok("pvrdmad-etcd has ended".into());
             }
-            match serde_json::from_str(&line)? {
-                Report::Lease(lease) if resume.lease == Some(lease) => {}
-                Report::Lease(lease) => {
-                    if resume.lease.replace(lease).is_some() {
-                        log::warn!("the lease in etcd has expired; joining the fleet again");
-                    }
-                    resume.revision = None;
-                }
-                Report::Compacted => log::info!(
-                    "etcd has compacted changes that were missed; reading all keys again"
-                ),
-                Report::BeginAll => {
-                    resume.revision = None;
-                    mirror.begin_all();
-                    let mut outgoing = self.outgoing.lock();
-                    outgoing.lease = None;
-                    outgoing.publisher.forget_all();
-                }
-                Report::Put(entry) => {
-                    mirror.put(&entry);
-                    if is_ours(&entry.key) {
-                        self.update(|outgoing| outgoing.publisher.saw_put(entry));
-                    }
-                }
-                Report::Delete(key) => {
-                    mirror.delete(&key);
-                    if is_ours(&key) {
-                        self.update(|outgoing| outgoing.publisher.saw_delete(&key));
-                    }
-                }
-                Report::Revision(revision) => {
-                    resume.revision = Some(revision);
-                    mirror.apply(self.own, &self.link);
-                    if std::mem::replace(&mut self.outgoing.lock().lease, resume.lease).is_none() {
-                        self.wake.send();
-                    }
-                    let mut state = self.state.lock();
-                    state.daemons = mirror.peers;
-                    if state.problem.take().is_some() {
-                        log::info!("in step with etcd, as {}", self.own);
-                    }
-                }
-                Report::Written => self.update(|outgoing| outgoing.under_way = None),
-                // The words may be the server's, and go to terminals.
-                Report::Failed(cause) => return Ok(cause.replace(char::is_control, " ")),
+            if let Some(cause) = self.take_report(incoming, serde_json::from_str(&line)?) {
+                return Ok(cause);
             }
         }
+    }
+
+    /// Returns what a new client is told first.
+    pub fn begin_connection(&self, incoming: &Incoming) -> Resume {
+        let mut outgoing = self.outgoing.lock();
+        if let Some((transaction, lease)) = outgoing.under_way.take().zip(incoming.resume.lease) {
+            outgoing.publisher.doubt(transaction, lease);
+        }
+        (outgoing.lease, outgoing.is_over) = (None, false);
+        incoming.resume
+    }
+
+    /// Returns why the client has given up, if it has.
+    pub fn take_report(&self, incoming: &mut Incoming, report: Report) -> Option<String> {
+        let Incoming { mirror, resume } = incoming;
+        let is_ours = |key: &str| host_of(key) == Some(self.own);
+        match report {
+            Report::Lease(lease) if resume.lease == Some(lease) => {}
+            Report::Lease(lease) => {
+                if resume.lease.replace(lease).is_some() {
+                    log::warn!("the lease in etcd has expired; joining the fleet again");
+                }
+                resume.revision = None;
+            }
+            Report::Compacted => {
+                log::info!("etcd has compacted changes that were missed; reading all keys again")
+            }
+            Report::BeginAll => {
+                resume.revision = None;
+                mirror.begin_all();
+                let mut outgoing = self.outgoing.lock();
+                outgoing.lease = None;
+                outgoing.publisher.forget_all();
+            }
+            Report::Put(entry) => {
+                mirror.put(&entry);
+                if is_ours(&entry.key) {
+                    self.update(|outgoing| outgoing.publisher.saw_put(entry));
+                }
+            }
+            Report::Delete(key) => {
+                mirror.delete(&key);
+                if is_ours(&key) {
+                    self.update(|outgoing| outgoing.publisher.saw_delete(&key));
+                }
+            }
+            Report::Revision(revision) => {
+                resume.revision = Some(revision);
+                mirror.apply(self.own, &self.roster);
+                if std::mem::replace(&mut self.outgoing.lock().lease, resume.lease).is_none() {
+                    self.wake.send();
+                }
+                let mut state = self.state.lock();
+                state.daemons = mirror.peers;
+                if state.problem.take().is_some() {
+                    log::info!("in step with etcd, as {}", self.own);
+                }
+            }
+            Report::Written => self.update(|outgoing| outgoing.under_way = None),
+            // The words may be the server's, and go to terminals.
+            Report::Failed(cause) => return Some(cause.replace(char::is_control, " ")),
+        }
+        None
     }
 
     fn update(&self, change: impl FnOnce(&mut Outgoing)) {
@@ -243,28 +265,33 @@ impl Fleet {
         self.wake.send();
     }
 
+    /// What to write now, which may be nothing, and whether more has to wait. None while the client
+    /// is not ready for it.
+    pub fn next_transaction(&self) -> Option<(Transaction, bool)> {
+        let wanted = describe(self.own, self.roster.directory.listings());
+        let mut outgoing = self.outgoing.lock();
+        let lease = outgoing.lease.filter(|_| outgoing.under_way.is_none())?;
+        let (transaction, must_wait) = outgoing.publisher.next(&wanted, lease, Instant::now());
+        outgoing.under_way = (!transaction.0.is_empty()).then(|| transaction.clone());
+        Some((transaction, must_wait))
+    }
+
     fn send_loop(&self, client: &UnixStream) {
         let mut timeout = Duration::MAX;
         loop {
             self.wake.wait(timeout);
-            let wanted = describe(self.own, self.link.directory().listings());
-            let mut outgoing = self.outgoing.lock();
-            if outgoing.is_over {
+            if self.outgoing.lock().is_over {
                 return;
             }
-            let Some(lease) = outgoing.lease.filter(|_| outgoing.under_way.is_none()) else {
-                drop(outgoing);
+            let Some((transaction, must_wait)) = self.next_transaction() else {
                 thread::sleep(TRANSACTION_INTERVAL);
                 continue;
             };
-            let (transaction, must_wait) = outgoing.publisher.next(&wanted, lease, Instant::now());
             timeout = if must_wait {
                 WRITE_INTERVAL
             } else {
                 Duration::MAX
             };
-            outgoing.under_way = (!transaction.0.is_empty()).then(|| transaction.clone());
-            drop(outgoing);
             // The other thread hears of a client that has gone.
             if !transaction.0.is_empty() && send(client, &transaction).is_err() {
                 return;

@@ -7,6 +7,7 @@ mod arrival;
 mod channel;
 mod peer;
 mod receivers;
+mod roster;
 mod service;
 mod signal;
 #[cfg(test)]
@@ -16,5 +17,6 @@ mod version;
 pub use address::PeerAddress;
 pub use channel::{FRAME_TIMEOUT, Key, Sender};
 pub use peer::{CONNECT_TIMEOUT, HEARTBEAT_INTERVAL, Peer, PeerState, REDIAL_INTERVAL, Session};
+pub use roster::Roster;
 pub use service::Link;
 pub use version::{DATA_GREETING, Versions};

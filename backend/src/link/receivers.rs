@@ -13,7 +13,7 @@ use event_manager::{EventOps, EventSet, Events, MutEventSubscriber};
 use super::arrival::{Arrival, Purpose};
 use super::channel::Error;
 use super::peer::{Inbound, Peer};
-use super::service::{Link, find};
+use super::service::Link;
 
 /// Each connection costs a descriptor and buffers before it has shown that it knows the key.
 const MAX_LINKS_PER_ADDRESS: usize = 8;
@@ -68,7 +68,7 @@ impl MutEventSubscriber for Receivers<'_> {
 
 impl Receivers<'_> {
     fn admit(&mut self, stream: TcpStream, from: IpAddr, ops: &mut EventOps<'_>) {
-        let Some(peer) = find(&self.link.peers.lock(), from) else {
+        let Some(peer) = self.link.roster.at(from) else {
             // A daemon that listens everywhere finds itself in its list by connecting.
             if !stream
                 .local_addr()

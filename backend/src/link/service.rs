@@ -2,9 +2,9 @@
 //! for each peer in use that sends to it.
 //! That thread may wait for a name server, which has no descriptor.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, Scope};
@@ -16,8 +16,9 @@ use socket2::SockRef;
 
 use super::address::PeerAddress;
 use super::channel::{Error, Key};
-use super::peer::{Membership, Peer, PeerState};
+use super::peer::PeerState;
 use super::receivers::Receivers;
+use super::roster::Roster;
 use crate::directory::{Directory, PeerId};
 
 /// How often silent peers are looked for.
@@ -26,9 +27,7 @@ const TICK: Duration = Duration::from_secs(2);
 /// Keeps a directory in step with those of other daemons.
 pub struct Link {
     pub(super) listener: TcpListener,
-    directory: Arc<Directory>,
-    key: Key,
-    pub(super) peers: Mutex<BTreeMap<PeerId, Arc<Peer>>>,
+    pub(crate) roster: Arc<Roster>,
     /// The peers that need a thread to send to them. `None` ends the one that starts those.
     demands: mpsc::Sender<Option<PeerId>>,
     demanded: Mutex<mpsc::Receiver<Option<PeerId>>>,
@@ -50,74 +49,16 @@ impl Link {
             directory.set_own_ip(own.ip());
         }
         let (demands, demanded) = mpsc::channel();
-        let link = Self {
+        let sender = demands.clone();
+        let on_demand = move |id| _ = sender.send(Some(id));
+        Self {
             listener,
-            directory: directory.clone(),
-            key: key.clone(),
-            peers: Mutex::default(),
+            roster: Arc::new(Roster::new(directory, peers, key, on_demand)),
             demands,
             demanded: Mutex::new(demanded),
             stopped: AtomicBool::new(false),
             take_data_connection: Box::new(|_, _| {}),
-        };
-        for address in peers {
-            link.add(address.clone().into()).outbox.demand();
         }
-        link
-    }
-
-    fn add(&self, address: PeerAddress) -> Arc<Peer> {
-        let peer = Arc::new(Peer::new(address, self.directory.clone(), self.key.clone()));
-        let (demands, id) = (self.demands.clone(), peer.id);
-        peer.outbox.on_demand(move || _ = demands.send(Some(id)));
-        self.peers.lock().insert(peer.id, peer.clone());
-        peer
-    }
-
-    /// Makes the daemon at `address` a peer, unless it is one. No connection is made until a guest
-    /// needs it.
-    pub(crate) fn list(&self, address: SocketAddr) -> PeerId {
-        let mut peers = self.peers.lock();
-        if let Some(peer) = find(&peers, address.ip()) {
-            let mut membership = peer.membership.lock();
-            if *membership == Membership::Configured {
-                return peer.id;
-            } else if self.directory.peer_address(peer.id) == Some(address) {
-                *membership = Membership::Listed;
-                return peer.id;
-            }
-            log::warn!("{address} takes the place of a daemon at the same IP address");
-            peers.remove(&peer.id);
-            self.end(&peer);
-        }
-        drop(peers);
-        let peer = self.add(address.into());
-        *peer.membership.lock() = Membership::Listed;
-        peer.id
-    }
-
-    pub(crate) fn unlist(&self, id: PeerId) {
-        let mut peers = self.peers.lock();
-        if let Some(peer) = peers
-            .get(&id)
-            .filter(|it| *it.membership.lock() == Membership::Listed)
-            .cloned()
-        {
-            *peer.membership.lock() = Membership::Unlisted;
-            if peer.has_left() {
-                peers.remove(&id);
-                self.end(&peer);
-            }
-        }
-    }
-
-    fn end(&self, peer: &Peer) {
-        peer.stop();
-        self.directory.remove_peer(peer.id);
-    }
-
-    pub(crate) fn directory(&self) -> &Arc<Directory> {
-        &self.directory
     }
 
     pub(crate) fn address(&self) -> io::Result<SocketAddr> {
@@ -133,8 +74,10 @@ impl Link {
 
     /// Those that are configured, or that a guest has needed.
     pub fn peers(&self) -> impl Iterator<Item = PeerState> {
-        let peers = Vec::from_iter(self.peers.lock().values().cloned());
-        peers.into_iter().filter_map(|peer| peer.state())
+        self.roster
+            .all()
+            .into_iter()
+            .filter_map(|peer| peer.state())
     }
 
     /// Serves until [`Self::stop`].
@@ -158,7 +101,7 @@ impl Link {
 
     fn start_senders<'a>(&'a self, own: SocketAddr, scope: &'a Scope<'a, '_>) {
         for id in self.demanded.lock().iter().map_while(|id| id) {
-            let Some(peer) = self.peers.lock().get(&id).cloned() else {
+            let Some(peer) = self.roster.get(id) else {
                 continue;
             };
             let (thread, sender) = (thread::Builder::new().name("link-out".into()), peer.clone());
@@ -168,7 +111,7 @@ impl Link {
                 let _ = self.demands.send(Some(id));
             }
         }
-        self.peers.lock().values().for_each(|peer| peer.stop());
+        self.roster.all().iter().for_each(|peer| peer.stop());
     }
 
     fn receive_loop(&self) -> event_manager::Result<()> {
@@ -181,7 +124,7 @@ impl Link {
             let now = Instant::now();
             if now >= next_tick {
                 next_tick = now + TICK;
-                self.forget_silent_peers(now);
+                self.roster.forget_silent_peers(now);
                 let connections = &mut manager.subscriber_mut(id)?.connections;
                 let silent = connections.extract_if(|_, it| it.deadline() <= now);
                 for (fd, connection) in Vec::from_iter(silent) {
@@ -194,23 +137,8 @@ impl Link {
         Ok(())
     }
 
-    fn forget_silent_peers(&self, now: Instant) {
-        let mut peers = self.peers.lock();
-        peers.values().for_each(|peer| peer.forget_if_silent(now));
-        for (_, peer) in peers.extract_if(.., |_, peer| peer.has_left()) {
-            self.end(&peer);
-        }
-    }
-
     /// Edge-triggered, so that a connection which cannot be accepted does not keep the loop busy.
     pub(super) fn listener_events(&self) -> Events {
         Events::new(&self.listener, EventSet::IN | EventSet::EDGE_TRIGGERED)
     }
-}
-
-pub(super) fn find(peers: &BTreeMap<PeerId, Arc<Peer>>, ip: IpAddr) -> Option<Arc<Peer>> {
-    peers
-        .values()
-        .find(|peer| peer.has_address(ip.to_canonical()))
-        .cloned()
 }
