@@ -94,6 +94,9 @@ pub(crate) struct Pipeline {
     allowance: u64,
     /// The last flight was, or wanted to be, too heavy for the express lane.
     is_heavy: bool,
+    /// That of a flight which was given up, and may still be on its way. A repeat must not overtake
+    /// it, since a UC responder would take both.
+    abandoned_lane: Option<Lane>,
     /// It has more to send once a reply has come.
     is_blocked: bool,
     /// The responder has turned the oldest request away, and is not asked again before this.
@@ -107,6 +110,7 @@ impl Default for Pipeline {
             flight: None,
             allowance: MAX_LOAD,
             is_heavy: false,
+            abandoned_lane: None,
             is_blocked: false,
             held_until: None,
             wait: None,
@@ -139,13 +143,15 @@ impl Objects {
         let qp = &mut self.qps[id];
         let can_send = qp.can_send();
         let pipeline = qp.requester.pipeline.as_mut()?;
-        pipeline.flight.filter(|flight| flight.ticket == ticket)?;
+        let flight = pipeline.flight.filter(|flight| flight.ticket == ticket)?;
         if self.is_frozen || !can_send {
             // The replies have nowhere to go, so the responder will be asked again.
             (pipeline.flight, pipeline.wait) = (None, None);
+            pipeline.abandoned_lane = Some(flight.lane);
             self.wake_qp(id);
             return None;
         }
+        pipeline.abandoned_lane = None;
         self.save_start_of_sending(id);
         Some(Requester { objects: self, id })
     }
@@ -209,10 +215,12 @@ impl Requester<'_> {
                 }
                 let request = self.next_request(work, turn).map_err(Halt::TurnEnds)?;
                 let is_light = u64::from(request.total) + MESSAGE_LOAD <= MAX_EXPRESS_LOAD;
-                match (is_light || request.is_probe()) && !self.pipeline().is_heavy {
-                    true => (request, Lane::Express),
-                    false => (request, Lane::Bulk),
-                }
+                let pipeline = self.pipeline();
+                let lane = match (is_light || request.is_probe()) && !pipeline.is_heavy {
+                    true => Lane::Express,
+                    false => Lane::Bulk,
+                };
+                (request, pipeline.abandoned_lane.unwrap_or(lane))
             }
         };
         request.len = (request.total - request.offset).min(max_len);

@@ -34,13 +34,13 @@ impl Objects {
             Service::Datagram(envelope) => self.receive_datagram(request, envelope, payload),
             &Service::Connected { psn, next_psn } => self
                 .connected_qp(request.to, (QpType::RC, request.from), leads_to_sender)
-                .map_err(Reply::Unanswered)
+                .map_err(|cause| self.unanswered(cause))
                 .and_then(|id| match self.check_ready(id, psn) {
                     Ok(()) => self.serve_connection(id, request, payload, next_psn, now),
                     Err(_) if self.is_duplicate(id, request, psn) => {
                         self.respond_again(id, request, payload, psn)
                     }
-                    Err(cause) => Err(Reply::Unanswered(cause)),
+                    Err(cause) => Err(self.unanswered(cause)),
                 }),
             &Service::Unreliable { psn, next_psn } => self
                 .connected_qp(request.to, (QpType::UC, request.from), leads_to_sender)
@@ -48,6 +48,17 @@ impl Objects {
                 .and_then(|id| self.serve_unreliable(id, request, payload, [psn, next_psn], now)),
         };
         outcome.unwrap_or_else(|refusal| refusal)
+    }
+
+    /// A frozen device may be one that its guest has left, and then knows nothing of how far a
+    /// connection has got. It has the guest's address again while the newer device is away.
+    #[cold]
+    fn unanswered(&self, cause: Stall) -> Reply {
+        Reply::Unanswered(if self.is_frozen {
+            Stall::PeerPaused
+        } else {
+            cause
+        })
     }
 
     /// The QP with the number `to`, if it is connected to a sender of this kind and number.

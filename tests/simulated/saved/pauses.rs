@@ -144,6 +144,31 @@ fn a_snapshot_whose_peer_has_moved_on_fails_and_replays_nothing() -> Result<()> 
 }
 
 #[test]
+fn the_paused_device_that_a_guest_has_left_fails_nobody_while_the_new_one_is_away() -> Result<()> {
+    let mut scene = scene()?;
+    (scene.ours.guest).post_recvs(scene.qp, [RecvWr::new(NOTHING); 2])?;
+    let mut target = scene.world.boot()?;
+    scene.world.unplug(2);
+    scene.ours.guest.pause()?;
+    let (snapshot, root) = (
+        scene.ours.guest.memory().snapshot()?,
+        scene.ours.guest.saved_pages()[0],
+    );
+    target.guest.memory().revert(&snapshot)?;
+    scene.world.replug(2, root);
+    (scene.peer.guest).post_send(scene.peer_qp, SendWr::send(NOTHING).id(1))?;
+    scene.world.pass(MOMENT);
+
+    scene.world.unplug(2);
+    (scene.peer.guest).post_send(scene.peer_qp, SendWr::send(NOTHING).id(2))?;
+    scene.world.pass(2 * SECOND);
+    scene.world.replug(2, root);
+    scene.world.pass(SECOND);
+    assert_eq!(successes(&mut scene.peer), [1, 2]);
+    Ok(())
+}
+
+#[test]
 fn the_device_that_a_guest_has_left_can_neither_send_nor_receive_for_it() -> Result<()> {
     let mut scene = scene()?;
     let (word, ours) = scene.ours.registered(8, Placement::Adjacent)?;
