@@ -19,7 +19,8 @@ pub enum Fault {
     Delay,
     Reset,
     Partition,
-    DirectoryAway,
+    LinkAway,
+    EtcdAway,
     Starvation,
     Restart,
     OtherVersion,
@@ -48,11 +49,12 @@ pub enum Step {
 }
 
 impl Fault {
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 15] = [
         Self::Delay,
         Self::Reset,
         Self::Partition,
-        Self::DirectoryAway,
+        Self::LinkAway,
+        Self::EtcdAway,
         Self::Starvation,
         Self::Restart,
         Self::OtherVersion,
@@ -91,7 +93,8 @@ impl Run {
             Fault::Delay if self.random.bool() => self.slow_down(hosts),
             Fault::Delay | Fault::Reset => self.hit_connection(fault),
             Fault::Partition => self.cut(hosts, &[Purpose::Link, Purpose::Payloads]),
-            Fault::DirectoryAway => self.cut(hosts, &[Purpose::Link]),
+            Fault::LinkAway => self.cut(hosts, &[Purpose::Link]),
+            Fault::EtcdAway if self.cluster.lock().etcd.is_some() => self.lose_etcd(host),
             Fault::Starvation => {
                 let (duration, mut cluster) = (self.random.millis(1..=300), self.cluster.lock());
                 trace!("daemon {host} gets no time for {duration:?}");
@@ -198,6 +201,24 @@ impl Run {
         }
     }
 
+    /// For one host or for all.
+    fn lose_etcd(&mut self, host: usize) {
+        let hosts = if self.random.bool() {
+            host..host + 1
+        } else {
+            0..HOSTS
+        };
+        let (duration, mut cluster) = (self.duration(10_000), self.cluster.lock());
+        trace!("hosts {hosts:?} cannot reach etcd for {duration:?}");
+        for host in hosts {
+            cluster
+                .etcd
+                .iter()
+                .for_each(|etcd| etcd.lock().cut_off(host, duration));
+            cluster.history.note(Outage::Etcd, &[host], duration);
+        }
+    }
+
     fn slow_down(&mut self, hosts: [usize; 2]) {
         let (delay, duration) = (self.random.millis(1..=100), self.random.millis(1..=3000));
         trace!(
@@ -238,7 +259,7 @@ impl Run {
 
     fn cut(&mut self, [a, b]: [usize; 2], purposes: &[Purpose]) {
         let is_partition = purposes.contains(&Purpose::Payloads);
-        let duration = self.duration(if is_partition { 2000 } else { 10_000 });
+        let duration = self.duration(10_000);
         let directions = &[(a, b), (b, a)][..self.random.usize(1..=2)];
         trace!("{purposes:?} do not pass {directions:?} for {duration:?}");
         let mut cluster = self.cluster.lock();

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use pvrdma_device::Tuning;
 
+use crate::cluster::etcd;
 use crate::cluster::network::USER_TIMEOUT;
 
 /// What a link needs to come back: an attempt that times out, and the wait for the next.
@@ -17,6 +18,8 @@ pub enum Outage {
     Network,
     /// The directory's news does not, and payloads do.
     Directory,
+    /// A host cannot reach etcd.
+    Etcd,
     /// A guest is paused, or its daemon is away.
     Absence,
 }
@@ -47,6 +50,7 @@ impl History {
         // TCP backs off for up to as long again, and a link that has timed out must be made anew.
         let aftermath = match kind {
             Outage::Absence => Duration::ZERO,
+            Outage::Etcd => etcd::LONGEST_RETRY,
             _ if duration < Duration::from_secs(1) => duration,
             _ => duration.min(USER_TIMEOUT) + RELINK_TIME,
         };
@@ -98,7 +102,7 @@ impl History {
                     && it.until + RELINK_TIME >= since
             })
         };
-        let of_the_link = [Outage::Network, Outage::Directory];
+        let of_the_link = [Outage::Network, Outage::Directory, Outage::Etcd];
         if lost_to(&[Outage::Network], since) >= patience / 2 {
             Some("the network was out")
         } else if lost_to(&[Outage::Absence], since) >= Tuning::default().pause_limit {

@@ -57,18 +57,21 @@ impl Run {
     }
 
     pub fn play(&mut self) -> Result<()> {
-        trace!("the faults are {:?}", self.faults);
+        let has_etcd = self.cluster.lock().etcd.is_some();
+        trace!("the faults are {:?}; etcd: {has_etcd}", self.faults);
         self.boot()?;
         let (fault_odds, longest_gap) = (
             self.random.u32(8..60),
             self.random.magnitude(1000..=200_000),
         );
-        for _ in 0..ACTIONS {
+        for action in 0..ACTIONS {
             let gap = self.random.micros(0..=longest_gap);
             self.pass(gap)?;
+            // The first fault may meet connections that have carried nothing yet.
+            let odds = if action == 0 { 2 } else { fault_odds };
             let fault = self.random.choice(self.faults.clone());
-            let outcome = match fault.filter(|_| self.random.one_in(fault_odds)) {
-                Some(fault) => self.inject(fault),
+            let outcome = match fault.filter(|_| self.random.one_in(odds)) {
+                Some(fault) => self.inject(fault).and_then(|()| self.stir()),
                 None => self.act(),
             };
             self.allow_for_lost_devices(outcome)?;
@@ -102,7 +105,7 @@ impl Run {
             )?);
             self.injected.insert(Fault::Hostile, 1);
         }
-        self.pass(Duration::from_millis(20))?;
+        self.pass(Duration::from_millis(200))?;
         (self.guests().chain(self.guests()))
             .try_for_each(|guest| self.model.connect_at_random(guest))
     }
@@ -172,6 +175,17 @@ impl Run {
             (85, _) => model.audit(guest),
             _ => model.poll(guest),
         }
+    }
+
+    /// A fault shows most where it meets work under way.
+    fn stir(&mut self) -> Result<()> {
+        for guest in self.guests() {
+            let end = self.random.pick(self.model.ends(guest));
+            if let Some(end) = end.filter(|_| self.model.is_running(guest)) {
+                self.model.post_burst(end, self.random.usize(..6))?;
+            }
+        }
+        Ok(())
     }
 
     /// Guests take their completions and post receives, until `is_done` or for at most `limit`.

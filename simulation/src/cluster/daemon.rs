@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use fastrand::Rng;
+use parking_lot::Mutex;
 use pvrdma_backend::SharedDevice;
 use pvrdma_backend::directory::Directory;
 use pvrdma_backend::link::{Key, Versions};
@@ -16,6 +17,7 @@ use pvrdma_device::{Activity, Identity, Tuning};
 use pvrdma_ring::CopyPlan;
 
 use super::VmId;
+use super::etcd::{Client, Etcd};
 use super::link::Link;
 use super::network::Interface;
 use crate::dice::Dice;
@@ -29,6 +31,7 @@ struct Alarm {
 
 /// Its fields end in the real one's order, so that no peer hears of its devices' end.
 pub struct Daemon {
+    etcd: Option<Client>,
     pub link: Link,
     poller: Poller<Interface>,
     poller_alarm: Alarm,
@@ -66,14 +69,26 @@ impl Alarm {
 }
 
 impl Daemon {
-    pub fn start(interface: Interface, versions: Versions, mut random: Rng) -> Self {
+    pub fn start(
+        interface: Interface,
+        versions: Versions,
+        etcd: Option<Arc<Mutex<Etcd>>>,
+        mut random: Rng,
+    ) -> Self {
         let (directory, key) = (Arc::<Directory>::default(), Key::new([7; 32]));
         let tuning = Tuning {
             linger: random.micros(0..=200),
             ..Tuning::default()
         };
         interface.wires.lock().hosts[interface.host].backlog = Some(Vec::new());
-        let link = Link::new(interface.clone(), &directory, &key, versions);
+        let link = Link::new(
+            interface.clone(),
+            &directory,
+            &key,
+            versions,
+            etcd.is_some(),
+        );
+        let etcd = etcd.map(|etcd| Client::new(etcd, interface.host, &link.roster, &directory));
         let settings = Settings {
             key,
             allows_plain_text: random.bool(),
@@ -85,6 +100,7 @@ impl Daemon {
             .expect("it is the worker's first");
         poller.versions = versions;
         Self {
+            etcd,
             link,
             poller,
             poller_alarm,
@@ -131,6 +147,7 @@ impl Daemon {
         let has_news = self.interface.wires.lock().hosts[self.interface.host].has_news;
         let alarms = self.devices.values().map(|(_, alarm)| alarm);
         let dues = (alarms.chain([&self.poller_alarm])).filter_map(|alarm| alarm.due(now));
+        let dues = dues.chain(self.etcd.as_ref().map(Client::due));
         let dues = dues.chain((has_news || self.is_disturbed).then_some(now));
         dues.fold(self.link.due(), Instant::min)
             .max(self.busy_until)
@@ -166,6 +183,7 @@ impl Daemon {
     }
 
     fn serve_link(&mut self) {
+        self.etcd.iter_mut().for_each(Client::serve);
         for (peer, socket) in self.link.receive() {
             self.poller.accept(peer, Ok(socket), Instant::now());
             self.poller_alarm.is_rung.store(true, Relaxed);

@@ -1,14 +1,16 @@
 //! Stands in for the link's threads, which block on sockets. What is said and believed is the real
 //! [`Peer`]'s; the frames are not encrypted.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read, Write};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use pvrdma_backend::directory::{Directory, Message, PeerId};
 use pvrdma_backend::link::{
     CONNECT_TIMEOUT, DATA_GREETING, FRAME_TIMEOUT, HEARTBEAT_INTERVAL, Key, Peer, REDIAL_INTERVAL,
-    Session, Versions,
+    Roster, Session, Versions,
 };
 use pvrdma_backend::tcp::network::Socket as _;
 
@@ -31,7 +33,7 @@ struct Channel {
 
 struct Remote {
     host: usize,
-    peer: Peer,
+    peer: Arc<Peer>,
     outbound: Option<Channel>,
     next_dial: Instant,
     should_redial: bool,
@@ -44,6 +46,9 @@ struct Remote {
 pub struct Link {
     interface: Interface,
     versions: Versions,
+    pub roster: Arc<Roster>,
+    /// The peers that a guest has needed, or that have connected.
+    demanded: Arc<Mutex<BTreeSet<PeerId>>>,
     remotes: Vec<Remote>,
     next_tick: Instant,
 }
@@ -186,49 +191,75 @@ impl Link {
         directory: &Arc<Directory>,
         key: &Key,
         versions: Versions,
+        is_in_fleet: bool,
     ) -> Self {
-        let remote = |host| Remote {
-            host,
-            peer: Peer::new(address_of(host), directory.clone(), key.clone()),
-            outbound: None,
-            next_dial: Instant::now(),
-            should_redial: false,
-            inbound: Vec::new(),
-            arrivals: Vec::new(),
-        };
-        let others = (0..HOSTS).filter(|&host| host != interface.host);
+        let others = (0..HOSTS).filter(|&host| host != interface.host && !is_in_fleet);
+        let demanded = Arc::<Mutex<BTreeSet<_>>>::default();
+        let (configured, demands) = (Vec::from_iter(others.map(address_of)), demanded.clone());
+        let on_demand = move |id| _ = demands.lock().insert(id);
         Self {
-            remotes: others.map(remote).collect(),
+            roster: Arc::new(Roster::new(directory, &configured, key, on_demand)),
+            demanded,
+            remotes: Vec::new(),
             interface,
             versions,
             next_tick: Instant::now(),
         }
     }
 
+    fn follow_roster(&mut self) {
+        (self.remotes).retain(|remote| self.roster.get(remote.peer.id).is_some());
+        for host in 0..HOSTS {
+            if self.remotes.iter().all(|remote| remote.host != host)
+                && let Some(peer) = self.roster.at(address_of(host).ip())
+            {
+                self.remotes.push(Remote {
+                    host,
+                    peer,
+                    outbound: None,
+                    next_dial: Instant::now(),
+                    should_redial: false,
+                    inbound: Vec::new(),
+                    arrivals: Vec::new(),
+                });
+            }
+        }
+    }
+
+    fn is_demanded(&self, remote: &Remote) -> bool {
+        self.demanded.lock().contains(&remote.peer.id)
+    }
+
     /// Takes what has come, and returns the new connections for payloads.
     pub fn receive(&mut self) -> Vec<(PeerId, Socket)> {
+        self.follow_roster();
         for (host, socket) in self.interface.accept() {
             let remote = self.remotes.iter_mut().find(|remote| remote.host == host);
             let arrival = (socket, Vec::new(), Instant::now() + FRAME_TIMEOUT);
-            remote.expect("all are peers").arrivals.push(arrival);
+            if let Some(remote) = remote {
+                remote.arrivals.push(arrival);
+            }
         }
         let (now, mut for_payloads) = (Instant::now(), Vec::new());
         for remote in &mut self.remotes {
             let sockets = remote.sort_arrivals(self.versions);
             for_payloads.extend(sockets.into_iter().map(|socket| (remote.peer.id, socket)));
             remote.receive(self.versions);
-            if now >= self.next_tick {
-                remote.peer.forget_if_silent(now);
-            }
         }
         if now >= self.next_tick {
+            self.roster.forget_silent_peers(now);
             self.next_tick = now + TICK;
         }
         for_payloads
     }
 
     pub fn send(&mut self) {
-        for remote in &mut self.remotes {
+        let demanded = self.demanded.lock().clone();
+        for remote in self
+            .remotes
+            .iter_mut()
+            .filter(|it| demanded.contains(&it.peer.id))
+        {
             if let Err(error) = remote.send(&self.interface, self.versions) {
                 if remote.outbound.take().is_some_and(|it| it.has_agreed) {
                     let (from, to) = (self.interface.host, remote.host);
@@ -246,11 +277,16 @@ impl Link {
             None if remote.should_redial => Instant::now(),
             None => remote.next_dial,
         };
-        (self.remotes.iter().map(due)).fold(self.next_tick, Instant::min)
+        (self
+            .remotes
+            .iter()
+            .filter(|it| self.is_demanded(it))
+            .map(due))
+        .fold(self.next_tick, Instant::min)
     }
 
     /// What this daemon would tell a peer of its guests.
-    pub fn own_table(&self) -> Vec<Message> {
-        self.remotes[0].peer.whole_table()
+    pub fn own_table(&self) -> Option<Vec<Message>> {
+        Some(self.remotes.first()?.peer.whole_table())
     }
 }

@@ -1,6 +1,7 @@
 //! The hosts with their daemons and VMs, and the clock that drives them.
 
 mod daemon;
+pub mod etcd;
 mod link;
 pub mod network;
 mod transport;
@@ -20,6 +21,7 @@ use pvrdma_device::Resumed;
 use pvrdma_driver::{Crash, GuestRam};
 
 use self::daemon::Daemon;
+use self::etcd::Etcd;
 use self::network::{Interface, Wires};
 pub use self::transport::Transport;
 pub use self::vm::DirtyPages;
@@ -53,6 +55,8 @@ struct Host {
 
 pub struct Cluster {
     pub wires: Arc<Mutex<Wires>>,
+    /// Without it, each daemon has a list of the others.
+    pub etcd: Option<Arc<Mutex<Etcd>>>,
     hosts: [Host; HOSTS],
     pub vms: Vec<Vm>,
     pub history: History,
@@ -81,6 +85,9 @@ impl Cluster {
                 stopped: Instant::now(),
             }),
             wires: Arc::new(Mutex::new(wires)),
+            etcd: random
+                .one_in(3)
+                .then(|| Arc::new(Mutex::new(Etcd::new(random.fork())))),
             vms: Vec::new(),
             history: History::default(),
             violation: None,
@@ -156,7 +163,12 @@ impl Cluster {
         let (restart, wires) = (self.hosts[host].restart, self.wires.clone());
         trace!("daemon {host} starts, with versions {}", restart.versions);
         let interface = Interface { wires, host };
-        let mut daemon = Daemon::start(interface, restart.versions, self.random.fork());
+        let mut daemon = Daemon::start(
+            interface,
+            restart.versions,
+            self.etcd.clone(),
+            self.random.fork(),
+        );
         let mut vms = self.vms_of(host);
         // The operator may have changed the order of its devices.
         self.random.shuffle(&mut vms);
@@ -370,8 +382,14 @@ impl Cluster {
         }
         for daemon in self.hosts.iter().filter_map(|host| host.daemon.as_ref()) {
             let table = daemon.link.own_table();
-            let is_empty = matches!(table[..], [Message::BeginTable, Message::EndTable]);
+            let is_empty = matches!(
+                table.as_deref(),
+                Some([Message::BeginTable, Message::EndTable])
+            );
             ensure!(is_empty, "a directory still has {table:?}");
+        }
+        if let Some(etcd) = &self.etcd {
+            etcd.lock().check_that_no_guest_is_listed()?;
         }
         let ends = self.wires.lock().open_ends();
         for (_, hosts, purpose) in &ends {

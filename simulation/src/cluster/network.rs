@@ -127,10 +127,11 @@ impl Wires {
         self.end(id).sent.push_front(segment);
     }
 
-    /// Both ends get a reset, as from a firewall.
+    /// This end gets a reset, as from a firewall, and the other one soon after.
     pub fn reset(&mut self, id: usize) {
         self.abort(id);
-        self.abort(id ^ 1);
+        self.end(id).is_broken = true;
+        self.notify(id);
     }
 
     /// Of what this end has sent, only a part that is on the wire already can still arrive.

@@ -324,6 +324,10 @@ impl Model {
             let request = &self.requests[number];
             let may_be_next = match self.kind(id) {
                 QpType::RC => request.previous == last,
+                // What a guest sent before it went back to a snapshot has no order with what follows.
+                _ if self.is_of_an_earlier_life(request) => {
+                    !self.has_received(self.guest_of(id), number)
+                }
                 _ => Some(number) > last,
             };
             may_be_next && request.is_announced_by(cqe, &bytes)
@@ -332,7 +336,7 @@ impl Model {
             format!("{id:?} has received no message that follows request {last:?}")
         })?;
         trace!("{id:?} has received request {number}");
-        self.end(id).last_received = Some(number);
+        self.end(id).last_received = last.max(Some(number));
         self.machine_of(id).program.received.insert(number);
         match self.requests[number].op {
             Op::Write(area) => ensure!(
