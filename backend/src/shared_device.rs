@@ -303,7 +303,11 @@ impl SharedDevice {
 
     /// Once this returns, the guest's memory is left alone until [`Self::thaw`].
     pub fn freeze(&self) {
-        self.device.lock().set_frozen(true);
+        let mut device = self.device.lock();
+        device.set_frozen(true);
+        let work = device.take_host_work();
+        drop(device);
+        self.run_host_work(work);
     }
 
     /// See [`Device::resume`]. A panic in here counts against the state without the panic hook.

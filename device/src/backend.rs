@@ -51,8 +51,8 @@ pub trait Backend: Send {
         0
     }
 
-    fn is_port_active(&self) -> bool {
-        true
+    fn is_port_active(&mut self) -> Result<bool> {
+        Ok(true)
     }
 
     /// Whether a QP in ERR has work with the adapter still, which must complete before the rest.
@@ -89,8 +89,8 @@ pub trait Backend: Send {
         Ok(())
     }
 
-    /// Asked after each step of a command or a teardown, until there is none. [`Self::create`],
-    /// [`Self::pin`] and [`Self::modify_qp`] can await it with [`crate::Error::Deferred`].
+    /// Asked after each step of a command or a teardown, a freeze and a new memory map, until there is
+    /// none. Each method that can fail can await it with [`crate::Error::Deferred`].
     fn take_host_work(&mut self, _objects: &mut Objects) -> Option<HostWork> {
         None
     }
@@ -114,7 +114,7 @@ pub trait Backend: Send {
     /// The guest's NIC has gone down, and its addresses are suspended. No more data may move.
     fn link_went_down(&mut self, _objects: &mut Objects) {}
 
-    /// The device has just been frozen: nothing may touch the guest's memory once this returns.
+    /// The device has just been frozen: nothing may touch the guest's memory after the host work.
     fn freeze(&mut self, _objects: &mut Objects) {}
 
     /// The guest's memory map has been replaced.

@@ -14,5 +14,6 @@ if [ -n "${ADAPTER_LAYER:-}" ]; then
     cc -Wall -Werror -shared -fPIC /share/adapters/layer.c -o "$ADAPTER_LAYER"
 fi
 lab-barrier
+[ -z "${ADAPTER:-}" ] || export LD_PRELOAD="$ADAPTER_LAYER"
 # shellcheck disable=SC2046 # one word for each case
 "$PROGRAMS/$SUITE" --test-threads 1 --exact $(sed 's/^/--skip=/' "$PROGRAMS/skipped")

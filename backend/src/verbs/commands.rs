@@ -18,7 +18,7 @@ const MOST_SKIPS: u32 = 18;
 pub(super) struct HostCommands {
     queued: Vec<HostWork>,
     outcome: Arc<Mutex<Option<Box<dyn Any + Send>>>>,
-    /// The host is resetting or failing this QP, so its turns leave it alone.
+    /// The host is resetting this QP, so its turns leave it alone.
     pub changing: Option<QpId>,
     /// Since when the guest's command has been waiting for something other than the host.
     waiting_since: Option<Instant>,

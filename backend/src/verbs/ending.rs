@@ -126,9 +126,13 @@ impl Verbs {
                 Drained
             }));
         }
-        let qp = self.qps[id].qp.clone();
+        let (qp, stop) = (self.qps[id].qp.clone(), self.qps[id].stop.clone());
         self.collect_shared_receives(objects, self.qps[id].srq);
-        Err((self.commands).defer(move || Reset(qp.move_to(QpState::RESET))))
+        Err(self.commands.defer(move || {
+            // A move to ERR that is still queued must not befall the next connection.
+            stop.get_or_init(|| true);
+            Reset(qp.move_to(QpState::RESET))
+        }))
     }
 
     fn finish_reset(&mut self, objects: &mut Objects, id: QpId) -> io::Result<()> {
@@ -144,6 +148,7 @@ impl Verbs {
         let old_route = host.replace_route(&self.shared.addresses, SendRoute::default());
         self.commands.discard(old_route);
         (host.phase, host.may_hold_shared_receive) = (Phase::Live, false);
+        host.stop = Arc::default();
         (host.was_stopped, host.was_reset) = (false, true);
         self.set_on_adapter(objects, id, !has_choice(&objects.qps()[id]));
         Ok(())

@@ -202,11 +202,13 @@ impl Verbs {
 
     /// Its key is the window's from the start, since the guest changes only the key's last byte.
     fn make_window(&mut self, objects: &mut Objects, id: MrId, pd: Arc<Pd>) -> Result<()> {
+        self.shared.background.start()?;
         let make = |pd: Arc<Pd>| move || host::Mw::new(&pd);
         let made = self.commands.run(make(pd.clone()))?;
         let mw = made.map_err(|error| Error::host("make a memory window", error))?;
         if objects.rename_mr(id, mw.key()) {
-            return self.shared.memory.windows.add(id, mw, pd);
+            (self.shared.memory.windows).add(id, mw, pd, &self.shared.background);
+            return Ok(());
         }
         self.commands.discard(mw);
         Err((self.commands).skip_names(make(self.shared.memory.spare_pd.clone())))

@@ -43,6 +43,7 @@ use pvrdma_ring::abi::{EventType, Gid, QpAttrMask, QpAttributes, QpState, QpType
 
 pub use self::adapter::{AdapterChoice, OpenError};
 use self::addresses::Addresses;
+use self::background::Background;
 use self::commands::HostCommands;
 use self::ending::Drain;
 pub use self::fabric::{Tenant, VerbsFabric};
@@ -62,6 +63,8 @@ const CHANNEL: usize = 1;
 struct SharedByQueues {
     memory: Memory,
     addresses: Addresses,
+    /// It runs from the first host QP or window on.
+    background: Background,
     /// Room for one WQE of each kind, and for one batch in each direction.
     send: SendWork,
     receive: RecvWork,
@@ -102,6 +105,7 @@ impl Verbs {
             shared: SharedByQueues {
                 memory,
                 addresses,
+                background: Background::default(),
                 send: SendWork::default(),
                 receive: RecvWork::default(),
                 send_list: SendList::default(),
@@ -125,7 +129,6 @@ impl Verbs {
 
     /// A host QP cannot be paused, so each of these kinds that could move data is ended.
     fn stop_qps(&mut self, objects: &Objects, is_affected: impl Fn(QpType) -> bool) {
-        let now = Instant::now();
         for id in objects.qps().ids() {
             let guest = &objects.qps()[id];
             if let Some(host) = self.qps.get_mut(id)
@@ -133,7 +136,7 @@ impl Verbs {
                 && is_affected(guest.kind())
                 && !matches!(guest.state(), QpState::RESET | QpState::INIT)
             {
-                host.start_flushing(now);
+                self.commands.queue(host.stopping());
                 host.was_stopped = true;
                 objects.wake_qp(id);
             }
@@ -176,9 +179,10 @@ impl Backend for Verbs {
         self.adapter_use.offer(self.shared.addresses.adapter.limits)
     }
 
-    fn is_port_active(&self) -> bool {
+    fn is_port_active(&mut self) -> Result<bool> {
         let addresses = &self.shared.addresses;
-        self.may_do_without() || addresses.context.is_active(addresses.adapter.port)
+        let (context, port) = (addresses.context.clone(), addresses.adapter.port);
+        Ok(self.may_do_without() || self.commands.run(move || context.is_active(port))?)
     }
 
     fn change_address(&mut self, change: AddressChange) {

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use pvrdma_device::{Error, Object, Objects, Qp, QpId, Result, SrqId};
@@ -59,6 +59,8 @@ pub(super) struct HostSrq {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
     Live,
+    /// It is about to be moved there.
+    Stopping,
     /// The host is flushing, and has until then for its next completion.
     Flushing(Instant),
     Flushed,
@@ -74,6 +76,8 @@ pub(super) struct HostQp {
     pub receiver: Receiver,
     pub srq: Option<SrqId>,
     pub phase: Phase,
+    /// Whether the move to ERR has worked. Whoever needs it done does it, or waits for it here.
+    pub stop: Arc<OnceLock<bool>>,
     /// It has been able to take from its SRQ, and the host has not said that this is over.
     pub may_hold_shared_receive: bool,
     /// The host QP was moved to ERR while the guest could not be told.
@@ -186,6 +190,7 @@ impl Verbs {
     }
 
     fn create_host_qp(&mut self, objects: &mut Objects, id: QpId) -> Result<()> {
+        self.shared.background.start()?;
         let sizes = self.host_sizes(objects, id);
         let guest = &objects.qps()[id];
         let srq = guest.srq();
@@ -240,6 +245,7 @@ impl Verbs {
             cq,
             srq,
             phase: Phase::Live,
+            stop: Arc::default(),
             may_hold_shared_receive: false,
             was_stopped: false,
             may_have_failed: false,
@@ -322,11 +328,8 @@ impl Verbs {
         }
         let qp = self.qps[id].qp.clone();
         if wanted.qp_state == QpState::ERR {
-            if self.qps[id].phase == Phase::Live {
-                self.commands.changing = Some(id);
-                let moved = self.commands.run(move || qp.move_to(QpState::ERR))?;
-                self.qps[id].phase = Phase::flushing(&moved, Instant::now());
-            }
+            // The guest has its response only after this has run.
+            self.commands.queue(self.qps[id].stopping());
             return Ok(());
         }
         self.forward_receives(objects, id);

@@ -118,6 +118,7 @@ impl Receiver {
         {
             // The device lets a UD QP outlive a datagram that is too long, but the host may not.
             if status == Status::LOCAL_LENGTH
+                && qp.made_from.kind == QpType::UD
                 && !qp.state().is_ok_and(|state| state != QpState::ERR)
             {
                 objects.fail_qp(id, None);

@@ -107,8 +107,8 @@ impl Backend for Removed {
         self.limits
     }
 
-    fn is_port_active(&self) -> bool {
-        self.local.is_some()
+    fn is_port_active(&mut self) -> Result<bool> {
+        Ok(self.local.is_some())
     }
 
     fn change_address(&mut self, change: AddressChange) {

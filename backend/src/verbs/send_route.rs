@@ -5,10 +5,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use pvrdma_device::{Destination, Envelope, Objects, Progress, QpId, Reply, Requester, Stall};
 use pvrdma_ring::abi::{Gid, QpAttributes};
 
 use super::addresses::{Addresses, Reach};
+use super::background::Background;
 use super::host::{self, Ah, AhAttributes, Target};
 use super::neighbours::{Neighbour, ReceiveFlushWait};
 use crate::directory::Source;
@@ -18,6 +20,7 @@ const ENDLESS: u8 = 7;
 /// How long a datagram waits for word of its QP from another daemon, and between looks.
 const ANNOUNCEMENT_TIMEOUT: Duration = Duration::from_millis(100);
 const ANNOUNCEMENT_POLL: Duration = Duration::from_millis(1);
+const HANDLE_POLL: Duration = Duration::from_micros(200);
 /// Address handles kept per QP. There is one for each host in use.
 const CACHED_HANDLES: usize = 256;
 
@@ -43,7 +46,11 @@ pub(super) struct SendRoute {
     /// The GID that a UD QP is announced to send as.
     source: Option<Gid>,
     handles: HashMap<Gid, Arc<Ah>>,
+    coming_handle: Option<(Gid, ComingHandle)>,
 }
+
+/// Filled in by the background thread.
+type ComingHandle = Arc<Mutex<Option<io::Result<Arc<Ah>>>>>;
 
 impl SendRoute {
     /// Plans an RC QP's path, and puts the QP number that the host is to use into `attributes`.
@@ -119,7 +126,7 @@ impl SendRoute {
 
     pub fn datagram(
         &mut self,
-        addresses: &mut Addresses,
+        (addresses, background): (&mut Addresses, &Background),
         objects: &mut Objects,
         qp: &host::Qp,
         (peer, envelope): (u32, &Envelope),
@@ -152,8 +159,9 @@ impl SendRoute {
             self.source = Some(source);
             addresses.local.member.set_source(qp.number, source);
         }
-        match self.handle_for(addresses, qp, host) {
-            Ok(ah) => Ok(Target {
+        match self.handle_for((addresses, background), qp, host) {
+            Ok(None) => Err(NotNow::Later(Progress::Stalled(now + HANDLE_POLL))),
+            Ok(Some(ah)) => Ok(Target {
                 ah,
                 qp: peer,
                 qkey: envelope.qkey,
@@ -181,20 +189,35 @@ impl SendRoute {
         }
     }
 
+    /// None while it is being made, for which the host may have to find its neighbour first.
     fn handle_for(
         &mut self,
-        addresses: &Addresses,
+        (addresses, background): (&Addresses, &Background),
         qp: &host::Qp,
         host: Gid,
-    ) -> io::Result<Arc<Ah>> {
+    ) -> io::Result<Option<Arc<Ah>>> {
         if let Some(known) = self.handles.get(&host) {
-            return Ok(known.clone());
+            return Ok(Some(known.clone()));
+        } else if let Some((wanted, outcome)) = &self.coming_handle {
+            let (wanted, Some(made)) = (*wanted, outcome.lock().take()) else {
+                return Ok(None);
+            };
+            self.coming_handle = None;
+            if self.handles.len() == CACHED_HANDLES {
+                let old = std::mem::take(&mut self.handles);
+                background.run(move || drop(old));
+            }
+            if wanted == host {
+                return Ok(Some(self.handles.entry(host).or_insert(made?).clone()));
+            }
         }
-        if self.handles.len() == CACHED_HANDLES {
-            self.handles.clear();
-        }
-        let ah = Ah::new(&qp.made_from.pd, &addresses.route_to(host)?)?;
-        self.handles.insert(host, ah.clone());
-        Ok(ah)
+        let (pd, route) = (qp.made_from.pd.clone(), addresses.route_to(host)?);
+        let outcome = ComingHandle::default();
+        self.coming_handle = Some((host, outcome.clone()));
+        background.run(move || {
+            let made = Ah::new(&pd, &route);
+            *outcome.lock() = Some(made);
+        });
+        Ok(None)
     }
 }

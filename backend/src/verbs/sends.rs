@@ -179,6 +179,7 @@ impl Sender {
         let SharedByQueues {
             memory,
             addresses,
+            background,
             send: work,
             send_list: list,
             ..
@@ -210,7 +211,7 @@ impl Sender {
                 .map(|()| None)?,
             Service::Unreliable { .. } => return Err(refused(Status::LOCAL_QP_OPERATION)),
             Service::Datagram(envelope) => Some((self.route).datagram(
-                addresses,
+                (addresses, background),
                 requester,
                 qp,
                 (request.to, envelope),

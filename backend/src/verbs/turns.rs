@@ -1,14 +1,12 @@
 //! A QP's turn: receives first, then sends, then whatever the host has completed.
 
-use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pvrdma_device::{Objects, Progress, QpId, SrqId, Turn};
-use pvrdma_ring::abi::{EventType, QpState, Status};
+use pvrdma_ring::abi::{EventType, QpState, QpType, Status};
 
 use super::queues::{HostQp, Phase};
 use super::slots::RECEIVE_BIT;
-use super::windows::Windows;
 use super::{SharedByQueues, Verbs, host_failed};
 
 /// How long a flushing host may be silent before its work is flushed without it.
@@ -17,22 +15,14 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 const CHANGE_POLL: Duration = Duration::from_millis(1);
 const COMPLETION_COST: u64 = Turn::WQE_COST / 4;
 
-impl Phase {
-    /// The phase of a host QP that was `moved` to ERR.
-    pub(super) fn flushing(moved: &io::Result<()>, now: Instant) -> Self {
-        Self::Flushing(match moved {
-            Ok(()) => now + FLUSH_TIMEOUT,
-            // The device is gone, and will complete nothing.
-            Err(_) => now,
-        })
-    }
-}
-
 impl HostQp {
-    pub(super) fn start_flushing(&mut self, now: Instant) {
+    /// What moves it to ERR with no lock held. The result can be run more than once.
+    pub(super) fn stopping(&mut self) -> impl FnOnce() + Send + use<> {
         if self.phase == Phase::Live {
-            self.phase = Phase::flushing(&self.qp.move_to(QpState::ERR), now);
+            self.phase = Phase::Stopping;
         }
+        let (qp, stop) = (self.qp.clone(), self.stop.clone());
+        move || _ = stop.get_or_init(|| qp.move_to(QpState::ERR).is_ok())
     }
 
     #[inline]
@@ -56,6 +46,7 @@ impl HostQp {
                     // host QP that has gone further takes the guest's along.
                     if cqe.status != Status::SUCCESS
                         && self.phase == Phase::Live
+                        && self.qp.made_from.kind == QpType::UD
                         && self.qp.state().ok() != Some(QpState::SQE)
                     {
                         objects.fail_qp(id, None);
@@ -86,19 +77,30 @@ impl HostQp {
     /// What the host holds is flushed by the host, and only then the rest by the device, to keep order.
     fn flush(
         &mut self,
-        windows: &mut Windows,
+        shared: &mut SharedByQueues,
         objects: &mut Objects,
         id: QpId,
         turn: &mut Turn,
     ) -> Progress {
-        self.start_flushing(turn.now);
+        if self.phase == Phase::Live {
+            shared.background.run(self.stopping());
+        }
+        if self.phase == Phase::Stopping {
+            self.phase = match self.stop.get() {
+                None => return Progress::Stalled(turn.now + CHANGE_POLL),
+                Some(true) => Phase::Flushing(turn.now + FLUSH_TIMEOUT),
+                // The device is gone, and will complete nothing.
+                Some(false) => Phase::Flushing(turn.now),
+            };
+        }
         if let Phase::Flushing(deadline) = self.phase {
             let is_done =
                 self.sender.is_empty() && self.receiver.is_empty() && !self.may_hold_shared_receive;
             if turn.budget == 0 || (!is_done && turn.now < deadline) {
                 return Progress::Stalled(deadline);
             }
-            self.sender.abandon(windows, objects, id, QpState::ERR);
+            self.sender
+                .abandon(&mut shared.memory.windows, objects, id, QpState::ERR);
             self.receiver.abandon(objects, id, QpState::ERR);
             (self.phase, self.may_hold_shared_receive) = (Phase::Flushed, false);
         }
@@ -151,7 +153,7 @@ impl Verbs {
             self.poll_srq(objects, srq, turn);
         }
         if objects.qps()[id].state() == QpState::ERR && !is_changing {
-            progress = self.qps[id].flush(&mut self.shared.memory.windows, objects, id, turn);
+            progress = self.qps[id].flush(&mut self.shared, objects, id, turn);
         }
         // Any work can make way for more.
         if turn.budget < budget || turn.budget == 0 {

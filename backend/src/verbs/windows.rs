@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pvrdma_device::{ById, Error, Mr, MrId, Objects, Progress, QpId, Reply, Requester, Result};
+use pvrdma_device::{ById, Mr, MrId, Objects, Progress, QpId, Reply, Requester, Result};
 use pvrdma_ring::GuestRam;
 use pvrdma_ring::abi::{Access, PAGE_SIZE, SendFlags, Status};
 
@@ -108,14 +108,15 @@ pub(super) enum Step {
 pub(super) struct Windows {
     all: ById<MrId, Window>,
     count: u64,
+    /// That of the queues, once there is a window.
     background: Background,
     /// The bytes that are registered for one use.
     lent: Arc<AtomicU64>,
 }
 
 impl Windows {
-    pub fn add(&mut self, id: MrId, mw: Mw, pd: Arc<Pd>) -> Result<()> {
-        (self.background.start()).map_err(|error| Error::host("start a thread", error))?;
+    pub fn add(&mut self, id: MrId, mw: Mw, pd: Arc<Pd>, background: &Background) {
+        self.background = background.clone();
         self.count += 1;
         let window = Window {
             mw,
@@ -127,7 +128,6 @@ impl Windows {
             serial: self.count,
         };
         self.all.insert(id, window);
-        Ok(())
     }
 
     /// The host's window ends when the result is dropped.

@@ -291,7 +291,7 @@ impl Device {
             Command::KEEP_STATE => self.keep_state(parse(body)?, &pages)?,
             Command::QUERY_PORT => {
                 check_port(parse(body)?)?;
-                let is_active = self.objects.is_link_up && self.backend.is_port_active();
+                let is_active = self.objects.is_link_up && self.backend.is_port_active()?;
                 response.set_body(capabilities::describe_port(
                     &self.backend.offer(),
                     is_active,

@@ -25,6 +25,7 @@ use super::kernel_users::{fast_mr, kernel, map};
 #[rustfmt::skip]
 pub const CHECKS: &[(&str, Check)] = &[
     ("firmware_leaves_the_device_unlocked", firmware_leaves_the_device_unlocked),
+    ("traffic_leaves_the_device_unlocked", traffic_leaves_the_device_unlocked),
     ("all_limits_hold_together", all_limits_hold_together),
     ("receive_goes_before_a_later_send", receive_goes_before_a_later_send),
     ("traffic_class_is_the_operators", traffic_class_is_the_operators),
@@ -125,6 +126,39 @@ fn firmware_leaves_the_device_unlocked(device: &str) -> Result<()> {
     })?;
     ensure!(layer.lines("gave up").is_empty());
     Ok(())
+}
+
+/// For a first datagram, a QP that fails, and a pause.
+fn traffic_leaves_the_device_unlocked(device: &str) -> Result<()> {
+    let layer = Layer::new()?;
+    let (daemon, mut a, mut b) = layer.start(device, "mlx5", "")?;
+    let ((qa, _), datagrams, area) = (pair(&mut a, &mut b)?, a.ud()?, a.area(8)?);
+    let mut hold_during = |call, action: &dyn Fn(&mut End) -> Result<()>| {
+        layer.forget().and(layer.hold(call))?;
+        std::thread::scope(|scope| {
+            let operator = scope.spawn(|| {
+                layer.await_held(call, 1)?;
+                daemon.status(0).and(layer.hold(""))
+            });
+            action(&mut a)?;
+            operator.join().expect("no panic")
+        })?;
+        ensure!(layer.lines("gave up").is_empty(), "{call}");
+        Ok(())
+    };
+    hold_during("create_ah", &|a| {
+        let send =
+            SendWr::send(Payload::EMPTY).to(a.address_handle(a.address()), datagrams.number, QKEY);
+        a.run(datagrams, send, Status::SUCCESS);
+        Ok(())
+    })?;
+    hold_during("modify_qp", &|a| {
+        a.receive(qa, area, 1)?;
+        a.run(qa, SendWr::send(area.sge(0, 9)), Status::LOCAL_PROTECTION);
+        a.expect(1, Status::FLUSHED);
+        Ok(())
+    })?;
+    hold_during("modify_qp", &|a| Ok(a.guest().pause()?))
 }
 
 fn all_limits_hold_together(device: &str) -> Result<()> {

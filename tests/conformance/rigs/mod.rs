@@ -53,6 +53,9 @@ pub fn all() -> Vec<Arc<dyn Rig>> {
             Arc::new(two_hosts::Linked(host)),
         ];
     }
+    if let Some(rig) = ib_device().and_then(|device| verbs::variant(&device)) {
+        return vec![rig];
+    }
     if let Some(device) = ib_device() {
         return vec![
             Arc::new(verbs::on_one_host(&device)),
@@ -77,7 +80,9 @@ pub fn all() -> Vec<Arc<dyn Rig>> {
 
 /// The tests on a named RDMA device that are no case between two endpoints.
 pub fn other_trials() -> Vec<Trial> {
-    let Some(device) = ib_device().filter(|_| Host::from_environment().is_none()) else {
+    let is_plain =
+        |device: &String| Host::from_environment().is_none() && verbs::variant(device).is_none();
+    let Some(device) = ib_device().filter(is_plain) else {
         return Vec::new();
     };
     let mut trials = Vec::new();

@@ -1,6 +1,7 @@
 //! The rigs of one host with an RDMA device: the verbs backend, and the bare device.
 
 use std::process::Command;
+use std::sync::Arc;
 
 use anyhow::Result;
 use libtest_mimic::Failed;
@@ -10,6 +11,7 @@ use pvrdma_testkit::verbs_args;
 
 use super::Rig;
 use super::spawned::{Spawned, VHOST_USER};
+use super::tcp::Apart;
 use crate::cases::{self, Case, Need, host_device};
 use crate::host;
 
@@ -41,6 +43,32 @@ impl Rig for OneHost {
     fn endpoints(&self, case: &Case) -> Result<[Box<dyn Endpoint>; 2]> {
         self.0.endpoints(case)
     }
+}
+
+/// The rig that takes the place of all others, if the environment asks for one.
+pub fn variant(device: &str) -> Option<Arc<dyn Rig>> {
+    if std::env::var_os("CONFORMANCE_AUTO").is_some() {
+        let apart = Spawned {
+            daemon_args: vec![format!("--ib-device={device}")],
+            objection: objection_by_default,
+            ..on_one_host(device).0
+        };
+        return Some(Arc::new(Apart("auto", apart)));
+    }
+    // The layer is preloaded into every program.
+    std::env::var_os("ADAPTER")?;
+    Some(Arc::new(OneHost(Spawned {
+        objection: objection_of_the_profile,
+        ..on_one_host(device).0
+    })))
+}
+
+fn objection_by_default(case: &Case) -> Option<&'static str> {
+    objection(case)
+}
+
+fn objection_of_the_profile(case: &Case) -> Option<&'static str> {
+    objection(case)
 }
 
 pub fn selftest(device: &str) -> Result<(), Failed> {

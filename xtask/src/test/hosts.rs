@@ -23,35 +23,46 @@ struct Plan {
     environment: &'static [(&'static str, &'static str)],
 }
 
+/// Where the guest builds what makes rxe behave as an adapter.
+const LAYER: (&str, &str) = ("ADAPTER_LAYER", "/tmp/layer.so");
+const RXE: (&str, &str) = ("CONFORMANCE_IB_DEVICE", "rxe0");
+
+const fn variant(name: &'static str, environment: &'static [(&'static str, &'static str)]) -> Plan {
+    Plan {
+        name,
+        suite: "conformance",
+        slow: true,
+        hosts: 1,
+        environment,
+    }
+}
+
 const PLANS: &[Plan] = &[
     Plan {
         name: "one-host",
         suite: "conformance",
         slow: false,
         hosts: 1,
-        environment: &[
-            ("CONFORMANCE_IB_DEVICE", "rxe0"),
-            // Where the guest builds what makes rxe behave as an adapter.
-            ("ADAPTER_LAYER", "/tmp/layer.so"),
-        ],
+        environment: &[RXE, LAYER],
     },
     Plan {
         name: "two-hosts",
         suite: "conformance",
         slow: false,
         hosts: 2,
-        environment: &[
-            ("CONFORMANCE_IB_DEVICE", "rxe0"),
-            ("CONFORMANCE_HOSTS", "192.0.2.1,192.0.2.2"),
-        ],
+        environment: &[RXE, ("CONFORMANCE_HOSTS", "192.0.2.1,192.0.2.2")],
     },
     Plan {
         name: "host-scale",
         suite: "scale",
         slow: true,
         hosts: 1,
-        environment: &[("CONFORMANCE_IB_DEVICE", "rxe0")],
+        environment: &[RXE],
     },
+    variant("as-mlx5", &[RXE, LAYER, ("ADAPTER", "mlx5")]),
+    variant("as-bnxt_re", &[RXE, LAYER, ("ADAPTER", "bnxt_re")]),
+    variant("as-irdma", &[RXE, LAYER, ("ADAPTER", "irdma")]),
+    variant("auto", &[RXE, ("CONFORMANCE_AUTO", "1")]),
 ];
 
 /// The cases that keep an emulated rxe busy for long, which are left to `--slow`.
