@@ -22,7 +22,7 @@ pub enum Command {
 
 pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Selftest(backend) => selftest::run(&backend.to_arguments()),
+        Command::Selftest(backend) => selftest::run(backend),
         Command::AttachArgs(vmm) => attach::run(vmm),
         Command::Doctor(arguments) => doctor::run(arguments),
     }

@@ -1,15 +1,18 @@
 //! `pvrdmad selftest`: two Rust guests exchange verified data through a daemon of their own.
 
-use std::ffi::OsString;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
+use pvrdma_backend::verbs::{AdapterChoice, DirectPair, keep_payload_out_of_cqes};
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{
     Buffer, DaemonProcess, Guest, Mr, Node, Placement, Qp, RecvWr, SendWr, numbered_gid, pattern,
 };
+use pvrdmad::config::BackendConfig;
+
+use crate::arguments::BackendArgs;
 
 const RAM_SIZE: u64 = 64 << 20;
 const SMALL: usize = 64;
@@ -17,8 +20,13 @@ const LARGE: usize = 1 << 20;
 /// How long each of the two measurements goes on.
 const MEASURING_TIME: Duration = Duration::from_millis(500);
 
-/// Starts this program as a daemon with `daemon_args`, tests it, and prints what it measured.
-pub fn run(daemon_args: &[OsString]) -> Result<()> {
+/// Starts this program as a daemon with this `backend`, tests it, and prints what it measured.
+pub fn run(backend: BackendArgs) -> Result<()> {
+    let daemon_args = backend.to_arguments();
+    let direct = match backend.into_config(false)? {
+        BackendConfig::Verbs(choice) => Some(describe_and_open(&choice)?),
+        _ => None,
+    };
     let folder = tempfile::tempdir().context("cannot make a folder for the sockets")?;
     let names = ["first", "second"];
     let sockets = names.map(|name| folder.path().join(name));
@@ -42,15 +50,52 @@ pub fn run(daemon_args: &[OsString]) -> Result<()> {
         }
     }
     println!("send, write and read from 0 bytes to 1 MiB: every byte arrived");
-    let latency = pair.median_time(Operation::Send, SMALL)?.as_secs_f64() * 1e6;
+    let latency = median_seconds(|| pair.transfer(Operation::Send, SMALL))? * 1e6;
     println!("latency:   {latency:.2} us (median, 64-byte send, from post to arrival)");
-    let bandwidth = 1.0 / pair.median_time(Operation::Write, LARGE)?.as_secs_f64();
+    let bandwidth = 1.0 / median_seconds(|| pair.transfer(Operation::Write, LARGE))?;
     println!("bandwidth: {bandwidth:.0} MiB/s (median, one 1 MiB write at a time)");
+    if let Some(mut direct) = direct {
+        let its_latency = median_seconds(|| Ok(direct.time_send(SMALL as u32)?))? * 1e6;
+        let its_bandwidth = 1.0 / median_seconds(|| Ok(direct.time_write(LARGE as u32)?))?;
+        println!(
+            "directly:  {its_latency:.2} us and {its_bandwidth:.0} MiB/s, so guests have {:.2} times \
+             the latency and {:.2} times the bandwidth",
+            latency / its_latency,
+            bandwidth / its_bandwidth,
+        );
+    }
 
     drop(pair);
     let status = daemon.stop(Signal::SIGTERM)?;
     ensure!(status.success(), "the daemon ended badly: {status}");
     Ok(())
+}
+
+/// Prints what a report of a fault needs to say of the host.
+fn describe_and_open(choice: &AdapterChoice) -> Result<DirectPair> {
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    println!(
+        "pvrdmad {} on Linux {}",
+        env!("CARGO_PKG_VERSION"),
+        kernel.trim()
+    );
+    #[allow(unsafe_code)]
+    // SAFETY: this subcommand has started no thread.
+    unsafe {
+        keep_payload_out_of_cqes();
+    }
+    let direct = DirectPair::open(choice, LARGE as u32)?;
+    println!("{}", direct.description);
+    Ok(direct)
+}
+
+fn median_seconds(mut measure: impl FnMut() -> Result<Duration>) -> Result<f64> {
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.is_empty() || start.elapsed() < MEASURING_TIME {
+        times.push(measure()?);
+    }
+    times.sort_unstable();
+    Ok(times[times.len() / 2].as_secs_f64())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,15 +144,6 @@ impl Pair {
             responder: Side::new(second, second_qp)?,
             transfers: 0,
         })
-    }
-
-    fn median_time(&mut self, operation: Operation, size: usize) -> Result<Duration> {
-        let (start, mut times) = (Instant::now(), Vec::new());
-        while times.is_empty() || start.elapsed() < MEASURING_TIME {
-            times.push(self.transfer(operation, size)?);
-        }
-        times.sort_unstable();
-        Ok(times[times.len() / 2])
     }
 
     /// Moves fresh bytes and checks them. Returns the time until they were known to be there.

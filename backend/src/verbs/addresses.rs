@@ -100,17 +100,10 @@ impl Addresses {
         port
     }
 
-    /// The host renumbers its GIDs as addresses come and go, so ours is looked up each time.
     pub fn route_to(&self, host: Gid) -> io::Result<host::AhAttributes> {
-        let port = self.adapter.port;
-        let mut entries = (0..=u8::MAX).filter_map(|index| self.context.gid(port, index));
-        let source = entries.find(|entry| entry.gid == self.own);
         Ok(host::AhAttributes {
-            port,
-            source_index: source.ok_or(io::ErrorKind::AddrNotAvailable)?.index,
-            destination: host,
             traffic_class: self.traffic_class,
-            flow_label: 0,
+            ..self.context.route(self.adapter.port, self.own, host)?
         })
     }
 

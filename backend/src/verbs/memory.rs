@@ -83,7 +83,7 @@ pub(super) fn log_as_written(ram: &GuestRam, pages: &[u64]) {
 }
 
 fn blank_mr(pd: &Arc<Pd>) -> io::Result<host::Mr> {
-    let blank = ContiguousMapping::blank().map_err(io::Error::other)?;
+    let blank = ContiguousMapping::blank(PAGE_SIZE).map_err(io::Error::other)?;
     host::Mr::new(pd, &blank, 0, Access::LOCAL_WRITE)
 }
 

@@ -78,11 +78,13 @@ pub fn all() -> Vec<Arc<dyn Rig>> {
     rigs
 }
 
-/// The tests on a named RDMA device that are no case between two endpoints.
+/// The tests on a named RDMA device that are no case between two endpoints. Some change the host,
+/// so only a lab guest runs them, which is also where the layer is built.
 pub fn other_trials() -> Vec<Trial> {
-    let is_plain =
-        |device: &String| Host::from_environment().is_none() && verbs::variant(device).is_none();
-    let Some(device) = ib_device().filter(is_plain) else {
+    let is_due = |device: &String| {
+        std::env::var_os("ADAPTER_LAYER").is_some() && verbs::variant(device).is_none()
+    };
+    let Some(device) = ib_device().filter(is_due) else {
         return Vec::new();
     };
     let mut trials = Vec::new();

@@ -75,7 +75,8 @@ pub fn selftest(device: &str) -> Result<(), Failed> {
     let mut command = Command::new(pvrdma_testkit::binary());
     let output = command.arg("selftest").args(verbs_args(device)).output()?;
     let report = String::from_utf8_lossy(&output.stdout);
-    match output.status.success() && report.contains("every byte arrived") {
+    let parts = ["firmware", "every byte arrived", "times the bandwidth"];
+    match output.status.success() && parts.iter().all(|part| report.contains(part)) {
         true => Ok(()),
         false => Err(format!("{report}{}", String::from_utf8_lossy(&output.stderr)).into()),
     }

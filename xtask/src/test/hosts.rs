@@ -1,14 +1,16 @@
 //! The Rust guests' suites on the verbs backend. Lab guests with rxe play the hosts.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 use xshell::cmd;
 
-use super::{PREFIX, Selection, Tally};
-use crate::lab::{self, Interrupted, Job, Lab, Source};
+use super::guests::SLOW_PACKAGES;
+use super::{PREFIX, Selection, Tally, checks};
+use crate::lab::{self, Backend, Interrupted, Job, Lab, Source};
 use crate::programs::Programs;
 use crate::workspace;
 
@@ -89,7 +91,52 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
             plan.run(programs.on_rxe(base, plan.hosts), cases, tally)?;
         }
     }
-    Ok(())
+    match selection.slow {
+        true => run_bare_metal(selection, base, tally),
+        false => Ok(()),
+    }
+}
+
+/// A real guest against its host's own programs, whose script takes the daemon's place.
+fn run_bare_metal(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
+    const NAME: &str = "verbs";
+    const CHECK_SECONDS: u32 = 300;
+    let programs = Programs::new()?;
+    let mut lab = Lab {
+        guests: 1,
+        backend: Backend::Verbs,
+        memory: "512M".into(),
+        packages: SLOW_PACKAGES.iter().map(|&name| name.into()).collect(),
+        shares: vec![(
+            programs.path(""),
+            Programs::in_guest("").display().to_string(),
+        )],
+        timeout: Some(Duration::from_secs(1200)),
+        ..base.clone()
+    };
+    let full_name = format!("{PREFIX}{NAME}/bare-metal");
+    if lab::nested::host_lacks(&lab).is_none() && selection.includes(&full_name) {
+        println!("test {full_name} ... skipped: it would change this host's network");
+        tally.skipped += 1;
+        return Ok(());
+    }
+    let lab = || {
+        let daemon = base
+            .daemon
+            .clone()
+            .map_or_else(workspace::release_daemon, Ok)?;
+        programs.add(&daemon, "pvrdmad")?;
+        let script = workspace::path("tests/guest/adapters/plain-host.sh");
+        let (daemon, stand_in) = (programs.path("pvrdmad"), programs.path("stand-in"));
+        fs::write(
+            &stand_in,
+            format!("#!/bin/sh\nexec sh {script:?} {daemon:?} \"$@\"\n"),
+        )?;
+        fs::set_permissions(&stand_in, fs::Permissions::from_mode(0o755))?;
+        lab.daemon = Some(stand_in);
+        Ok(lab)
+    };
+    checks::run(NAME, &["bare-metal"], CHECK_SECONDS, lab, selection, tally)
 }
 
 impl Plan {

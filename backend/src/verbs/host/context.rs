@@ -11,7 +11,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use pvrdma_ring::abi::{EventType, Gid, Mtu};
 use rdma_mummy_sys as sys;
 
-use super::{Raw, check, note_destroyed};
+use super::{AhAttributes, Raw, check, note_destroyed};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GID_TYPE_ROCE_V2: u32 = 2;
@@ -140,13 +140,27 @@ impl Context {
         Path::new("/dev/infiniband").join(&*name.to_string_lossy())
     }
 
-    pub fn limits(&self) -> io::Result<DeviceLimits> {
+    fn query(&self) -> io::Result<sys::ibv_device_attr> {
         // SAFETY: the structure holds only integers, and the call fills it in.
-        let found = unsafe {
+        unsafe {
             let mut found = zeroed();
-            check(sys::ibv_query_device(self.0.get(), &raw mut found))?;
-            found
-        };
+            check(sys::ibv_query_device(self.0.get(), &raw mut found)).map(|()| found)
+        }
+    }
+
+    /// Its maker, its part number and its firmware.
+    pub fn model(&self) -> io::Result<String> {
+        let found = self.query()?;
+        let text = found.fw_ver.iter().take_while(|&&letter| letter != 0);
+        let firmware = String::from_iter(text.map(|&letter| char::from(letter as u8)));
+        let (vendor, part) = (found.vendor_id, found.vendor_part_id);
+        Ok(format!(
+            "vendor {vendor:#x}, part {part}, firmware {firmware}"
+        ))
+    }
+
+    pub fn limits(&self) -> io::Result<DeviceLimits> {
+        let found = self.query()?;
         let count = |value: i32| u32::try_from(value).unwrap_or(0);
         let srq_sges = Some(found.max_srq_sge).filter(|_| found.max_srq > 0);
         Ok(DeviceLimits {
@@ -194,6 +208,19 @@ impl Context {
     pub fn gids(&self, port: u8) -> io::Result<Vec<GidEntry>> {
         let indices = (0..=u8::MAX).take(self.port(port)?.gid_table_size as usize);
         Ok(indices.filter_map(|index| self.gid(port, index)).collect())
+    }
+
+    /// The host renumbers its GIDs as addresses come and go, so `source` is looked up each time.
+    pub fn route(&self, port: u8, source: Gid, destination: Gid) -> io::Result<AhAttributes> {
+        let mut entries = (0..=u8::MAX).filter_map(|index| self.gid(port, index));
+        let source = entries.find(|entry| entry.gid == source);
+        Ok(AhAttributes {
+            port,
+            source_index: source.ok_or(io::ErrorKind::AddrNotAvailable)?.index,
+            destination,
+            traffic_class: 0,
+            flow_label: 0,
+        })
     }
 
     /// The entry at `index`, if it holds a RoCE v2 address.

@@ -107,9 +107,9 @@ pub struct ContiguousMapping<'a> {
 }
 
 impl<'a> ContiguousMapping<'a> {
-    /// A page of zeros that belongs to no guest.
-    pub fn blank() -> Result<Self> {
-        Self::reserve(PAGE_SIZE, READ_WRITE)
+    /// Zeros that belong to no guest.
+    pub fn blank(len: u64) -> Result<Self> {
+        Self::reserve(len, READ_WRITE)
     }
 
     fn reserve(len: u64, protection: i32) -> Result<Self> {
