@@ -45,7 +45,6 @@ pub use prefault::PrefaultBatch;
 pub use queue_pair::{
     Answer, Envelope, Halt, Lane, Op, Payload, Progress, RecvWork, Remote, Reply, Request,
     Requester, SendExtra, SendWork, SentRequest, Service, Ticket, Turn, network_header,
-    packet_type,
 };
 pub use saved::{Resumed, blame_saved_state};
 pub use status::{

@@ -10,8 +10,8 @@ use pvrdma_driver::abi::{
 };
 use pvrdma_driver::link::relax;
 use pvrdma_driver::{
-    Connection, Context, Cq, FULL_ACCESS, Guest, Mr, Node, Payload, Pd, Qp, QpConfig, RecvWr,
-    SendWr, TIMEOUT, Transition, datagram_transitions, pattern, transition_to,
+    Connection, Context, Cq, FULL_ACCESS, Guest, Mr, Node, Pd, Qp, QpConfig, RecvWr, SendWr,
+    TIMEOUT, Transition, datagram_transitions, pattern, transition_to,
 };
 
 use crate::endpoint::{Endpoint, GuestEndpoint};
@@ -49,9 +49,6 @@ pub struct End {
     pub on_rxe: bool,
     /// The other end has a daemon of its own, which learns of new addresses a moment later.
     pub is_apart: bool,
-    /// A QP in ERR and its CQ, where receives must be settled. See [`Self::settle`].
-    echo: Option<(Qp, Cq)>,
-    datagram_qps: Vec<Qp>,
 }
 
 impl Deref for End {
@@ -80,8 +77,6 @@ impl End {
             cq,
             on_rxe: false,
             is_apart: false,
-            echo: None,
-            datagram_qps: Vec::new(),
         })
     }
 
@@ -121,7 +116,6 @@ impl End {
     pub fn datagram_qp(&mut self, config: QpConfig, qkey: u32) -> Result<Qp> {
         let qp = self.qp(|_| config)?;
         self.apply(qp, &datagram_transitions(config.kind, qkey))?;
-        self.datagram_qps.push(qp);
         Ok(qp)
     }
 
@@ -172,31 +166,7 @@ impl End {
 
     /// Posts a receive for the whole of `area`.
     pub fn receive(&mut self, qp: Qp, area: Area, id: u64) -> Result<()> {
-        self.post_recvs(qp, &[RecvWr::new(area.sge(0, area.len)).id(id)])?;
-        if self.datagram_qps.contains(&qp) {
-            self.settle();
-        }
-        Ok(())
-    }
-
-    /// For an end whose datagrams come from another host, which can outrun a posted receive on
-    /// its way through the daemon.
-    pub fn settle_receives(&mut self) -> Result<()> {
-        let cq = self.create_cq(1)?;
-        let qp = self.qp(|_| QpConfig::rc(cq))?;
-        let [init, ..] = self.route(self.address(), qp).transitions();
-        self.apply(qp, &[init, transition_to(QpState::ERR)])?;
-        self.echo = Some((qp, cq));
-        Ok(())
-    }
-
-    /// Returns when the daemon has twice been round its queues, and so has seen all earlier posts.
-    pub fn settle(&mut self) {
-        for (qp, cq) in [self.echo; 2].into_iter().flatten() {
-            self.post(qp, SendWr::send(Payload::EMPTY))
-                .expect("the post works");
-            self.expect_on(cq, 0, Status::FLUSHED);
-        }
+        self.post_recvs(qp, &[RecvWr::new(area.sge(0, area.len)).id(id)])
     }
 }
 

@@ -4,7 +4,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::{Arc, Weak};
 
-use pvrdma_device::{Destination, Envelope, Objects, network_header};
+use pvrdma_device::{Destination, Envelope, Objects};
 use pvrdma_ring::abi::{GRH_SIZE, GSI_QPN, Gid, MULTICAST_QPN, Mtu};
 
 use super::adapter::Adapter;
@@ -107,40 +107,45 @@ impl Addresses {
         })
     }
 
-    /// Puts guests' addresses into a received header. False if the sender is of another network.
-    pub fn restore(
+    /// The guests' addresses for a received header. None if the sender is of another network.
+    pub fn envelope_of(
         &mut self,
         objects: &Objects,
-        header: &mut [u8; GRH_SIZE],
+        header: &[u8; GRH_SIZE],
         (source_qp, own_qp): (u32, u32),
-        payload: u16,
-    ) -> bool {
+    ) -> Option<Envelope> {
         let is_ipv4 = self.own.ip().is_ipv4();
         let (host, traffic_class, hop_limit) = sender_of(header, is_ipv4);
-        let source = match self.local.member.source(host, source_qp) {
-            Source::Guest(gid) => gid,
-            Source::Foreign => return false,
-            Source::Unknown => {
-                // An adapter leaves these undefined, and programs look here for an IPv6 header.
-                header[..usize::from(is_ipv4) * IPV4_AT].fill(0);
-                return true;
-            }
+        let (source, gid) = match self.local.member.source(host, source_qp) {
+            Source::Guest(source) => (
+                source,
+                self.address_meant(objects, (host, source), (source_qp, own_qp)),
+            ),
+            Source::Foreign => return None,
+            Source::Unknown => (host, self.own),
         };
-        let own = self.neighbour(self.own, own_qp);
-        let noted = (own.filter(|_| self.adapter.gids.contains(&host)))
-            .and_then(|own| own.address_used_by(source_qp));
-        let bound = (0..=u8::MAX).filter_map(|index| objects.gid(index));
-        let owned = bound.filter(|&gid| self.local.member.may_send_as(gid));
-        let gid = (noted.or_else(|| nearest(owned, source))).unwrap_or(self.own);
-        let envelope = Envelope {
+        Some(Envelope {
             source,
             destination: Destination { gid, mac: [0; 6] },
             class_and_flow: u32::from(traffic_class) << 20,
             hop_limit,
             ..Envelope::default()
-        };
-        *header = network_header(objects.gid_type(), &envelope, payload);
-        true
+        })
+    }
+
+    /// Which of the guest's addresses another guest has sent to, from `source` on `host`.
+    fn address_meant(
+        &mut self,
+        objects: &Objects,
+        (host, source): (Gid, Gid),
+        (source_qp, own_qp): (u32, u32),
+    ) -> Gid {
+        let own = self.neighbour(self.own, own_qp);
+        let noted = (own.filter(|_| self.adapter.gids.contains(&host)))
+            .and_then(|own| own.address_used_by(source_qp));
+        let bound = (0..=u8::MAX).filter_map(|index| objects.gid(index));
+        let owned = bound.filter(|&gid| self.local.member.may_send_as(gid));
+        (noted.or_else(|| nearest(owned, source))).unwrap_or(self.own)
     }
 }
 
@@ -169,6 +174,7 @@ fn nearest(candidates: impl Iterator<Item = Gid>, source: Gid) -> Option<Gid> {
 
 #[cfg(test)]
 mod tests {
+    use pvrdma_device::network_header;
     use pvrdma_ring::abi::GidType;
 
     use super::*;

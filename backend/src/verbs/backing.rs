@@ -16,7 +16,7 @@ use super::host::Pd;
 use super::memory::Region;
 use super::physical::PinnedMr;
 
-/// So many bytes of a device's total of those that are registered for one use.
+/// So many bytes of a total that bounds what the host keeps for one guest.
 pub(super) struct Loan(Arc<AtomicU64>, u64);
 
 impl Loan {

@@ -9,6 +9,7 @@ mod background;
 mod backing;
 mod cm;
 mod commands;
+mod datagrams;
 mod direct;
 mod ending;
 mod events;
@@ -33,6 +34,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
 use std::time::Instant;
 
@@ -85,6 +87,8 @@ struct Verbs {
     obstacles: ById<QpId, Obstacle>,
     srqs: ById<SrqId, HostSrq>,
     by_number: HashMap<u32, QpId>,
+    /// The size of all UD QPs' slots.
+    arrival_bytes: Arc<AtomicU64>,
     commands: HostCommands,
     /// The QPs that the guest has destroyed, and the host not yet. Some must be drained first.
     destroyed: Vec<HostQp>,
@@ -121,6 +125,7 @@ impl Verbs {
             obstacles: ById::default(),
             srqs: ById::default(),
             by_number: HashMap::new(),
+            arrival_bytes: Arc::default(),
             commands: HostCommands::default(),
             destroyed: Vec::new(),
             drains: Vec::new(),

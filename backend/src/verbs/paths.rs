@@ -141,10 +141,17 @@ impl Verbs {
         id: QpId,
     ) -> Result<Option<Obstacle>> {
         let qp = &objects.qps()[id];
-        let of_srq = qp.srq().map(|srq| self.srqs.get(srq).is_some());
-        match (qp.kind(), self.shared.memory.obstacle(qp.pd()), of_srq) {
-            (QpType::UD, _, Some(false)) if !self.may_do_without() => Err(Error::Invalid(
-                "a UD QP cannot use the SRQ of a restored PD; make a new PD and SRQ",
+        let srq = qp.srq().map(|srq| self.srqs.get(srq));
+        let is_fed = srq
+            .flatten()
+            .is_some_and(|it| !it.users.is_empty() || !it.receiver.is_empty());
+        match (
+            qp.kind(),
+            self.shared.memory.obstacle(qp.pd()),
+            srq.map(|it| it.is_some()),
+        ) {
+            (QpType::UD, ..) if is_fed => Err(Error::Invalid(
+                "a UD QP cannot use an SRQ that RC QPs use on the adapter; give it its own",
             )),
             // No remote key matters to it.
             (QpType::UD, ..) if !self.may_do_without() => Ok(None),

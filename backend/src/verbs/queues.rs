@@ -8,12 +8,13 @@ use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use pvrdma_device::{Error, Object, Objects, Qp, QpId, Result, SrqId};
+use pvrdma_device::{Error, Objects, Qp, QpId, Result, SrqId};
 use pvrdma_ring::Layout;
 use pvrdma_ring::abi::{QpAttrMask as Mask, QpAttributes, QpSizes, QpState, QpType, SendHeader};
 
 use super::Verbs;
 use super::addresses::Addresses;
+use super::datagrams::Arrivals;
 use super::host::{self, BounceBuffer, Channel, QpRequest};
 use super::neighbours::Neighbour;
 use super::paths::Obstacle;
@@ -72,8 +73,11 @@ pub(super) struct HostQp {
     pub qp: Arc<host::Qp>,
     pub cq: HostCq,
     pub sender: Sender,
-    /// Unused with an SRQ.
+    /// Only for an RC QP with no SRQ.
     pub receiver: Receiver,
+    /// Only for a UD QP.
+    pub arrivals: Option<Arrivals>,
+    /// Only for an RC QP.
     pub srq: Option<SrqId>,
     pub phase: Phase,
     /// Whether the move to ERR has worked. Whoever needs it done does it, or waits for it here.
@@ -148,7 +152,7 @@ impl Verbs {
         let host = HostSrq {
             srq,
             cq,
-            receiver: Receiver::new(Object::Srq(id), depth),
+            receiver: Receiver::new(Some(id), depth),
             users: BTreeSet::new(),
         };
         self.srqs.insert(id, host);
@@ -159,9 +163,13 @@ impl Verbs {
     fn host_sizes(&self, objects: &Objects, id: QpId) -> QpSizes {
         let (guest, adapter) = (&objects.qps()[id], &self.shared.addresses.adapter);
         let (asked, ring) = (guest.attributes().sizes, guest.send_ring());
-        let (max_recv_wr, max_recv_sge) = match guest.srq() {
-            None => (asked.max_recv_wr, asked.max_recv_sge.max(1)),
-            Some(_) => (0, 0),
+        let (max_recv_wr, max_recv_sge) = match (guest.kind(), guest.srq()) {
+            (QpType::UD, None) => (asked.max_recv_wr, 1),
+            (QpType::UD, Some(srq)) => {
+                (objects.srq_shape(srq).1.min(adapter.limits.queue_depth), 1)
+            }
+            (_, None) => (asked.max_recv_wr, asked.max_recv_sge.max(1)),
+            (_, Some(_)) => (0, 0),
         };
         // A guest may fill its WQEs, whatever it asked for.
         let inline_room = match ring.layout() {
@@ -193,22 +201,34 @@ impl Verbs {
         self.shared.background.start()?;
         let sizes = self.host_sizes(objects, id);
         let guest = &objects.qps()[id];
-        let srq = guest.srq();
+        let srq = guest.srq().filter(|_| guest.kind() == QpType::RC);
         let shared = srq.and_then(|srq| self.srqs.get(srq));
         let shared = shared.map(|srq| (srq.srq.clone(), srq.cq.cq.clone()));
         let (kind, pd) = (guest.kind(), self.host_pd(objects, guest.pd())?);
         self.prepare_for_queue(objects, guest.pd())?;
-        self.prepare_for_queue(objects, objects.recv_pd(id))?;
+        if srq.is_some() {
+            self.prepare_for_queue(objects, objects.recv_pd(id))?;
+        }
+        let (arrival_bytes, ram_bytes) = (self.arrival_bytes.clone(), objects.ram().size());
         let (channel, addresses) = (self.channel.clone(), &self.shared.addresses);
         let needed_port =
             (self.may_do_without()).then(|| (addresses.context.clone(), addresses.adapter.port));
-        let (qp, cq, bounce) = self.commands.run(move || -> Result<_> {
+        let mtu = addresses.adapter.limits.mtu;
+        let (qp, cq, bounce, arrivals) = self.commands.run(move || -> Result<_> {
             if needed_port.is_some_and(|(context, port)| !context.is_active(port)) {
                 return Err(Error::host(
                     "use its port",
                     io::ErrorKind::NetworkDown.into(),
                 ));
             }
+            let arrivals = (kind == QpType::UD)
+                .then(|| Arrivals::new(&pd, (sizes.max_recv_wr, mtu), &arrival_bytes, ram_bytes))
+                .transpose()
+                .map_err(|error| creation_failed("make room for datagrams", error))?;
+            let sizes = QpSizes {
+                max_recv_wr: arrivals.as_ref().map_or(sizes.max_recv_wr, |it| it.count),
+                ..sizes
+            };
             let cq = HostCq::new(&channel, sizes.max_send_wr + sizes.max_recv_wr)?;
             let (srq, srq_cq) = shared.unzip();
             let made = make_qp(QpRequest {
@@ -220,10 +240,10 @@ impl Verbs {
                 sizes,
             });
             let (qp, bounce) = made.map_err(|error| creation_failed("create a QP", error))?;
-            Ok((qp, cq, bounce))
+            Ok((qp, cq, bounce, arrivals))
         })??;
         if !objects.rename_qp(id, qp.number) {
-            self.commands.discard((qp, cq, bounce));
+            self.commands.discard((qp, cq, bounce, arrivals));
             let (pd, channel) = (self.shared.memory.spare_pd.clone(), self.channel.clone());
             let make = move || host::Qp::of_shape(&pd, &host::Cq::new(&channel, 2)?, (1, 1, 0));
             return Err(self.commands.skip_names(make));
@@ -231,6 +251,9 @@ impl Verbs {
         cq.cq.set_token(id.handle() as usize);
         if let Some(srq) = srq.and_then(|srq| self.srqs.get_mut(srq)) {
             srq.users.insert(id);
+        } else if let Some(srq) = objects.qps()[id].srq() {
+            // The device is its consumer from now on.
+            self.commands.discard(self.srqs.remove(srq));
         }
         let addresses = &self.shared.addresses;
         let neighbour = Neighbour::new(qp.clone(), addresses.own, addresses.device.clone(), id);
@@ -240,7 +263,15 @@ impl Verbs {
         let host = HostQp {
             windows: Vec::new(),
             sender: Sender::new(&qp, bounce),
-            receiver: Receiver::new(Object::Qp(id), sizes.max_recv_wr),
+            receiver: Receiver::new(
+                None,
+                if arrivals.is_some() {
+                    0
+                } else {
+                    sizes.max_recv_wr
+                },
+            ),
+            arrivals,
             qp,
             cq,
             srq,
@@ -402,6 +433,13 @@ impl Verbs {
                 .discard(host.replace_route(addresses, planned));
         }
         (host.sender.has_failed, host.was_reset) = (false, false);
+        if let Some(arrivals) = host
+            .arrivals
+            .as_ref()
+            .filter(|_| wanted.qp_state == QpState::RTR)
+        {
+            arrivals.post(&mut self.shared, objects, (id, &host.qp), 0..arrivals.count);
+        }
         host.may_hold_shared_receive |= host.srq.is_some() && wanted.qp_state == QpState::RTR;
         self.set_on_adapter(objects, id, true);
         self.forward_receives(objects, id);

@@ -1,7 +1,7 @@
-//! Handing a guest's receives to the host, and their completions back.
+//! Handing the receives of RC QPs to the host, and their completions back.
 
-use pvrdma_device::{Object, Objects, Payload, QpId, SrqId, Turn, packet_type};
-use pvrdma_ring::abi::{Access, Cqe, CqeFlags, GRH_SIZE, QpState, QpType, Sge, Status};
+use pvrdma_device::{Objects, QpId, SrqId, Turn};
+use pvrdma_ring::abi::{Access, Cqe, CqeFlags, QpState, Sge, Status};
 
 use super::SharedByQueues;
 use super::host;
@@ -30,7 +30,8 @@ pub(super) struct Receiver {
 
 /// Follows whether the receives that have ended are the oldest, as saved state takes them to be.
 struct Order {
-    owner: Object,
+    /// None for a QP's own receives, which end in order.
+    srq: Option<SrqId>,
     taken: u64,
     ended: u64,
     /// One past the latest that has ended.
@@ -44,22 +45,22 @@ impl Order {
         let had_gap = self.ended != self.end;
         (self.ended, self.end) = (self.ended + 1, self.end.max(number + 1));
         let has_gap = self.ended != self.end;
-        if has_gap && !had_gap {
-            objects.set_out_of_order(self.owner, true);
+        if let Some(srq) = self.srq.filter(|_| has_gap && !had_gap) {
+            objects.save_out_of_order(srq, true);
         }
         finish(objects);
-        if had_gap && !has_gap {
-            objects.set_out_of_order(self.owner, false);
+        if let Some(srq) = self.srq.filter(|_| had_gap && !has_gap) {
+            objects.save_out_of_order(srq, false);
         }
     }
 }
 
 impl Receiver {
-    pub fn new(owner: Object, depth: u32) -> Self {
+    pub fn new(srq: Option<SrqId>, depth: u32) -> Self {
         Self {
             slots: Slots::new(depth),
             order: Order {
-                owner,
+                srq,
                 taken: 0,
                 ended: 0,
                 end: 0,
@@ -99,13 +100,12 @@ impl Receiver {
         post(shared, objects, id, qp);
     }
 
-    /// Passes on a completion of the host's QP `qp`, which the guest knows as `id`.
     #[inline]
     pub fn complete(
         &mut self,
         shared: &mut SharedByQueues,
         objects: &mut Objects,
-        (id, qp): (QpId, &host::Qp),
+        id: QpId,
         mut cqe: Cqe,
     ) {
         let Some(posted) = self.slots.release(cqe.wr_id) else {
@@ -116,31 +116,10 @@ impl Receiver {
         let fault = posted.fault.filter(|_| cqe.status != Status::FLUSHED);
         if let Some(status) = fault.or(Some(cqe.status).filter(|&status| status != Status::SUCCESS))
         {
-            // The device lets a UD QP outlive a datagram that is too long, but the host may not.
-            if status == Status::LOCAL_LENGTH
-                && qp.made_from.kind == QpType::UD
-                && !qp.state().is_ok_and(|state| state != QpState::ERR)
-            {
-                objects.fail_qp(id, None);
-            }
             let fail = |objects: &mut Objects| objects.fail_receive(id, cqe.wr_id, status);
             return self.order.end(objects, posted.number, fail);
         }
-        let mut bytes = cqe.byte_len;
-        if qp.made_from.kind == QpType::UD {
-            bytes = bytes.saturating_sub(GRH_SIZE as u32);
-            cqe.wc_flags -= CqeFlags::INVALIDATE;
-            if !restore_header(shared, objects, id, posted, &mut cqe) {
-                objects.counters_mut().dropped_datagrams += 1;
-                let unused = std::mem::take(posted);
-                let (wr_id, posted) = self.slots.claim();
-                *posted = unused;
-                add_to_post_list(shared, objects, id, wr_id, posted);
-                return post(shared, objects, id, qp);
-            }
-        } else {
-            cqe.src_qp = objects.qps()[id].attributes().dest_qp_num;
-        }
+        cqe.src_qp = objects.qps()[id].attributes().dest_qp_num;
         if cqe.wc_flags.contains(CqeFlags::INVALIDATE) {
             (shared.memory.windows).invalidated_by_peer(objects, cqe.immediate);
             if !objects.invalidate_for_peer(id, cqe.immediate) {
@@ -152,7 +131,7 @@ impl Receiver {
         if objects.ram().store_log().is_some() && objects.is_kernel_pd(objects.recv_pd(id)) {
             log_filled(objects, &posted.sges, cqe.byte_len);
         }
-        objects.count_received(bytes);
+        objects.count_received(cqe.byte_len);
         // A host completion does not say whether it was solicited, and no wake-up may be lost.
         let complete = |objects: &mut Objects| objects.complete_receive(id, cqe, true);
         self.order.end(objects, posted.number, complete);
@@ -162,7 +141,7 @@ impl Receiver {
     pub fn discard(&mut self, objects: &mut Objects, srq: SrqId, wr_id: u64) {
         objects.counters_mut().stale_completions += 1;
         if let Some(posted) = self.slots.release(wr_id) {
-            let discard = |objects: &mut Objects| objects.discard_shared_receive(srq);
+            let discard = |objects: &mut Objects| objects.discard_shared_receives(srq, 1);
             self.order.end(objects, posted.number, discard);
         }
     }
@@ -208,30 +187,4 @@ fn post(shared: &mut SharedByQueues, objects: &mut Objects, id: QpId, qp: &host:
     if let Err(error) = shared.recv_list.post(qp, qp.made_from.srq.as_deref()) {
         super::host_failed(objects, id, "post receives", &error);
     }
-}
-
-/// False if the datagram is not for this guest.
-fn restore_header(
-    shared: &mut SharedByQueues,
-    objects: &Objects,
-    id: QpId,
-    posted: &Posted,
-    cqe: &mut Cqe,
-) -> bool {
-    let (pd, sges, mut header) = (objects.recv_pd(id), &posted.sges[..], [0; GRH_SIZE]);
-    let buffer = Payload::Registered {
-        owner: None,
-        pd,
-        sges,
-    };
-    // A guest that has deregistered the buffer since goes without.
-    if !objects.read_payload(buffer, &mut header) {
-        return true;
-    }
-    let qps = (cqe.src_qp, objects.qps()[id].number());
-    let payload = (cqe.byte_len as u16).saturating_sub(GRH_SIZE as u16);
-    let is_ours = (shared.addresses).restore(objects, &mut header, qps, payload);
-    cqe.sl = packet_type(&header);
-    objects.write_payload(buffer, &header);
-    is_ours
 }

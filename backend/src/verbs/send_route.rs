@@ -127,7 +127,7 @@ impl SendRoute {
     pub fn datagram(
         &mut self,
         (addresses, background): (&mut Addresses, &Background),
-        objects: &mut Objects,
+        objects: &Objects,
         qp: &host::Qp,
         (peer, envelope): (u32, &Envelope),
         now: Instant,
@@ -145,7 +145,6 @@ impl SendRoute {
         };
         if self.cleared != Some((destination.gid, peer)) {
             self.neighbour = addresses.neighbour(host, peer);
-            self.let_receives_go_first(addresses, objects, now)?;
             if let Some(neighbour) = &self.neighbour {
                 neighbour.note_address(qp.number, destination.gid);
             }

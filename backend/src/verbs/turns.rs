@@ -33,7 +33,9 @@ impl HostQp {
         id: QpId,
         turn: &mut Turn,
     ) {
-        while turn.budget > 0 && !(self.sender.is_empty() && self.receiver.is_empty()) {
+        while turn.budget > 0
+            && (self.arrivals.is_some() || !self.sender.is_empty() || !self.receiver.is_empty())
+        {
             let count = match shared.completions.poll(&self.cq.cq) {
                 Ok(0) => return,
                 Ok(count) => count,
@@ -53,8 +55,10 @@ impl HostQp {
                     }
                     self.sender
                         .complete(&mut shared.memory.windows, objects, id, &cqe);
+                } else if let Some(arrivals) = &mut self.arrivals {
+                    arrivals.complete(shared, objects, (id, &self.qp), &cqe, turn);
                 } else {
-                    (self.receiver).complete(shared, objects, (id, &self.qp), cqe);
+                    (self.receiver).complete(shared, objects, id, cqe);
                 }
             }
             turn.spend(count as u64 * COMPLETION_COST);
@@ -130,7 +134,9 @@ impl Verbs {
             if let Err(error) = armed.and(srq.as_mut().map_or(Ok(()), |srq| srq.cq.arm())) {
                 host_failed(objects, id, "arm a CQ", &error);
             }
-            objects.await_receives(id);
+            if host.arrivals.is_none() {
+                objects.await_receives(id);
+            }
         }
         host.may_have_failed |= host.receiver.is_empty();
         let is_changing = self.commands.changing == Some(id);
@@ -178,7 +184,7 @@ impl Verbs {
                 let user = self.by_number.get(&cqe.qp_number).copied();
                 match user.filter(|user| srq.users.contains(user)) {
                     Some(user) if objects.qps()[user].state() != QpState::RESET => {
-                        (srq.receiver).complete(shared, objects, (user, &self.qps[user].qp), cqe);
+                        (srq.receiver).complete(shared, objects, user, cqe);
                     }
                     _ => srq.receiver.discard(objects, id, cqe.wr_id),
                 }

@@ -348,7 +348,7 @@ impl Objects {
             self.srqs[srq].forget(id);
             if held_one && !self.is_frozen {
                 self.journal_receive(id, &[]);
-                self.discard_shared_receive(srq);
+                self.discard_shared_receives(srq, 1);
                 self.close_journal(id, self.qps[id].recv_cq);
             }
         }

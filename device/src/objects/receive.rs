@@ -12,7 +12,7 @@ use pvrdma_ring::{Consumer, GuestRam, Layout, Result, Ring, Span};
 
 use super::retry::SLOW_PROBE;
 use super::srq_line::SrqLine;
-use super::{Checked, ContextId, Object, Objects, PdId, QpId, Receives, SrqId};
+use super::{Checked, ContextId, Objects, PdId, QpId, Receives, SrqId};
 use crate::limits::MAX_SGES;
 use crate::wake_list::Waker;
 
@@ -87,8 +87,6 @@ impl RecvWork {
 pub(crate) struct RecvQueue {
     pub ring: Consumer<RecvHeader>,
     pub max_sge: u32,
-    /// An adapter has completed a receive before an older one, so the ring does not show which are left.
-    pub is_out_of_order: bool,
     wake: WakeRequest,
 }
 
@@ -97,7 +95,6 @@ impl RecvQueue {
         Self {
             ring: Consumer::new(ring),
             max_sge,
-            is_out_of_order: false,
             wake: WakeRequest::default(),
         }
     }
@@ -211,13 +208,6 @@ impl Objects {
         let (queue, ram) = self.recv_queue(qp);
         queue.ring.peek(ram).ok()??;
         Some(queue.ring.position())
-    }
-
-    /// Frees the slot of a receive that was taken from an SRQ, and will get no completion.
-    pub fn discard_shared_receive(&mut self, srq: SrqId) {
-        self.save_discarded_receives(Object::Srq(srq), 1);
-        // A broken ring is reported when it is next read.
-        let _ = self.srqs[srq].queue.ring.retire(&self.ram, 1);
     }
 
     /// Has a QP get a turn when the guest next posts a receive for it. The caller must look again.

@@ -8,7 +8,7 @@ use pvrdma_ring::abi::{
 
 use super::copy::Payload;
 use super::header::{network_header, packet_type};
-use super::message::{Envelope, Reply, Request};
+use super::message::{Envelope, Reply, Request, Service};
 use super::responder::{BAD_PAYLOAD, Outcome, Unfilled, receive_cqe};
 use crate::address::Destination;
 use crate::objects::{Objects, Qp, QpId, RecvWork};
@@ -65,6 +65,15 @@ impl Objects {
         }
         let id = self.receiving_qp(request.to).ok_or(Reply::LOST)?;
         self.receive_on(id, request, envelope, payload)
+    }
+
+    /// Delivers a datagram that an adapter has received for QP `id`. False if it is dropped.
+    pub fn receive_from_adapter(&mut self, id: QpId, request: &Request, payload: &[u8]) -> bool {
+        let Service::Datagram(envelope) = &request.service else {
+            return false;
+        };
+        (self.is_link_up && self.qps[id].can_receive())
+            && (self.receive_on(id, request, envelope, Payload::Bytes(payload))).is_ok()
     }
 
     /// Gives a copy to each attached QP. It is done if any took it.

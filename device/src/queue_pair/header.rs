@@ -51,7 +51,7 @@ pub fn network_header(kind: GidType, envelope: &Envelope, payload: u16) -> [u8; 
 ///
 /// UCX learns from this alone where the destination address is, and without it drops
 /// every IPv4 datagram.
-pub fn packet_type(header: &[u8; GRH_SIZE]) -> u8 {
+pub(super) fn packet_type(header: &[u8; GRH_SIZE]) -> u8 {
     const HAS_UDP: u8 = 8;
     match (header[0] >> 4, header[6]) {
         (6, UDP) => HAS_UDP | 1,

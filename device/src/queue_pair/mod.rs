@@ -22,7 +22,7 @@ mod write_ahead;
 use std::time::Instant;
 
 pub use self::copy::Payload;
-pub use self::header::{network_header, packet_type};
+pub use self::header::network_header;
 pub(crate) use self::large_copy::LargeCopies;
 pub use self::message::{Envelope, Op, Remote, Reply, Request, SendExtra, Service};
 pub(crate) use self::pipeline::Pipeline;

@@ -140,7 +140,7 @@ layouts! {
         keys_changed: u32,
         /// Counts its atomics, from 0 to 31 and then from 16. Number `n` has place `n % 16`.
         atomics: u32,
-        /// Not 0 while an adapter has completed a receive of this queue before an older one.
+        /// Not 0 while an adapter has completed a receive of an SRQ before an older one.
         is_out_of_order: u32,
         /// See [`sending::UP_TO_BEGUN`].
         begun: u32,

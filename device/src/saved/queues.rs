@@ -166,7 +166,7 @@ impl Objects {
             finished: qp.saved.finished,
             keys_changed: qp.saved.keys_changed,
             atomics: qp.saved.atomics,
-            is_out_of_order: matches!(&qp.receives, Receives::Own(it) if it.is_out_of_order).into(),
+            is_out_of_order: 0,
             begun: qp.end_of_begun(),
             reserved: 0,
         }

@@ -18,7 +18,7 @@ use super::{Key, check_page_count, random, records_in};
 use crate::address::Token;
 use crate::device::Device;
 use crate::error::{Error, Result, require};
-use crate::objects::{CqId, MrId, Object, Objects, QpId, Receives, RecvWork};
+use crate::objects::{CqId, MrId, Object, Objects, QpId, Receives, RecvWork, SrqId};
 
 /// State that has been blamed for so many crashes is dropped.
 const MAX_CRASHES: u32 = 2;
@@ -166,8 +166,8 @@ impl Device {
             objects.restore_window(id, &detail);
         }
         objects.publish_again(&interrupted)?;
-        for owner in later.unordered_queues {
-            objects.drop_unordered_receives(owner);
+        for id in later.unordered_srqs {
+            objects.drop_unordered_receives(id);
         }
         let patient_until = Some(now + objects.pause_limit);
         for id in Vec::from_iter(objects.qps.ids()) {
@@ -208,9 +208,6 @@ impl Device {
             return Ok(());
         };
         let progress = &record.progress;
-        if progress.is_out_of_order != 0 {
-            later.unordered_queues.push(object);
-        }
         match object {
             Object::Context(id) => {
                 if let Some(bitmap) = &mut objects.contexts[id].send_bitmap {
@@ -243,6 +240,7 @@ impl Device {
                     "an SRQ's limit is above its depth",
                 )?;
                 srq.limit = progress.status;
+                (later.unordered_srqs).extend((progress.is_out_of_order != 0).then_some(id));
                 srq.queue
                     .resume_at(progress.receive as u32, later.wake_token);
             }
@@ -329,7 +327,7 @@ impl Device {
 struct Later {
     windows: Vec<(MrId, MrDetail)>,
     failed_qps: Vec<QpId>,
-    unordered_queues: Vec<Object>,
+    unordered_srqs: Vec<SrqId>,
     /// A guest rings once for each token, and nobody knows those that it has had.
     wake_token: u32,
     pages_read: u64,
@@ -340,7 +338,7 @@ impl Default for Later {
         Self {
             windows: Vec::new(),
             failed_qps: Vec::new(),
-            unordered_queues: Vec::new(),
+            unordered_srqs: Vec::new(),
             wake_token: random() as u32,
             pages_read: 0,
         }

@@ -152,7 +152,6 @@ fn datagrams_arrive_too(a: &mut End, b: &mut End) -> Result<()> {
     );
     let ((from, bytes), into) = (a.source(100)?, b.area(200)?);
     b.post_srq_recvs(srq, &[RecvWr::new(into.sge(0, 200))])?;
-    b.settle();
     let address = a.address_handle(b.address());
     a.post(
         qa,

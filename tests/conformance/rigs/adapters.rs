@@ -9,13 +9,13 @@ use anyhow::{Context, Result, ensure};
 use pvrdma_driver::abi::{EventType, Mtu, QpState, Status};
 use pvrdma_driver::link::{Link, MemoryChange, VhostUser};
 use pvrdma_driver::{
-    Connection, Payload, Placement, RecvWr, SendWr, numbered_gid, pattern, wait_for,
+    Connection, Payload, Placement, QpConfig, RecvWr, SendWr, numbered_gid, pattern, wait_for,
 };
 use pvrdma_testkit::end::{
     End, PAGE, QKEY, expect_delivery, expect_health, join, pair, pair_with, usual,
 };
 use pvrdma_testkit::endpoint::{GuestEndpoint, resume_from_saved_state};
-use pvrdma_testkit::{Daemon, verbs_args};
+use pvrdma_testkit::{Daemon, expect_errno, verbs_args};
 use tempfile::TempDir;
 use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap};
 
@@ -34,6 +34,8 @@ pub const CHECKS: &[(&str, Check)] = &[
     ("restored_srq_gives_no_buffer_twice", restored_srq_gives_no_buffer_twice),
     ("adjacent_pages_are_registered_with_no_firmware", adjacent_pages_are_registered_with_no_firmware),
     ("fast_registration_needs_windows", fast_registration_needs_windows),
+    ("stray_datagram_never_reaches_guest_ram", stray_datagram_never_reaches_guest_ram),
+    ("srq_has_one_consumer", srq_has_one_consumer),
     ("refusal_after_reset_is_explained", refusal_after_reset_is_explained),
     ("daemon_waits_for_its_port", daemon_waits_for_its_port),
     ("ram_on_disk_is_named", ram_on_disk_is_named),
@@ -315,6 +317,43 @@ fn fast_registration_needs_windows(device: &str) -> Result<()> {
         let capabilities = daemon.guest(0)?.device().capabilities;
         assert_eq!(capabilities.max_fast_reg_page_list_len, pages);
     }
+    Ok(())
+}
+
+/// As when its QP's number has passed to another network while it was on its way.
+fn stray_datagram_never_reaches_guest_ram(device: &str) -> Result<()> {
+    let layer = Layer::new()?;
+    let (daemon, mut a, mut b) = layer.start(device, "mlx5", "network=other")?;
+    let (ua, ub, (from, _), into) = (a.ud()?, b.ud()?, a.source(100)?, b.area(200)?);
+    b.receive(ub, into, 1)?;
+    layer.hold(&format!("to {}", ub.number))?;
+    let send = SendWr::send(from.sge(0, 100)).to(a.address_handle(a.address()), ua.number, QKEY);
+    a.run(ua, send, Status::SUCCESS);
+    let dropped =
+        |status: serde_json::Value| status["devices"][1]["counters"]["dropped_datagrams"] == 1;
+    wait_for("the drop", || {
+        Ok(daemon.status_json().is_ok_and(dropped).then_some(()))
+    })?;
+    b.expect_no_completion();
+    b.expect_untouched(into);
+    Ok(())
+}
+
+fn srq_has_one_consumer(device: &str) -> Result<()> {
+    let layer = Layer::new()?;
+    let (_daemon, mut a, mut b) = layer.start(device, "mlx5", "")?;
+    let pd = b.pd;
+    let [of_rc, of_ud] = [b.create_srq(pd, 4, 1)?, b.create_srq(pd, 4, 1)?];
+    b.qp(|config| config.sharing(of_rc))?;
+    let datagrams = |srq| QpConfig::ud(b.cq).sharing(srq);
+    let [refused, accepted] = [of_rc, of_ud].map(datagrams);
+    expect_errno(b.qp(|_| refused), libc::EINVAL);
+    b.qp(|_| accepted)?;
+    let (qa, qb) = (a.qp(usual)?, b.qp(|config| config.sharing(of_ud))?);
+    join((&mut a, qa), (&mut b, qb), usual)?;
+    b.post_srq_recvs(of_ud, &[RecvWr::new(Payload::EMPTY).id(1)])?;
+    a.run(qa, SendWr::send(Payload::EMPTY), Status::SUCCESS);
+    b.succeeds(1);
     Ok(())
 }
 

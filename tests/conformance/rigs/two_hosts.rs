@@ -48,8 +48,6 @@ impl Rig for Linked {
     }
 
     fn prepare(&self, case: &Case, a: &mut End, b: &mut End) -> Result<()> {
-        a.settle_receives()?;
-        b.settle_receives()?;
         if case.needs.contains(&Need::SeparateNetworks) {
             return Ok(());
         }
@@ -98,9 +96,5 @@ impl Rig for NativePeer {
             Box::new(NativeEndpoint::open(&self.0.device)?),
             Box::new(guest),
         ])
-    }
-
-    fn prepare(&self, _: &Case, _: &mut End, guest: &mut End) -> Result<()> {
-        guest.settle_receives()
     }
 }

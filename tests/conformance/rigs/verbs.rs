@@ -114,7 +114,6 @@ const OF_THE_BACKEND: Deviations = &[
 const THROUGH_THE_DAEMON: Deviations = &[
     ("rtr_receives_and_reports_establishment", "rxe does not report establishment"),
     ("keys_are_checked_in_the_pd_of_the_srq", "rxe checks an SRQ's keys in the PD of the QP"),
-    ("datagram_that_is_too_long_costs_only_its_receive", "rxe does not complete such a receive"),
 ];
 
 /// Those that the daemon makes up for.
@@ -127,6 +126,7 @@ const ON_THE_BARE_DEVICE: Deviations = &[
     ("solicited_only_wakes_on_an_error", "rxe does not count an error as solicited"),
     ("privileged_qkey_stands_for_the_senders_own", "rxe sends such a Q_Key as it is"),
     ("failed_send_stops_only_the_send_queue", "rxe can report the failed send as flushed"),
+    ("datagram_that_is_too_long_costs_only_its_receive", "rxe does not complete such a receive"),
     ("longer_than_the_mtu", "rxe drops the datagram and reports success"),
 ];
 

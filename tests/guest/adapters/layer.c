@@ -5,7 +5,7 @@
  * If $ADAPTER_CONTROL names a folder, calls are listed in its file "trace", and the call that its
  * file "hold" names waits until that changes. While that file says "port", the port is down, and
  * while it says "receive", completions of receives are withheld for good. If it says "vendor" at the
- * start, the device does not admit to being rxe.
+ * start, the device does not admit to being rxe. "to N" sends datagrams to QP N instead.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -116,6 +116,10 @@ SLOW(int, destroy_qp, (void *qp), (qp))
 
 WRAP(int, post_send, struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_send_wr **bad)
 {
+	char held[32] = "";
+
+	if (qp->qp_type == IBV_QPT_UD && pread(hold, held, sizeof(held) - 1, 0) > 0)
+		sscanf(held, "to %u", &first->wr.ud.remote_qpn);
 	enter(first->send_flags & IBV_SEND_INLINE ? "post_inline" : "post_send");
 	return real_post_send(qp, first, bad);
 }

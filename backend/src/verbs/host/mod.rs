@@ -10,6 +10,7 @@ mod context;
 mod contiguous;
 mod lists;
 mod queues;
+mod receive_slots;
 
 use std::io;
 use std::ptr::NonNull;
@@ -22,6 +23,7 @@ pub use context::{Context, DeviceLimits, Event, GidEntry, device_names, keep_pay
 pub use contiguous::ContiguousMapping;
 pub use lists::{Completions, RecvList, SendList, Target};
 pub use queues::{Ah, AhAttributes, Channel, Cq, Mr, Mw, Pd, Qp, QpRequest, Srq};
+pub use receive_slots::ReceiveSlots;
 
 /// What an MR or a QP can allow a peer.
 pub const REMOTE_RIGHTS: Access = Access::REMOTE_READ
