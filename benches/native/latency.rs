@@ -119,7 +119,13 @@ fn beside(cores: Cores, rounds: usize, reference: impl Fn() -> Result<f64>) -> R
 }
 
 pub fn beside_cache_line(cores: Cores) -> Result<Figures> {
-    beside(cores, 201, || references::cache_line(cores, SAMPLES))
+    gauge_beside_cache_line(cores, gauge(&Subject::ours(cores), 0)?)
+}
+
+pub fn gauge_beside_cache_line(cores: Cores, mut ours: Gauge) -> Result<Figures> {
+    median_round(201, || {
+        Ok([ours()?, references::cache_line(cores, SAMPLES)?])
+    })
 }
 
 pub fn beside_bare_send(cores: Cores) -> Result<Figures> {

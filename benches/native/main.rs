@@ -6,6 +6,7 @@
 mod cold;
 mod comparison;
 mod flood;
+mod instant_adapter;
 mod large_regions;
 mod latency;
 mod many_qps;
@@ -83,6 +84,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("tcp_message_rate_8b_vs_ucx", "M/s", "UCX tag message rate, TCP", tcp::rate_beside_ucx),
     ("tcp_latency_behind_bulk", "us", "256 KiB on that link", tcp::behind_bulk),
     (NEEDS_ROOT, "MiB/s", "a bare TCP stream on that link", tcp::delayed_bandwidth),
+    (instant_adapter::ROW, "us", "a cache line's round trip", instant_adapter::latency),
     ("idle_cpu", "cores", "one core", scale::idle_cpu),
     ("setup_30000_qps", "ms", "the same for 3000", scale::setup),
     ("memory_per_qp", "bytes", "2 KiB", scale::memory_per_qp),
@@ -160,6 +162,7 @@ fn beside_daemon(chosen: &[&Benchmark], other: &Subject, seconds: Option<u32>) -
 fn is_comparable(name: &str) -> bool {
     !(large_regions::ROWS.contains(&name)
         || restoring::ROWS.contains(&name)
+        || name == instant_adapter::ROW
         || name.starts_with("tcp_"))
 }
 
