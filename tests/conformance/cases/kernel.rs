@@ -493,8 +493,12 @@ fn ordinary_region_cannot_be_invalidated(a: &mut End, b: &mut End) -> Result<()>
     b.receive(qb, area, 1)?;
     let invalidation = SendWr::send(Payload::EMPTY).invalidating(area.rkey);
     match a.on_rxe {
-        // It acknowledges the message, and fails only the receive.
-        true => _ = a.run(qa, invalidation, Status::SUCCESS),
+        // If rxe carries the message, it acknowledges it and fails only the receive.
+        true => {
+            let cq = a.cq;
+            a.post(qa, invalidation)?;
+            a.next_completion(cq);
+        }
         false => expect_error(a, qa, invalidation)?,
     }
     let (qa, _) = pair(a, b)?;

@@ -56,19 +56,25 @@ pub fn variant(device: &str) -> Option<Arc<dyn Rig>> {
         return Some(Arc::new(Apart("auto", apart)));
     }
     // The layer is preloaded into every program.
-    std::env::var_os("ADAPTER")?;
+    let objection: fn(&Case) -> _ = match std::env::var("ADAPTER").ok()?.as_str() {
+        "bnxt_re" => |case| match case.needs.contains(&Need::FastRegistration) {
+            true => Some("it has no fast registration"),
+            false => objection(case).or_else(|| listed(case, AS_BNXT_RE)),
+        },
+        "irdma" => |case| objection(case).or_else(|| listed(case, AS_IRDMA)),
+        _ => |case| objection(case).or_else(|| listed(case, AS_MLX5)),
+    };
     Some(Arc::new(OneHost(Spawned {
-        objection: objection_of_the_profile,
+        objection,
         ..on_one_host(device).0
     })))
 }
 
 fn objection_by_default(case: &Case) -> Option<&'static str> {
-    objection(case)
-}
-
-fn objection_of_the_profile(case: &Case) -> Option<&'static str> {
-    objection(case)
+    // These take no adapter, and the rest of the newer verbs are not offered.
+    let topics = ["resizing::", "unreliable::", "multicast::"];
+    let is_offered = topics.iter().any(|topic| case.name.starts_with(topic));
+    (objection(case).filter(|_| !is_offered)).or_else(|| listed(case, BETWEEN_ADAPTERS))
 }
 
 pub fn selftest(device: &str) -> Result<(), Failed> {
@@ -97,7 +103,7 @@ fn objection_of_the_host(case: &Case) -> Option<&'static str> {
     unmet.or_else(|| on_rxe(case, THROUGH_THE_DAEMON))
 }
 
-/// Cases in which rxe is unlike an adapter, and how. `docs/two-hosts.md` has the smaller ways.
+/// Cases or topics in which a device is unlike most, and how. `docs/two-hosts.md` has rxe's smaller ways.
 type Deviations = &'static [(&'static str, &'static str)];
 
 /// Those of the backend itself, on any device. `docs/verbs-backend.md` has them too.
@@ -109,14 +115,50 @@ const OF_THE_BACKEND: Deviations = &[
     ("misaligned_atomic", "the daemon refuses it, so the responder notices nothing"),
 ];
 
-/// Those that guests see too.
+/// Those of rxe that guests see too.
 #[rustfmt::skip]
 const THROUGH_THE_DAEMON: Deviations = &[
     ("rtr_receives_and_reports_establishment", "rxe does not report establishment"),
     ("keys_are_checked_in_the_pd_of_the_srq", "rxe checks an SRQ's keys in the PD of the QP"),
 ];
 
-/// Those that the daemon makes up for.
+#[rustfmt::skip]
+const BETWEEN_ADAPTERS: Deviations = &[
+    ("peer_qp_is_connected_elsewhere", "RoCE does not say which QP of a host has sent a packet"),
+];
+
+const SHALLOW: &str = "its queues are not so deep";
+const FEW_SGES: &str = "it takes fewer SGEs";
+const LITTLE_INLINE: &str = "it takes less inline data";
+const OPEN_QPS: &str = "its QPs always allow reads and writes";
+const NO_SRQS: &str = "it has no SRQs";
+const NO_RESET: &str = "its QPs cannot be used again after RESET";
+
+const AS_MLX5: Deviations = &[
+    ("device_describes_itself", SHALLOW),
+    ("queues_16384_deep", SHALLOW),
+    ("qp1_loses_none_of_a_burst", SHALLOW),
+];
+
+const AS_BNXT_RE: Deviations = &[
+    ("device_describes_itself", FEW_SGES),
+    ("sixteen_sges", FEW_SGES),
+    ("inline_data", LITTLE_INLINE),
+    ("qp_lacks_the_right", OPEN_QPS),
+];
+
+const AS_IRDMA: Deviations = &[
+    ("device_describes_itself", FEW_SGES),
+    ("sixteen_sges", FEW_SGES),
+    ("inline_data", LITTLE_INLINE),
+    ("qp_lacks_the_right", OPEN_QPS),
+    ("shared_receives", NO_SRQS),
+    ("srq_keeps_its_depth_as_qps_come_and_go", NO_SRQS),
+    ("reset_discards_work_in_silence", NO_RESET),
+    ("qp_is_reusable_after_an_error", NO_RESET),
+];
+
+/// Those of rxe that the daemon makes up for.
 #[rustfmt::skip]
 const ON_THE_BARE_DEVICE: Deviations = &[
     ("bad_local_key_or_range", "rxe can report the failed request as flushed"),
@@ -135,8 +177,8 @@ fn on_rxe(case: &Case, deviations: Deviations) -> Option<&'static str> {
 }
 
 fn listed(case: &Case, deviations: Deviations) -> Option<&'static str> {
-    let (_, name) = case.name.split_once("::")?;
-    let found = deviations.iter().find(|&&(listed, _)| listed == name);
+    let (topic, name) = case.name.split_once("::")?;
+    let found = (deviations.iter()).find(|(listed, _)| [topic, name].contains(listed));
     found.map(|&(_, how)| how)
 }
 
