@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Result;
 use pvrdma_driver::abi::Status;
-use pvrdma_driver::{Error, Node, Payload, RecvWr, SendWr, wait_for};
+use pvrdma_driver::{Error, Node, Payload, QpConfig, RecvWr, SendWr, wait_for};
 
 use crate::holdings::Holdings;
 use crate::{Daemon, send_between};
@@ -46,6 +46,10 @@ fn come_and_go(daemon: &Daemon, stayer: &mut Node) -> Result<()> {
 pub fn devices_come_and_go_beside_traffic(args: &[&str]) -> Result<()> {
     let daemon = Daemon::extensible(3, args)?;
     let (from, to, mut stayer) = (daemon.node(0)?, daemon.node(1)?, daemon.node(2)?);
+    // On the verbs backend, a device's first QP starts a thread that stays.
+    stayer
+        .guest
+        .create_qp(stayer.pd, &QpConfig::rc(stayer.cq))?;
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         let chatter = scope.spawn(|| chat(from, to, &done));

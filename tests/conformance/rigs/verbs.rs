@@ -153,9 +153,15 @@ const AS_IRDMA: Deviations = &[
     ("inline_data", LITTLE_INLINE),
     ("qp_lacks_the_right", OPEN_QPS),
     ("shared_receives", NO_SRQS),
+    ("older_driver_meets_the_device_that_it_knows", NO_SRQS),
+    ("bad_queues_change_nothing", NO_SRQS),
+    ("processes_cannot_share_objects", NO_SRQS),
+    ("destroying_a_context_takes_its_objects_along", NO_SRQS),
     ("srq_keeps_its_depth_as_qps_come_and_go", NO_SRQS),
     ("reset_discards_work_in_silence", NO_RESET),
     ("qp_is_reusable_after_an_error", NO_RESET),
+    ("every_state_leads_to_error_and_reset", NO_RESET),
+    ("old_connection_does_not_reach_a_new_one", NO_RESET),
 ];
 
 /// Those of rxe that the daemon makes up for.
