@@ -1,7 +1,7 @@
 //! One host's `pvrdmad`, with one device for each of its guests.
 
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
@@ -96,6 +96,15 @@ impl Daemon {
             let mut peers = status["peers"].as_array().into_iter().flatten();
             peers.all(|peer| peer["problem"].is_null())
         })
+    }
+
+    /// Its private memory in KiB, and how many descriptors it has.
+    pub fn holdings(&self) -> Result<(u64, usize)> {
+        let folder = PathBuf::from(format!("/proc/{}", self.process.id()));
+        let status = fs::read_to_string(folder.join("status"))?;
+        let mut words = status.split_whitespace().skip_while(|&it| it != "RssAnon:");
+        let memory = words.nth(1).context("no RssAnon")?.parse()?;
+        Ok((memory, fs::read_dir(folder.join("fd"))?.count()))
     }
 
     /// What a subcommand prints.

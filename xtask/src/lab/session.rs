@@ -392,6 +392,10 @@ impl<'a, 'o> Session<'a, 'o> {
                 let guest = guest(number)?;
                 return Ok(daemon(guest)?.counter(guest, name)?.to_string());
             }
+            ["holdings", host] => {
+                let (memory, descriptors) = self.daemon(host.parse()?)?.holdings()?;
+                return Ok(format!("{memory} {descriptors}"));
+            }
             ["spare-arguments"] => {
                 let request = qemu::spare_device_request(self.lab, caller);
                 return Ok(daemon(caller)?.ask(&request)?.trim_end().into());
