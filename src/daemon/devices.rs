@@ -295,7 +295,11 @@ impl Devices {
             }
         }
         (self.handover_queue.iter()).for_each(|queue| queue.start_accepting());
-        self.served.iter().for_each(|it| it.job.stopper().stop());
+        for served in &mut self.served {
+            // A VMM that calls again at once must find the next daemon, or none.
+            served.socket.file = None;
+            served.job.stopper().stop();
+        }
         // No device may go before all are frozen, or its peers would see their requests fail.
         let finished = (self.served.iter_mut()).try_for_each(|served| served.job.finish());
         self.served.clear();

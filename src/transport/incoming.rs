@@ -1,10 +1,11 @@
 //! Accepting a VMM's connection, and refusing others for as long as it lasts.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use anyhow::Result;
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::socket::{UnixAddr, getsockname, getsockopt, sockopt};
@@ -15,6 +16,8 @@ use crate::worker::DeviceSlot;
 
 /// A VMM that was killed, or that forks, can hold its connection a moment longer than it meant to.
 const HANG_UP_GRACE_MS: u16 = 200;
+/// More descriptors than the library and other threads make while a VMM is accepted.
+const NUMBERS_MEANWHILE: RawFd = 64;
 /// The other side writes no more. An end of both directions is always reported.
 pub(super) const HUNG_UP: PollFlags = PollFlags::from_bits_retain(libc::POLLRDHUP);
 
@@ -26,6 +29,8 @@ pub(super) struct IncomingVmm<'a> {
     /// Tells a VMM that it is refused, as its protocol has it.
     refuse: fn(&UnixStream),
     pub is_accepted: bool,
+    /// See [`listener_above`].
+    high_listener: Option<OwnedFd>,
 }
 
 impl<'a> IncomingVmm<'a> {
@@ -41,6 +46,7 @@ impl<'a> IncomingVmm<'a> {
             stopper,
             refuse,
             is_accepted: false,
+            high_listener: None,
         }
     }
 
@@ -65,7 +71,11 @@ impl<'a> IncomingVmm<'a> {
         let likely = listener.try_clone()?.as_raw_fd();
         accept(lent, &mut self.is_accepted)?;
         let connection = match self.endpoint {
-            Endpoint::Listening(_) => find_connection(listener, likely)?,
+            Endpoint::Listening(_) => {
+                let connection = find_connection(listener, likely)?;
+                self.high_listener = listener_above(listener, likely.max(connection.as_raw_fd()));
+                connection
+            }
             Endpoint::Connected(vmm, _) => vmm.try_clone()?,
         };
         Ok(self.note_accepted(connection))
@@ -129,6 +139,21 @@ fn process_of(connection: &UnixStream) -> Option<u32> {
 
 fn mention(process: Option<u32>) -> String {
     process.map_or(String::new(), |pid| format!(" (process {pid})"))
+}
+
+/// A copy of `listener` with a higher number than those of the connection near `number`, if there
+/// is room for one. Linux ends a dead process's files from the highest down, so after a crash the
+/// listener is gone before the VMM hears of it. cloud-hypervisor would else call that again at
+/// once, and give up for good when the handshake fails.
+#[allow(unsafe_code)]
+fn listener_above(listener: &UnixListener, number: RawFd) -> Option<OwnedFd> {
+    let copy = fcntl(
+        listener,
+        FcntlArg::F_DUPFD_CLOEXEC(number + NUMBERS_MEANWHILE),
+    )
+    .ok()?;
+    // SAFETY: the copy was just made, and has no other owner.
+    Some(unsafe { OwnedFd::from_raw_fd(copy) })
 }
 
 /// Duplicates the one open connection that was accepted from `listener`, whose address it shares.

@@ -1,8 +1,10 @@
 //! Guests keep their objects and connections when the daemon is restarted or killed.
 
+use std::io::Read;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
 use pvrdma_driver::abi::command::{Command, Handle, RequestHeader};
 use pvrdma_driver::abi::extension::Features;
@@ -10,11 +12,38 @@ use pvrdma_driver::abi::{EventType, Status};
 use pvrdma_driver::link::VhostUser;
 use pvrdma_driver::{Node, Placement, RecvWr, SendWr, pattern, wait_for};
 use pvrdma_testkit::{Daemon, send_between};
+use vhost::VhostBackend;
+use vhost::vhost_user::Frontend;
 use zerocopy::IntoBytes;
 
 fn reconnect(daemon: &Daemon, nodes: [&mut Node; 2]) -> Result<()> {
     let mut nodes = nodes.into_iter().enumerate();
     Ok(nodes.try_for_each(|(device, node)| node.guest.reconnect(daemon.socket(device)))?)
+}
+
+/// cloud-hypervisor calls again at once, and gives up for good if that handshake fails.
+#[test]
+fn a_vmm_that_reconnects_at_once_does_not_reach_the_daemon_that_is_ending() -> Result<()> {
+    let mut daemon = Daemon::start(1, &[])?;
+    let path = daemon.socket(0);
+    for signal in [Signal::SIGTERM, Signal::SIGKILL].repeat(10) {
+        let mut first = UnixStream::connect(&path)?;
+        Frontend::from_stream(first.try_clone()?, 1).get_features()?;
+        wait_for("the VMM to be noted", || {
+            Ok(daemon.status_json().unwrap()["devices"][0]["vmm_pid"].as_u64())
+        })?;
+        let path = path.clone();
+        let vmm = std::thread::spawn(move || {
+            let _ = first.read(&mut [0]);
+            let second = wait_for("a listener", || Ok(UnixStream::connect(&path).ok()))?;
+            anyhow::Ok(Frontend::from_stream(second, 1).get_features()?)
+        });
+        daemon.restart(signal)?;
+        vmm.join()
+            .unwrap()
+            .with_context(|| format!("after {signal}"))?;
+    }
+    Ok(())
 }
 
 #[test]

@@ -56,7 +56,11 @@ impl Daemon {
                 sockets.push(socket);
             }
         }
-        command.args((lab.backend == Backend::Verbs).then_some("--backend=verbs"));
+        // The default would use the adapter of a host that has one.
+        command.arg(match lab.backend {
+            Backend::Local => "--backend=local",
+            Backend::Verbs => "--backend=verbs",
+        });
         let is_linked = lab.hosts > 1;
         if is_linked {
             link(&mut command, lab, host, run_folder)?;
