@@ -24,6 +24,13 @@ fn all_holds_under_every_kind_of_fault() {
 }
 
 #[test]
+fn a_fleet_awaits_the_guests_of_a_daemon_that_ends_before_it_is_linked() {
+    for seed in [2264, 3637] {
+        passing(seed);
+    }
+}
+
+#[test]
 fn one_seed_gives_one_run() {
     let traces = Vec::from_iter((100..108).map(|seed| simulate(seed).trace));
     for (seed, trace) in (100..).zip(&traces) {

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
+use std::time::Instant;
 
 use super::record::{Record, host_of};
 use super::wire::Entry;
@@ -16,6 +17,9 @@ struct Host {
     /// By key, each with the revision at which that was made.
     records: HashMap<String, (Record, i64)>,
     peer: Option<PeerId>,
+    /// That of its own key, now and when the changes were last passed on.
+    lease: i64,
+    applied_lease: i64,
 }
 
 #[derive(Default)]
@@ -49,8 +53,12 @@ impl Mirror {
         }
         self.len += 1;
         self.changed.insert(host);
-        let records = &mut self.hosts.entry(host).or_default().records;
-        records.insert(entry.key.clone(), (record, entry.created));
+        let host = self.hosts.entry(host).or_default();
+        if let Record::Daemon {} = record {
+            host.lease = entry.lease;
+        }
+        host.records
+            .insert(entry.key.clone(), (record, entry.created));
     }
 
     pub fn delete(&mut self, key: &str) {
@@ -78,6 +86,10 @@ impl Mirror {
             } else if host.records.contains_key(&format!("{address}/daemon")) {
                 self.peers += usize::from(host.peer.is_none());
                 let peer = *host.peer.get_or_insert_with(|| roster.list(address));
+                // A daemon that has restarted lists its guests only once it has restored them.
+                if std::mem::replace(&mut host.applied_lease, host.lease) != host.lease {
+                    directory.note_hang_up(peer, Instant::now());
+                }
                 directory.replace_listed(peer, host.table(), host.seniority());
             } else if let Some(peer) = host.peer.take() {
                 self.peers -= 1;

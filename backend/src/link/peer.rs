@@ -1,5 +1,6 @@
 //! Sending one peer the table of our guests, and receiving its own, each on a connection apart.
 
+use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -71,6 +72,8 @@ struct Received {
     /// Counts the inbound connections that have proved the key. Only the latest is believed.
     session: u64,
     last: Option<Instant>,
+    /// It has refused us, and has said nothing since.
+    has_refused: bool,
     /// When it last connected as release 0.1.0 does.
     first_release: Option<Instant>,
 }
@@ -131,7 +134,13 @@ impl Peer {
                 let Some(address) = found else { return Ok(()) };
                 self.directory.set_peer_address(self.id, address);
                 self.update(|state| state.address = Some(address));
-                (self.connect_and_send(own, address)).map_err(|error| error.to_string())
+                (self.connect_and_send(own, address)).map_err(|error| {
+                    if matches!(&error, Error::Io(it) if it.kind() == ErrorKind::ConnectionRefused)
+                    {
+                        self.note_refusal(Instant::now());
+                    }
+                    error.to_string()
+                })
             });
             let Err(complaint) = outcome else {
                 log::info!("the peer {} is this daemon itself", self.address);
@@ -248,6 +257,15 @@ impl Peer {
         self.outbox.disconnect();
     }
 
+    /// Its host is alive, and no daemon listens there. Where only etcd has told of its guests, no
+    /// link has hung up, so this is how they come to be awaited.
+    pub fn note_refusal(&self, now: Instant) {
+        let mut received = self.received.lock();
+        if received.last.is_none() && !std::mem::replace(&mut received.has_refused, true) {
+            self.directory.note_hang_up(self.id, now);
+        }
+    }
+
     pub(super) fn accept(&self, stream: TcpStream) -> Result<Inbound, Error> {
         Ok(Inbound {
             receiver: Receiver::new(stream, &self.key)?,
@@ -288,7 +306,7 @@ impl Peer {
         if received.session != number || self.sender.is_stopped() {
             return Ok(false);
         }
-        received.last = Some(now);
+        (received.last, received.has_refused) = (Some(now), false);
         for message in messages {
             self.handle(message, &mut session.draft)?;
         }

@@ -133,7 +133,12 @@ impl Remote {
             return Ok(());
         };
         if !channel.has_agreed {
-            channel.socket.take_error()?.map_or(Ok(()), Err)?;
+            if let Some(error) = channel.socket.take_error()? {
+                if channel.socket.addresses().is_none() {
+                    self.peer.note_refusal(now);
+                }
+                return Err(error);
+            }
             return match channel.agree(versions)? {
                 true => channel.send(&self.peer.whole_table()),
                 false if now >= channel.deadline => Err(ErrorKind::TimedOut.into()),
