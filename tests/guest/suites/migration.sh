@@ -110,6 +110,7 @@ after_restore() {
 }
 
 check timed timed
+check once survives migrate 2 1
 check there-and-back survives there_and_back
 check stays survives stays
 check restarts survives restart_each_host

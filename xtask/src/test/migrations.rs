@@ -21,7 +21,8 @@ const LIBVIRT: &[&str] = &[
     "migration/snapshots",
 ];
 
-const CLOUD_HYPERVISOR: &[&str] = &["migration/restarts", "migration/there-and-back"];
+/// Version 53 migrates no guest whose device it has reconnected or has received in a migration.
+const CLOUD_HYPERVISOR: &[&str] = &["migration/once", "migration/restarts"];
 
 pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
     let lab = |vmm, qemu, hosts| Lab {
