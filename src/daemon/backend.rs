@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
 use pvrdma_backend::Fabric;
+use pvrdma_backend::directory::Directory;
 use pvrdma_backend::link::Link;
 use pvrdma_backend::local::LocalFabric;
 use pvrdma_backend::tcp::{Hosts, Settings};
@@ -49,7 +50,11 @@ impl Backend {
                 allows_plain_text: config.peers.allows_plain_text(),
                 linger: config.tuning.linger,
             };
-            Hosts::new(Arc::default(), settings, config.workers)
+            Hosts::new(
+                Directory::with_fresh_numbers().into(),
+                settings,
+                config.workers,
+            )
         });
         let open = |choice, adapter_use| VerbsFabric::open(choice, adapter_use, hosts.clone());
         let with_adapter = match &config.backend {

@@ -5,11 +5,12 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use nix::sys::signal::Signal;
 use pvrdma_backend::link::{DATA_GREETING, Key};
 use pvrdma_backend::tcp::frame::{Addressee, Frame, MAX_SLICE, QpName, Route, Slice};
 use pvrdma_backend::tcp::{Cipher, Handshake, Settings, TAG_BYTES};
 use pvrdma_device::{Destination, Lane, Op, Remote};
-use pvrdma_driver::{Node, Placement, TIMEOUT, numbered_gid, pattern};
+use pvrdma_driver::{Node, Placement, TIMEOUT, numbered_gid, pattern, wait_for};
 use pvrdma_testkit::holdings::Holdings;
 use pvrdma_testkit::linked::{PEER_KEY, Peering};
 use pvrdma_testkit::two_hosts::encode;
@@ -36,7 +37,7 @@ impl Fleet {
         let second_peer = format!("--peer={}", other.addresses[1]);
         let daemons = [
             peering.start(0, &[""], &[&second_peer])?,
-            peering.start(1, &[""], &[])?,
+            peering.start(1, &[""], &["--log-level=debug"])?,
             other.start(1, &[""], &[])?,
         ];
         let boot =
@@ -100,6 +101,28 @@ impl Connection {
         let record = self.record(frames);
         self.0.write_all(&record)
     }
+}
+
+fn first_guest_number(daemon: &Daemon) -> Result<u32> {
+    let log = daemon.log();
+    let latest = log.rsplit_once("numbering guests from ");
+    let number = latest.and_then(|(_, rest)| rest.lines().next());
+    Ok(number.context("the log has no number")?.parse()?)
+}
+
+#[test]
+fn no_guest_is_taken_for_one_of_its_daemons_predecessor() -> Result<()> {
+    let peering = Peering::new()?;
+    let mut daemon = peering.start(0, &[""], &["--log-level=debug"])?;
+    daemon.await_log("numbering guests")?;
+    let before = first_guest_number(&daemon)?;
+    daemon.restart(Signal::SIGTERM)?;
+    wait_for("other numbers", || {
+        Ok(first_guest_number(&daemon)
+            .ok()
+            .filter(|&now| now != before))
+    })?;
+    Ok(())
 }
 
 #[track_caller]
@@ -180,7 +203,7 @@ fn a_flood_whose_replies_are_never_read_costs_bounded_memory() -> Result<()> {
     let route = Frame::Route(Route {
         requester: Addressee {
             qp: QpName {
-                guest: 0,
+                guest: first_guest_number(&fleet.daemons[1])?,
                 handle: theirs.handle,
             },
             attempt: 0,

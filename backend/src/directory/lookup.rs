@@ -1,6 +1,7 @@
 //! The tables of this daemon and its peers, and the questions that span them.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -85,6 +86,16 @@ pub(super) struct Owner {
 }
 
 impl Directory {
+    /// For a daemon with peers. After a restart they keep its old table for a moment, and must not
+    /// take a new guest for the one that had its number, perhaps in another network.
+    pub fn with_fresh_numbers() -> Self {
+        let directory = Self::default();
+        let first = RandomState::new().hash_one(()) as GuestId >> 4;
+        log::debug!("numbering guests from {first}");
+        directory.state.write().next_id = first;
+        directory
+    }
+
     pub(super) fn add(&self, inbox: Arc<Inbox>, network: &str, host: Gid) -> GuestId {
         let mut state = self.state.write();
         let (id, network) = (state.next_id, network.into());

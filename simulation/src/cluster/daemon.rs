@@ -75,7 +75,7 @@ impl Daemon {
         etcd: Option<Arc<Mutex<Etcd>>>,
         mut random: Rng,
     ) -> Self {
-        let (directory, key) = (Arc::<Directory>::default(), Key::new([7; 32]));
+        let (directory, key) = (Arc::new(Directory::with_fresh_numbers()), Key::new([7; 32]));
         let tuning = Tuning {
             linger: random.micros(0..=200),
             ..Tuning::default()
