@@ -103,7 +103,7 @@ fn objection_of_the_host(case: &Case) -> Option<&'static str> {
     unmet.or_else(|| on_rxe(case, THROUGH_THE_DAEMON))
 }
 
-/// Cases or topics in which a device is unlike most, and how. `docs/two-hosts.md` has rxe's smaller ways.
+/// Cases or topics in which a device is unlike most, and how. `docs/verbs-backend.md` has rxe's.
 type Deviations = &'static [(&'static str, &'static str)];
 
 /// Those of the backend itself, on any device. `docs/verbs-backend.md` has them too.
