@@ -70,9 +70,11 @@ fn host_time() -> Stamp {
 
 impl Clock {
     pub fn tick(&mut self) -> Stamp {
-        // Two daemons that follow a third's clock must not arrive at the same stamp.
-        let step = 1 + RandomState::new().hash_one(()) % (1 << 20);
-        self.0 = host_time().max(self.0) + step;
+        self.0 = match host_time() {
+            now if now > self.0 => now,
+            // Two daemons that follow a third's clock must not arrive at the same stamp.
+            _ => self.0 + 1 + RandomState::new().hash_one(()) % (1 << 20),
+        };
         self.0
     }
 
@@ -90,6 +92,15 @@ impl Clock {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn claims_do_not_take_the_clock_ahead_of_the_hosts() {
+        let mut clock = Clock::default();
+        for _ in 0..100 {
+            std::thread::sleep(Duration::from_micros(1));
+            assert!(clock.tick() <= host_time());
+        }
+    }
 
     #[test]
     fn the_clock_passes_a_fast_hosts_stamps_and_not_a_broken_ones() {
