@@ -50,7 +50,7 @@ const PLANS: &[Plan] = &[
     Plan {
         name: "two-hosts",
         suite: "conformance",
-        slow: false,
+        slow: true,
         hosts: 2,
         environment: &[RXE, ("CONFORMANCE_HOSTS", "192.0.2.1,192.0.2.2")],
     },

@@ -54,5 +54,5 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
         timeout: Some(Duration::from_secs((limit + CHECK_SECONDS).into())),
         ..lab(Vmm::Qemu, None, 2)
     };
-    checks::run("two-hosts", &["soak"], limit, || Ok(soak), selection, tally)
+    checks::run("moving", &["soak"], limit, || Ok(soak), selection, tally)
 }
