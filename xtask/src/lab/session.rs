@@ -350,9 +350,13 @@ impl<'a, 'o> Session<'a, 'o> {
                     self.answer(&caller, &Err(error));
                 }
             }
-            ["save"] | ["restore"] => {
-                let saved = (words[0] == "save").then(|| self.save(caller.clone()));
-                if let Err(error) = saved.unwrap_or(Ok(())).and_then(|()| self.restore(guest)) {
+            ["save"] => {
+                if let Err(error) = self.save(caller.clone()).and_then(|()| self.restore(guest)) {
+                    self.answer(&caller, &Err(error));
+                }
+            }
+            ["restore"] => {
+                if let Err(error) = self.restore(guest) {
                     self.answer(&caller, &Err(error));
                 }
             }
