@@ -5,6 +5,8 @@
 #![allow(unsafe_code)]
 
 mod prefault;
+#[cfg(all(target_arch = "x86_64", not(miri)))]
+mod processor;
 mod streaming;
 
 use std::any::Any;
@@ -30,6 +32,8 @@ struct Region {
     host: *mut u8,
 }
 
+/// A page fault on a load maps all that exists of such a block, and one on a store only its own page.
+const FAULT_AROUND: usize = 64 << 10;
 const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
 /// Guest RAM that is only a part of its mapping, as when it starts or ends within a huge page.
@@ -498,17 +502,22 @@ impl<'a> SpanMut<'a> {
 
     /// Like [`Self::copy_from`], and faster in a stream of copies of about a page.
     ///
-    /// For those `memmove` uses a string instruction, which is slow to start and to end. On longer
-    /// ones it wins, since it need not fetch the lines that it overwrites.
+    /// For those `memmove` uses a string instruction, which most processors are slow to start and to
+    /// end. On longer ones it wins, since it need not fetch the lines that it overwrites.
     #[inline(always)]
     pub fn copy_piece(&mut self, source: Span<'_>) -> usize {
         #[cfg(all(target_arch = "x86_64", not(miri)))]
         {
             let len = self.len.min(source.len);
             let apart = self.start.addr().abs_diff(source.start.addr()) >= len;
-            if (1024..16 << 10).contains(&len) && apart && is_x86_feature_detected!("avx") {
+            let is_short = (1024..16 << 10).contains(&len) && apart;
+            if is_short && processor::starts_string_copies_at_once() {
+                // SAFETY: both are valid for the length, and they do not overlap.
+                unsafe { processor::copy_as_string(source.start, self.start, len) };
+                return len;
+            } else if is_short && is_x86_feature_detected!("avx") {
                 // SAFETY: both are valid for the length, they do not overlap, and AVX is there.
-                unsafe { copy_by_vectors(source.start, self.start, len) };
+                unsafe { processor::copy_by_vectors(source.start, self.start, len) };
                 return len;
             }
         }
@@ -540,28 +549,4 @@ impl<'a> SpanMut<'a> {
         unsafe { self.start.add(last).write_volatile(byte) };
         last + 1
     }
-}
-
-/// # Safety
-///
-/// Both must be valid for `len` bytes, which are at least 128, and must not overlap.
-#[cfg(all(target_arch = "x86_64", not(miri)))]
-#[target_feature(enable = "avx")]
-unsafe fn copy_by_vectors(source: *const u8, target: *mut u8, len: usize) {
-    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_storeu_si256};
-    const STEP: usize = 128;
-    let copy_block = |start: usize| {
-        let places = [0, 32, 64, 96].map(|offset| start + offset);
-        // SAFETY: no block starts after `len - STEP`.
-        let vectors = places.map(|at| unsafe { _mm256_loadu_si256(source.add(at).cast()) });
-        for (at, vector) in places.into_iter().zip(vectors) {
-            // SAFETY: as for the loads.
-            unsafe { _mm256_storeu_si256(target.add(at).cast(), vector) };
-            // Keeps the stores in ascending order, and the loop from becoming a call of memcpy.
-            compiler_fence(Ordering::SeqCst);
-        }
-    };
-    (0..len - STEP).step_by(STEP).for_each(copy_block);
-    // The last block may repeat bytes of the one before.
-    copy_block(len - STEP);
 }

@@ -2,11 +2,10 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use super::{GuestRam, Readable};
+use super::{FAULT_AROUND, GuestRam, Readable};
 use crate::abi::PAGE_SIZE;
 
 const PAGE: usize = PAGE_SIZE as usize;
-const PAGES_PER_CALL: usize = 64;
 
 impl GuestRam {
     /// Whether the kernel says which pages of the guest's files exist. To a process that could not
@@ -22,33 +21,20 @@ impl GuestRam {
         })
     }
 
-    /// Maps those of `count` adjacent pages that exist, and allocates none. A failure only leaves
-    /// the work to the first access. See [`Self::shows_existing_pages`].
+    /// Maps those of `count` adjacent pages that exist, and allocates none. What it leaves out, the
+    /// first access does. See [`Self::shows_existing_pages`].
     pub fn prefault(&self, address: u64, count: usize) {
         let Ok(mut rest) = self.span_up_to::<Readable>(address, (count * PAGE) as u64) else {
             return;
         };
         while rest.len >= PAGE {
-            let (pages, later) = rest.split_at(PAGES_PER_CALL * PAGE);
-            let exists = &mut [0; PAGES_PER_CALL][..pages.len / PAGE];
-            // SAFETY: the pages are mapped, and `exists` has a byte for each.
-            if unsafe {
-                libc::mincore(pages.start.cast(), exists.len() * PAGE, exists.as_mut_ptr())
-            } != 0
-            {
-                return;
+            let (first, mut exists) = (rest.start.cast(), 0u8);
+            // SAFETY: the page is mapped, and `exists` is the byte for it.
+            if unsafe { libc::mincore(first, PAGE, &raw mut exists) } == 0 && exists & 1 != 0 {
+                // SAFETY: this advice changes no contents and no rights.
+                unsafe { libc::madvise(first, PAGE, libc::MADV_POPULATE_READ) };
             }
-            let mut start = pages.start;
-            for run in exists.chunk_by(|x, y| x & 1 == y & 1) {
-                if run[0] & 1 != 0 {
-                    // SAFETY: this advice changes no contents and no rights.
-                    unsafe {
-                        libc::madvise(start.cast(), run.len() * PAGE, libc::MADV_POPULATE_READ)
-                    };
-                }
-                start = start.wrapping_add(run.len() * PAGE);
-            }
-            rest = later;
+            rest = rest.split_at(FAULT_AROUND - first.addr() % FAULT_AROUND).1;
         }
     }
 }

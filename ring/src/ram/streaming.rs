@@ -39,15 +39,16 @@ impl Drop for StreamingStores {
 
 #[cfg(all(target_arch = "x86_64", not(miri)))]
 mod x86 {
-    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_stream_si256};
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch, _mm256_loadu_si256, _mm256_stream_si256};
     use std::ptr::copy_nonoverlapping;
+
+    use crate::ram::{FAULT_AROUND, processor};
 
     const LINE: usize = 64;
     const PAGE: usize = 4096;
-    /// The processor prefetches within a page, so several pages at once keep more lines under way.
     const BLOCK: usize = 4 * PAGE;
-    /// A page fault on a load maps this much of what exists, and one on a store only its own page.
-    const FAULT_AROUND: usize = 64 << 10;
+    /// The processor's own prefetching stops at the end of each page.
+    const PREFETCH_DISTANCE: usize = PAGE / 2;
 
     /// # Safety
     ///
@@ -73,7 +74,7 @@ mod x86 {
         let mut done = target.addr().wrapping_neg() % LINE;
         // SAFETY: that is less than a line.
         unsafe { copy_nonoverlapping(source, target, done) };
-        while len - done >= BLOCK {
+        while len - done >= BLOCK && processor::streams_pages_in_turns() {
             for within in (done..done + PAGE).step_by(2 * LINE) {
                 for start in [0, 1, 2, 3].map(|page| within + page * PAGE) {
                     copy_line(start);
@@ -83,6 +84,9 @@ mod x86 {
             done += BLOCK;
         }
         while len - done >= LINE {
+            if len - done > PREFETCH_DISTANCE {
+                _mm_prefetch::<_MM_HINT_T0>(source.wrapping_add(done + PREFETCH_DISTANCE).cast());
+            }
             copy_line(done);
             done += LINE;
         }
