@@ -29,8 +29,10 @@ use pvrdma_ring::CopyPlan;
 /// Bytes copied per turn: enough to hide the cost of a turn, and less when others are waiting,
 /// above all if they do more than stream.
 const BUDGET_ALONE: u64 = 2 << 20;
-const BUDGET_AMONG_STREAMS: u64 = 512 << 10;
+const LEAST_BUDGET_AMONG_STREAMS: u64 = 512 << 10;
 const BUDGET_SHARED: u64 = 32 << 10;
+/// Streams divide this among them, since each turn moves its receiver's state between workers.
+const ROUND_OF_STREAMS: u64 = 8 << 20;
 /// How often a spinning worker looks for kicks from queues that it is not polling.
 const KICK_CHECK_INTERVAL: Duration = Duration::from_micros(40);
 /// The interval during `AFTER_KICK`, when more kicks are likely and a guest is waiting for each.
@@ -211,7 +213,13 @@ impl WorkerLoop {
         self.streaming -= usize::from(was_streaming);
         let budget = match self.active.len() {
             0 if !self.is_network_active() => BUDGET_ALONE,
-            others if others == self.streaming => BUDGET_AMONG_STREAMS,
+            others if others == self.streaming && self.is_network_active() => {
+                LEAST_BUDGET_AMONG_STREAMS
+            }
+            others if others == self.streaming => {
+                let share = ROUND_OF_STREAMS / (others as u64 + 1);
+                share.clamp(LEAST_BUDGET_AMONG_STREAMS, BUDGET_ALONE)
+            }
             _ => BUDGET_SHARED,
         };
         let unlocked_from = self.pool.unlocked_from();

@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use pvrdma_backend::LastCpu;
 
-/// The longest wait for the worker's turn, since the worker may itself be kept from running.
-const TURN_TIMEOUT: Duration = Duration::from_millis(1);
+/// The longest wait for the worker's turn, since the worker may itself be kept from running. One
+/// that ended before the scheduler's next tick would set the core's timer, and double a step's cost.
+const TURN_TIMEOUT: Duration = Duration::from_millis(11);
 /// What others may have of the core for each turn of a worker whose devices all only stream.
 const SHARE_BESIDE_STREAMS: Duration = Duration::from_micros(100);
 

@@ -3,9 +3,10 @@
 
 use std::time::{Duration, Instant};
 
-const LONGEST_WATCH: Duration = Duration::from_micros(50);
+/// Long enough for a guest to wake, which has fallen asleep while this thread woke.
+const LONGEST_WATCH: Duration = Duration::from_micros(100);
 /// About what a guest needs to send a command that follows from the last one's answer.
-const BEFORE_YIELDING: Duration = Duration::from_nanos(1500);
+const BEFORE_YIELDING: Duration = Duration::from_micros(3);
 /// The most commands to serve unwatched after watches in which none came.
 const MAX_BACKOFF: u32 = 15;
 /// The same after a watch that lost its core, which a thread that sleeps would have won back at once.
