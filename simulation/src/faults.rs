@@ -118,6 +118,7 @@ impl Run {
                 self.pause(guest, duration);
                 self.plan(duration, Step::Resume(guest));
             }
+            Fault::Reboot if !self.model.has_room(guest, 0) => return Ok(()),
             Fault::Reboot if is_free && self.model.is_served(guest) => self.reboot(guest)?,
             Fault::Migration if is_free => self.begin_migration(guest, host)?,
             Fault::Snapshot if !self.model.machines[Self::SNAPSHOT_GUEST].is_busy => {

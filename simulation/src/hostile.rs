@@ -29,7 +29,7 @@ impl Hostile {
     pub fn new(model: &mut Model, host: usize, network: &'static str, random: Rng) -> Result<Self> {
         let (vm, guest) = model.start_vm(host, network)?;
         trace!("the hostile guest of network {network} is vm{vm} on host {host}");
-        model.hostile = Some((network, gid(MAX_GUESTS)));
+        model.hostile = Some(network);
         Ok(Self {
             guest,
             vm,

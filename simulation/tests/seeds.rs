@@ -30,6 +30,14 @@ fn a_fleet_awaits_the_guests_of_a_daemon_that_ends_before_it_is_linked() {
     }
 }
 
+/// A guest that polls late, a hostile one at a new address, and one that reboots without end.
+#[test]
+fn the_model_raises_no_false_alarm() {
+    for seed in [10_100_243, 10_700_677, 10_800_509] {
+        passing(seed);
+    }
+}
+
 #[test]
 fn one_seed_gives_one_run() {
     let traces = Vec::from_iter((100..108).map(|seed| simulate(seed).trace));

@@ -25,7 +25,7 @@ pub(super) struct Area {
 
 impl Model {
     /// Whether the guest has room for so many more bytes, besides a reserve for the last checks.
-    pub(super) fn has_room(&self, guest: GuestId, len: usize) -> bool {
+    pub fn has_room(&self, guest: GuestId, len: usize) -> bool {
         self.machines[guest].used + len + (256 << 10) <= MEMORY_BYTES
     }
 

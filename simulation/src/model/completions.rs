@@ -166,6 +166,7 @@ impl Model {
                 }
             }
         }
+        self.machines[guest].polled = Instant::now();
         Ok(delivered)
     }
 
@@ -197,7 +198,8 @@ impl Model {
             self.end(id).sends.contains(&number),
             "request {number} was not under way"
         );
-        self.end(id).progressed = Instant::now();
+        let polled = self.machine_of(id).polled;
+        self.end(id).progressed = self.end(id).progressed.max(polled);
         while let Some(earlier) = self.end(id).sends.pop_front().filter(|&it| it != number) {
             let is_signalled = self.requests[earlier].is_signalled;
             ensure!(
@@ -298,9 +300,7 @@ impl Model {
         let taken = taken.and_then(|place| receives.posted.remove(place));
         let (_, area) = taken.with_context(|| format!("receive {} was not next", cqe.wr_id))?;
         receives.idle.push(area);
-        let is_beside_hostile = self
-            .hostile
-            .is_some_and(|it| it.0 == self.machines[guest].network);
+        let is_beside_hostile = self.hostile == Some(self.machines[guest].network);
         match (cqe.status, self.kind(id).is_connected()) {
             (Status::SUCCESS, true) => self.on_message(id, cqe, area)?,
             (Status::SUCCESS, false) => self.on_datagram(id, cqe, area)?,
@@ -358,10 +358,9 @@ impl Model {
             .split_at_checked(GRH_SIZE)
             .context("a datagram has no header")?;
         let (source, network) = (&header[8..24], self.machines[guest].network);
-        if self
-            .hostile
-            .is_some_and(|(its_network, gid)| its_network == network && source == gid.0)
-        {
+        // By spoiling its saved state, the hostile guest can bind any address that is free.
+        let mut neighbours = self.machines.iter().filter(|it| it.network == network);
+        if self.hostile == Some(network) && neighbours.all(|it| source != it.gid.0) {
             return Ok(());
         }
         let number = payload

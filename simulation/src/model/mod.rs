@@ -43,8 +43,8 @@ pub struct EndId(usize, usize);
 pub struct Model {
     pub cluster: Arc<Mutex<Cluster>>,
     pub machines: Vec<Machine>,
-    /// The network of the hostile guest, and the address that is its own there.
-    pub hostile: Option<(&'static str, Gid)>,
+    /// The network of the hostile guest.
+    pub hostile: Option<&'static str>,
     connections: Vec<Connection>,
     requests: Vec<Request>,
     areas: Vec<Area>,
@@ -74,6 +74,8 @@ pub struct Machine {
     used: usize,
     /// Rises whenever the guest loses what it had, by a reboot or a snapshot.
     life: u32,
+    /// When it last took its completions. Any that it takes next may be as old.
+    polled: Instant,
 }
 
 #[derive(Clone, Default)]
@@ -133,7 +135,7 @@ struct End {
     sends: VecDeque<RequestId>,
     /// None on the SRQ.
     receives: Option<Receives>,
-    /// When a send last completed, or was posted to an empty queue.
+    /// When a send last completed at the earliest, or was posted to an empty queue.
     progressed: Instant,
     last_sent: Option<RequestId>,
     last_received: Option<RequestId>,

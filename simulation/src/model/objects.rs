@@ -71,6 +71,7 @@ impl Model {
             memory,
             used: SOURCE_BYTES,
             life: 0,
+            polled: Instant::now(),
         });
         self.make_objects(id)
     }
