@@ -201,13 +201,30 @@ impl Memory {
         Ok(memory)
     }
 
+    /// RAM of one region that another guest has had. Its pages exist already, which saves their
+    /// faults, and those that are not handed out hold anything.
+    pub fn second_hand(mapping: Arc<GuestRegionMmap>) -> Result<Self> {
+        let (start, file) = (mapping.start_addr().0, mapping.file_offset());
+        let file = file.ok_or(Error::Unsupported("use RAM with no file"))?;
+        let end = start + mapping.len();
+        let bank = Bank {
+            file: file.arc().clone(),
+            mapping,
+            free: BTreeMap::from([(start, end)]),
+            pristine_from: end,
+        };
+        let (ram, banks) = (GuestRam::default(), vec![bank]);
+        let mut memory = Self { ram, banks, end };
+        memory.remap().map(|_| memory)
+    }
+
     #[inline]
     pub fn ram(&self) -> &GuestRam {
         &self.ram
     }
 
     /// A region's mapping, with the file behind it.
-    pub fn mapping(&self, region: Region) -> Result<&GuestRegionMmap> {
+    pub fn mapping(&self, region: Region) -> Result<&Arc<GuestRegionMmap>> {
         Ok(&self.banks[self.position(region)?].mapping)
     }
 

@@ -15,25 +15,31 @@ pub struct Node {
     pub context: Context,
     pub pd: Pd,
     pub cq: Cq,
+    cq_entries: u32,
 }
 
 impl Node {
     pub const CQ_ENTRIES: u32 = 4096;
 
-    pub fn new(mut guest: Guest, gid: Gid) -> Result<Self> {
-        let (context, pd, cq) = open(&mut guest, gid)?;
+    pub fn new(guest: Guest, gid: Gid) -> Result<Self> {
+        Self::with_cq_of(guest, gid, Self::CQ_ENTRIES)
+    }
+
+    pub fn with_cq_of(mut guest: Guest, gid: Gid, cq_entries: u32) -> Result<Self> {
+        let (context, pd, cq) = open(&mut guest, gid, cq_entries)?;
         Ok(Self {
             guest,
             gid,
             context,
             pd,
             cq,
+            cq_entries,
         })
     }
 
     /// Sets up again after the driver was reloaded.
     pub fn reopen(&mut self) -> Result<()> {
-        (self.context, self.pd, self.cq) = open(&mut self.guest, self.gid)?;
+        (self.context, self.pd, self.cq) = open(&mut self.guest, self.gid, self.cq_entries)?;
         Ok(())
     }
 
@@ -63,11 +69,11 @@ impl Node {
     }
 }
 
-fn open(guest: &mut Guest, gid: Gid) -> Result<(Context, Pd, Cq)> {
+fn open(guest: &mut Guest, gid: Gid, cq_entries: u32) -> Result<(Context, Pd, Cq)> {
     guest.bind_gid(0, gid)?;
     let context = guest.create_context()?;
     let pd = guest.create_pd(context)?;
-    Ok((context, pd, guest.create_cq(context, Node::CQ_ENTRIES)?))
+    Ok((context, pd, guest.create_cq(context, cq_entries)?))
 }
 
 /// A GID for guest number `index`, from the IPv4 range that is set aside for tests.

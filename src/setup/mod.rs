@@ -7,12 +7,10 @@ mod vmm_program;
 
 use clap::Subcommand;
 
-use crate::arguments::BackendArgs;
-
 #[derive(Subcommand)]
 pub enum Command {
     /// Check and time the device between two built-in guests, with no VM
-    Selftest(BackendArgs),
+    Selftest(selftest::Arguments),
     /// Print the arguments or XML that give a VMM's guest a device
     #[command(subcommand)]
     AttachArgs(attach::Vmm),
@@ -22,7 +20,7 @@ pub enum Command {
 
 pub fn run(command: Command) -> anyhow::Result<()> {
     match command {
-        Command::Selftest(backend) => selftest::run(backend),
+        Command::Selftest(arguments) => selftest::run(arguments),
         Command::AttachArgs(vmm) => attach::run(vmm),
         Command::Doctor(arguments) => doctor::run(arguments),
     }

@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
+use pvrdma_conformance::witness::{Objects, Witness};
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{
     DaemonProcess, Guest, Node, Placement, RecvWr, SendWr, numbered_gid, pattern, wait_for,
@@ -65,16 +66,6 @@ pub fn send_between(from: &mut Node, to: &mut Node) -> Result<()> {
     assert_eq!(to.guest.wait_completion(to.cq)?.status, Status::SUCCESS);
     assert!(to.guest.read(&target, 0, MESSAGE_SIZE)? == bytes);
     Ok(())
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-pub struct Objects {
-    pub contexts: u64,
-    pub pds: u64,
-    pub mrs: u64,
-    pub cqs: u64,
-    pub srqs: u64,
-    pub qps: u64,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -290,6 +281,16 @@ impl Daemon {
 
     pub fn proc_path(&self, name: &str) -> PathBuf {
         format!("/proc/{}/{name}", self.process.pid()).into()
+    }
+}
+
+impl Witness for Daemon {
+    fn ask(&self, args: &[&str]) -> Result<String> {
+        self.ask(args)
+    }
+
+    fn log(&self) -> String {
+        self.log()
     }
 }
 

@@ -5,23 +5,21 @@
 //! `pvrdma_driver`. For two hosts, daemons are [`linked`], and [`two_hosts`]
 //! joins two in one world.
 //!
-//! An [`endpoint::Endpoint`] is anything that offers verbs: such a guest, or a host's RDMA device
-//! ([`native`]). An [`end::End`] adds to one the steps from which conformance cases are written.
+//! [`native`] makes a host's RDMA device an endpoint of conformance cases.
 //! [`method`] is how benchmarks pin threads and take medians.
 
 pub mod cable;
 pub mod changes;
 mod daemon;
 pub mod dump;
-pub mod end;
-pub mod endpoint;
 pub mod holdings;
 pub mod linked;
 pub mod method;
 pub mod native;
-mod refusal;
+pub mod stand_in;
 pub mod two_hosts;
 pub mod world;
 
 pub use daemon::*;
-pub use refusal::{expect_errno, expect_error};
+pub use pvrdma_conformance::witness::Objects;
+pub use pvrdma_conformance::{expect_errno, expect_error};

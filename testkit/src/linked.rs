@@ -1,17 +1,14 @@
 //! Two real daemons that are each other's peers.
 
 use std::io::Write;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use pvrdma_driver::abi::{GRH_SIZE, Gid};
-use pvrdma_driver::{Payload, QpConfig, SendWr, TIMEOUT, wait_for};
+use anyhow::Result;
+use pvrdma_driver::wait_for;
 use tempfile::NamedTempFile;
 
-use crate::end::{End, QKEY};
 use crate::{Daemon, binary};
 
 pub const PEER_KEY: [u8; 32] = [0x5a; 32];
@@ -74,55 +71,4 @@ pub fn await_link(daemon: &Daemon) -> Result<()> {
         })
     };
     Ok(wait_for("the link", || Ok(is_linked().then_some(())))?)
-}
-
-/// Sends datagrams until the daemons know enough of each other for one to arrive.
-pub fn await_route(from: &mut End, to: &mut End) -> Result<()> {
-    await_route_at(from, to.address(), to)
-}
-
-/// Returns once each end's daemon knows all that the other's guest has done so far. News keeps its
-/// order, so it is enough that a fresh address becomes known.
-pub fn spread_news(a: &mut End, b: &mut End) -> Result<()> {
-    const INDEX: u32 = 15;
-    if !a.is_apart {
-        return Ok(());
-    }
-    let spread = |from: &mut End, to: &mut End| {
-        static FRESH: AtomicU32 = AtomicU32::new(0);
-        let gid = IpAddr::from([
-            0x2001,
-            0xdb8,
-            0xffff,
-            0,
-            0,
-            0,
-            0,
-            FRESH.fetch_add(1, Ordering::Relaxed) as u16,
-        ])
-        .into();
-        to.guest().bind_gid(INDEX, gid)?;
-        await_route_at(from, gid, to)?;
-        anyhow::Ok(to.guest().unbind_gid(INDEX, gid)?)
-    };
-    spread(a, b).and_then(|()| spread(b, a))
-}
-
-fn await_route_at(from: &mut End, gid: Gid, to: &mut End) -> Result<()> {
-    let (sent, arrived) = (from.create_cq(1024)?, to.create_cq(1)?);
-    let sender = from.datagram_qp(QpConfig::ud(sent), QKEY)?;
-    let receiver = to.datagram_qp(QpConfig::ud(arrived), QKEY)?;
-    let header = to.area(GRH_SIZE)?;
-    to.receive(receiver, header, 0)?;
-    let probe = SendWr::send(Payload::EMPTY);
-    let probe = probe.to(from.address_handle(gid), receiver.number, QKEY);
-    let start = Instant::now();
-    while to.poll(arrived)?.is_none() {
-        ensure!(start.elapsed() < TIMEOUT, "the hosts did not link up");
-        from.post(sender, probe)?;
-        from.next_completion(sent);
-        std::thread::sleep(Duration::from_millis(2));
-    }
-    from.destroy_qp(sender)?;
-    to.destroy_qp(receiver)
 }

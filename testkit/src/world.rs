@@ -1,6 +1,7 @@
 //! Devices that run only when a test lets time pass, and the link by which guests reach them.
 
 mod restarts;
+mod used_ram;
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -8,9 +9,12 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pvrdma_backend::SharedDevice;
 use pvrdma_backend::local::LocalFabric;
-use pvrdma_device::{Activity, GuestChannel, Identity, NegotiatedAbi, StockDoorbell, Tuning};
+use pvrdma_backend::verbs::{Tenant, VerbsFabric};
+use pvrdma_backend::{Fabric, SharedDevice};
+use pvrdma_device::{
+    Activity, GuestChannel, Identity, MAX_DESCRIPTORS, NegotiatedAbi, StockDoorbell, Tuning,
+};
 use pvrdma_driver::link::{self, DeviceInfo, MemoryChange};
 use pvrdma_driver::{Crash, Error, Guest, Memory, Node, Result, numbered_gid};
 use pvrdma_ring::abi::command::{Command, RequestHeader, ResponseHeader};
@@ -19,6 +23,7 @@ use pvrdma_ring::abi::{self, Event};
 use pvrdma_ring::{GuestRam, Layout};
 use zerocopy::IntoBytes;
 
+const RAM_SIZE: u64 = 64 << 20;
 /// How far the clock moves for each round in which a device wants another.
 const TICK: Duration = Duration::from_micros(10);
 
@@ -42,6 +47,9 @@ impl log::Log for Recorder {
 
 pub struct World {
     fabric: LocalFabric,
+    /// Takes the place of `fabric`.
+    adapter: Option<Arc<VerbsFabric>>,
+    is_cheap: bool,
     layout: Layout,
     tuning: Tuning,
     now: Mutex<Instant>,
@@ -54,11 +62,26 @@ pub struct World {
 
 impl World {
     pub fn new(layout: Layout, tuning: Tuning) -> Arc<Self> {
+        Arc::new(Self::plain(layout, tuning))
+    }
+
+    /// For thousands of worlds a second: its guests have small CQs, and earlier guests' RAM.
+    pub fn cheap(layout: Layout, tuning: Tuning, adapter: Option<Arc<VerbsFabric>>) -> Arc<Self> {
+        Arc::new(Self {
+            adapter,
+            is_cheap: true,
+            ..Self::plain(layout, tuning)
+        })
+    }
+
+    fn plain(layout: Layout, tuning: Tuning) -> Self {
         if log::set_logger(&Recorder).is_ok() {
             log::set_max_level(log::LevelFilter::Warn);
         }
-        Arc::new(Self {
+        Self {
             fabric: LocalFabric::default(),
+            adapter: None,
+            is_cheap: false,
             layout,
             tuning,
             now: Mutex::new(Instant::now()),
@@ -66,7 +89,7 @@ impl World {
             devices: Mutex::default(),
             guests: Mutex::default(),
             crash: Arc::default(),
-        })
+        }
     }
 
     pub fn boot(self: &Arc<Self>) -> Result<Node> {
@@ -80,6 +103,17 @@ impl World {
             network: network.into(),
             guid: [1; 8],
         };
+        let mut fabric: &dyn Fabric = fabric;
+        if let Some(adapter) = &self.adapter {
+            let tenant = Tenant {
+                name: identity.name.clone(),
+                host_gid: None,
+                host_ports: Vec::new(),
+                traffic_class: 0,
+            };
+            adapter.admit(tenant).map_err(std::io::Error::other)?;
+            fabric = adapter.as_ref();
+        }
         let mut device = SharedDevice::new(identity, fabric, self.tuning, || {});
         let steps = self.steps.clone();
         device.set_yield_to_worker(move || {
@@ -90,7 +124,10 @@ impl World {
             crash: self.crash.clone(),
             ..Queues::default()
         });
-        let memory = Memory::new(64 << 20)?;
+        let (memory, cq_entries) = match self.is_cheap {
+            true => (used_ram::take(RAM_SIZE)?, 64),
+            false => (Memory::new(RAM_SIZE)?, Node::CQ_ENTRIES),
+        };
         device.connect(queues.clone());
         device.set_memory(memory.ram().clone());
         let gid = numbered_gid(self.devices.lock().len());
@@ -99,7 +136,7 @@ impl World {
             .lock()
             .push((queues.clone(), memory.ram().clone()));
         let world = Arc::downgrade(self);
-        Node::new(
+        Node::with_cq_of(
             Guest::new(
                 memory,
                 Wire {
@@ -110,6 +147,7 @@ impl World {
                 },
             )?,
             gid,
+            cq_entries,
         )
     }
 
@@ -132,6 +170,9 @@ impl World {
         loop {
             let now = self.now();
             let devices = self.devices.lock();
+            for device in devices.iter().filter(|_| self.adapter.is_some()) {
+                (0..MAX_DESCRIPTORS).for_each(|index| device.note_readable(index));
+            }
             // The second round picks up what the devices mailed each other in the first.
             let rounds = devices.iter().chain(devices.iter());
             let wanted = rounds.filter_map(|device| match device.run(now, 1 << 20) {

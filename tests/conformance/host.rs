@@ -7,8 +7,8 @@ use std::process::{Child, Command};
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
+use pvrdma_conformance::endpoint::GuestEndpoint;
 use pvrdma_driver::{Context, Node, numbered_gid};
-use pvrdma_testkit::endpoint::GuestEndpoint;
 use pvrdma_testkit::{Daemon, ib_device, verbs_args};
 use tempfile::NamedTempFile;
 

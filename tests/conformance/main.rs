@@ -1,17 +1,17 @@
 //! One suite of RDMA behaviour, run on every rig: each transport and backend, and what else can
 //! provide two endpoints. A test is named `rig::topic::case`.
 
-mod cases;
 mod host;
+mod host_cases;
 mod remote;
 mod rigs;
 
 use std::sync::Arc;
 
 use libtest_mimic::{Arguments, Completion, Trial};
-use pvrdma_testkit::end::End;
+use pvrdma_conformance::cases::Case;
+use pvrdma_conformance::end::End;
 
-use crate::cases::Case;
 use crate::host::Host;
 use crate::rigs::Rig;
 

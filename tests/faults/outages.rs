@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::signal::{Signal, kill};
+use pvrdma_conformance::end::QKEY;
 use pvrdma_driver::abi::{QpType, Status};
 use pvrdma_driver::{
     Buffer, Node, Payload, Placement, QpConfig, RecvWr, SendWr, datagram_transitions, numbered_gid,
     wait_for,
 };
 use pvrdma_testkit::cable::Faults;
-use pvrdma_testkit::end::QKEY;
 use pvrdma_testkit::linked::await_link;
 
 use crate::hosts::{Hosts, with_hosts};

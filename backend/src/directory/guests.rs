@@ -7,7 +7,7 @@ use pvrdma_ring::abi::Gid;
 
 use super::address_book::MAX_CLAIMS_PER_DEVICE;
 use super::claim::Claim;
-use super::message::{Change, GuestId};
+use super::message::{Change, GuestId, Partner};
 
 // What a peer may announce: more than a daemon serves, and some hundreds of megabytes at most.
 const MAX_GUESTS: usize = 4096;
@@ -28,6 +28,7 @@ pub(crate) struct Guest {
 struct Qp {
     guest: GuestId,
     source: Option<Gid>,
+    partner: Option<Partner>,
 }
 
 #[derive(Default)]
@@ -71,15 +72,21 @@ impl GuestTable {
             Change::Unbind(gid) => guest.gids.retain(|&own| own != gid),
             Change::Claims(address, claim) => self.set_claim(id, address, claim),
             Change::AddQp(number) => {
-                let (guest, source) = (id, None);
-                self.qps.insert(number, Qp { guest, source });
+                let qp = Qp {
+                    guest: id,
+                    source: None,
+                    partner: None,
+                };
+                self.qps.insert(number, qp);
             }
             Change::RemoveQp(number) if self.has_qp(id, number) => {
                 self.qps.remove(&number);
             }
             Change::SetSource(number, gid) if self.has_qp(id, number) => {
-                let (guest, source) = (id, Some(gid));
-                self.qps.insert(number, Qp { guest, source });
+                (self.qps.entry(number)).and_modify(|qp| qp.source = Some(gid));
+            }
+            Change::Connect(number, partner) if self.has_qp(id, number) => {
+                (self.qps.entry(number)).and_modify(|qp| qp.partner = partner);
             }
             Change::InGroup(group, true) => drop(self.memberships.insert((group.0, id))),
             Change::InGroup(group, false) => drop(self.memberships.remove(&(group.0, id))),
@@ -134,7 +141,9 @@ impl GuestTable {
         });
         let qps = self.qps.iter().flat_map(|(&number, qp)| {
             let source = qp.source.map(|gid| Change::SetSource(number, gid));
-            let changes = [Change::AddQp(number)].into_iter().chain(source);
+            let connection = qp.partner.map(|it| Change::Connect(number, Some(it)));
+            let changes = [Some(Change::AddQp(number)), source, connection];
+            let changes = changes.into_iter().flatten();
             changes.map(|change| (qp.guest, change))
         });
         let groups = self.memberships.iter();
@@ -193,6 +202,10 @@ impl GuestTable {
 
     pub fn has_qp(&self, id: GuestId, number: u32) -> bool {
         self.qps.get(&number).is_some_and(|qp| qp.guest == id)
+    }
+
+    pub fn partner_of(&self, number: u32) -> Option<Partner> {
+        self.qps.get(&number)?.partner
     }
 
     pub fn is_off_adapter(&self, id: GuestId, number: u32) -> bool {

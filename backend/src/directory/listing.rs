@@ -27,7 +27,11 @@ impl Change {
     pub(super) fn is_listed(&self) -> bool {
         !matches!(
             self,
-            Self::AddQp(_) | Self::RemoveQp(_) | Self::SetSource(..) | Self::OffAdapter(..)
+            Self::AddQp(_)
+                | Self::RemoveQp(_)
+                | Self::Connect(..)
+                | Self::SetSource(..)
+                | Self::OffAdapter(..)
         )
     }
 }

@@ -17,7 +17,7 @@ use super::groups::Audience;
 use super::guests::{Guest, GuestTable};
 use super::inbox::Inbox;
 use super::listing::Seniority;
-use super::message::{Change, Datagram, GuestId, Message};
+use super::message::{Change, Datagram, GuestId, Message, Partner};
 use super::moves::{HangUp, follow_guests};
 use super::outbox::Outbox;
 use super::peers::{PeerId, PeerTraffic, Peers};
@@ -505,6 +505,23 @@ impl State {
                 false => table.has_qp(owner.id, qp).then_some(true),
             },
         })
+    }
+
+    /// Whether the QP at `destination` is connected to a QP of `sender`, on the adapter. None if
+    /// no guest is there.
+    pub fn is_partner(
+        &self,
+        network: &str,
+        (destination, qp): (Destination, u32),
+        (sender, own_qp): (Owner, u32),
+    ) -> Option<bool> {
+        let network = self.network(network);
+        let owner = network.recipient(destination)?;
+        let table = (owner.peer).map_or(&self.local, |peer| self.peers[&peer].table());
+        let partner = table.partner_of(qp).filter(|_| table.has_qp(owner.id, qp));
+        Some(partner.is_some_and(|Partner { gid, mac, qp }| {
+            qp == own_qp && network.recipient(Destination { gid, mac }) == Some(sender)
+        }))
     }
 
     pub fn source(&self, network: &str, host: Gid, qp: u32) -> Source {

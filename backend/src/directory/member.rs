@@ -12,7 +12,7 @@ use super::answer_cache::AnswerCache;
 use super::groups::Audience;
 use super::inbox::Inbox;
 use super::lookup::{Directory, FarEnd, Owner, Route, Source};
-use super::message::{Change, Datagram, GuestId};
+use super::message::{Change, Datagram, GuestId, Partner};
 use super::peers::PeerId;
 use super::postbox::Postbox;
 use crate::lock::DeviceLock;
@@ -45,6 +45,8 @@ struct Answers {
     is_reached_at: RefCell<AnswerCache<Destination, bool>>,
     /// By address and QP number.
     routes: AnswerCache<(Destination, u32), Route>,
+    /// By those, and the number of the QP that asks.
+    partners: AnswerCache<(Destination, u32, u32), Option<bool>>,
     sources: AnswerCache<(Gid, u32), Source>,
     /// By group, for a sender with this reach.
     audiences: (AddressSet, AnswerCache<Gid, Arc<Audience>>),
@@ -150,6 +152,21 @@ impl Member {
     /// Withdraws a host QP. This comes before its destruction, which frees the number for others.
     pub fn remove_qp(&self, number: u32) {
         self.directory.change(self.id, Change::RemoveQp(number));
+    }
+
+    /// Says which QP alone may send to a host QP.
+    pub fn set_partner(&self, number: u32, far_end: Option<(Destination, u32)>) {
+        let partner = far_end.map(|(Destination { gid, mac }, qp)| Partner { gid, mac, qp });
+        (self.directory).change(self.id, Change::Connect(number, partner));
+    }
+
+    /// Whether the host QP at `destination` is connected to `own_qp`. None if no guest is there.
+    #[inline]
+    pub fn is_partner(&mut self, destination: Destination, qp: u32, own_qp: u32) -> Option<bool> {
+        self.keep_up();
+        let sender = (self.as_owner(), own_qp);
+        let ask = || (self.directory.read()).is_partner(&self.network, (destination, qp), sender);
+        *self.answers.partners.get((destination, qp, own_qp), ask)
     }
 
     /// Says that an RC QP will never use the adapter, or that such a QP is gone.

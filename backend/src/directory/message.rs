@@ -83,6 +83,17 @@ pub enum Change {
     OffAdapter(u32, bool),
     /// Its host's adapter has been removed.
     LostAdapter,
+    /// Its RC QP with this number is connected on the adapter, or no longer.
+    Connect(u32, Option<Partner>),
+}
+
+/// The far end of a connection, as its guest has named it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partner {
+    #[serde(with = "wire_gid")]
+    pub gid: Gid,
+    pub mac: Mac,
+    pub qp: u32,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

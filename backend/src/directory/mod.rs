@@ -29,7 +29,7 @@ pub use lookup::{Directory, FarEnd, Route, Source};
 pub use member::Member;
 pub(crate) use member::Recipient;
 pub(crate) use message::WireAddress;
-pub use message::{Change, Datagram, GuestId, Message};
+pub use message::{Change, Datagram, GuestId, Message, Partner};
 pub use moves::Tenant;
 pub(crate) use outbox::Outbox;
 pub(crate) use peer_view::PeerView;

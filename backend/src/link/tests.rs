@@ -15,7 +15,7 @@ use super::channel::{Error, MESSAGES_PER_FRAME, Sender};
 use super::peer::Peer;
 use super::*;
 use crate::directory::{
-    Change, Claim, Datagram, Directory, Member, Message, Outbox, PeerId, Route, Source,
+    Change, Claim, Datagram, Directory, Member, Message, Outbox, Partner, PeerId, Route, Source,
 };
 
 const KEY: [u8; 32] = [7; 32];
@@ -376,6 +376,30 @@ fn peer_cannot_take_our_qps_nor_with_a_later_claim_our_addresses() {
     assert_eq!(ours.source(host.gid, 20), Source::Guest(gid(2)));
     assert_eq!(ours.route(routed(gid(9)), 30), Route::NoQp(host.gid));
     assert!(ours.send_datagram(datagram(gid(1), gid(2), 4)) && neighbour.take_datagram().is_some());
+}
+
+#[test]
+fn qp_of_another_host_welcomes_only_the_one_that_it_is_connected_to() {
+    let (host, mut script) = host_and_script();
+    let (mut ours, mut neighbour) = (host.guest("red", gid(1)), host.guest("red", gid(2)));
+    let (far, mac) = (routed(gid(9)), [9; 6]);
+    let mut tell = |changes: &[Change]| {
+        let messages = changes.iter().map(|it| Message::Change(0, it.clone()));
+        script.send(&Vec::from_iter(messages)).unwrap();
+    };
+    assert_eq!(ours.is_partner(far, 30, 20), None);
+    let (network, host) = ("red".into(), gid(99));
+    tell(&[Change::Join { network, host }, Change::AddQp(30)]);
+    tell(&announce(far.gid));
+    eventually(|| ours.is_partner(far, 30, 20) == Some(false));
+
+    let (gid, qp) = (gid(1), 20);
+    tell(&[Change::Connect(30, Some(Partner { gid, mac, qp }))]);
+    eventually(|| ours.is_partner(far, 30, 20) == Some(true));
+    assert_eq!(ours.is_partner(far, 30, 21), Some(false));
+    assert_eq!(neighbour.is_partner(far, 30, 20), Some(false));
+    tell(&[Change::Connect(30, None)]);
+    eventually(|| ours.is_partner(far, 30, 20) == Some(false));
 }
 
 #[test]

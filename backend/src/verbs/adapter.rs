@@ -11,6 +11,8 @@ use pvrdma_ring::abi::{Gid, VERSION_QP_HANDLE};
 use super::host::{self, Channel, Context, Cq, DeviceLimits, GidEntry, Pd, Qp};
 use super::removal::NodeWatch;
 
+pub const VENDOR_OF_RXE: u32 = 0xff_ffff;
+
 /// Which port of which host device to use. What is left out must be beyond doubt.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AdapterChoice {
@@ -39,6 +41,10 @@ pub enum OpenError {
     NotRoce(String),
     #[error("the provider of {0} would follow guests' addresses; choose another with --ib-device")]
     FollowsAddresses(String),
+    #[error(
+        "{0} is Soft-RoCE, which is slower than TCP and guards keys badly; --ib-device takes it"
+    )]
+    SoftwareOnly(String),
     #[error("{0} is down; bring its network interface up, or choose another with --ib-device")]
     PortDown(String),
     #[error("{0} has no RoCE v2 GID; give its network interface an IP address")]
@@ -79,12 +85,16 @@ pub(super) struct Adapter {
     pub limits: Limits,
     /// The most entries in one host CQ.
     pub cq_depth: u32,
-    pub fails_in_silence: bool,
-    pub ignores_window_bounds: bool,
+    pub vendor: u32,
     pub watch: NodeWatch,
 }
 
 impl Adapter {
+    #[inline]
+    pub fn is_rxe(&self) -> bool {
+        self.vendor == VENDOR_OF_RXE
+    }
+
     pub fn open(choice: &AdapterChoice) -> Result<Self, OpenError> {
         let device = choose_device(choice.device.as_deref(), host::device_names())?;
         let unusable = |error| OpenError::Unusable(device.clone(), error);
@@ -117,8 +127,7 @@ impl Adapter {
                 ..limits
             },
             cq_depth: found.cq_depth,
-            fails_in_silence: found.fails_in_silence,
-            ignores_window_bounds: found.ignores_window_bounds,
+            vendor: found.vendor,
             watch: NodeWatch::new(&context.node()).map_err(unusable)?,
             device,
         })

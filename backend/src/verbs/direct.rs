@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use pvrdma_device::Limits;
 use pvrdma_ring::abi::{
     Access, Mtu, Opcode, Operands, QpAttrMask as Mask, QpAttributes, QpState, RdmaOperands,
     SendHeader, Sge, Status,
@@ -26,6 +27,9 @@ struct Side {
 pub struct DirectPair {
     /// What to say of the device in a report.
     pub description: String,
+    pub vendor: u32,
+    /// What a guest gets of it.
+    pub limits: Limits,
     sides: [Side; 2],
     completions: Completions,
 }
@@ -97,6 +101,8 @@ impl DirectPair {
         );
         Ok(Self {
             description,
+            vendor: adapter.vendor,
+            limits,
             sides,
             completions: Completions::default(),
         })

@@ -13,7 +13,6 @@ use pvrdma_device::{Error, HostWork, Objects, QpId, Result, SrqId};
 use pvrdma_ring::abi::QpState;
 
 use super::queues::{HostQp, Phase, has_choice};
-use super::send_route::SendRoute;
 use super::{Verbs, host};
 
 /// Some adapters never report the last WQE.
@@ -145,8 +144,8 @@ impl Verbs {
         host.sender.abandon(windows, objects, id, QpState::RESET);
         self.commands.discard(windows.withdraw_of_qp(objects, id));
         host.receiver.abandon(objects, id, QpState::RESET);
-        let old_route = host.replace_route(&self.shared.addresses, SendRoute::default());
-        self.commands.discard(old_route);
+        (self.shared.addresses.local.member).set_partner(host.qp.number, None);
+        (self.commands).discard(std::mem::take(&mut host.sender.route));
         (host.phase, host.may_hold_shared_receive) = (Phase::Live, false);
         host.stop = Arc::default();
         (host.was_stopped, host.was_reset) = (false, true);

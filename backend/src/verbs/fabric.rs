@@ -99,6 +99,9 @@ impl VerbsFabric {
         let _ = getrlimit(Resource::RLIMIT_MEMLOCK)
             .and_then(|(_, most)| setrlimit(Resource::RLIMIT_MEMLOCK, most, most));
         let adapter = Adapter::open(choice)?;
+        if adapter.is_rxe() && adapter_use == AdapterUse::OtherHosts && choice.device.is_none() {
+            return Err(OpenError::SoftwareOnly(adapter.device));
+        }
         let Adapter {
             device, port, gid, ..
         } = &adapter;

@@ -44,7 +44,7 @@ use pvrdma_device::{
 };
 use pvrdma_ring::abi::{EventType, Gid, QpAttrMask, QpAttributes, QpState, QpType};
 
-pub use self::adapter::{AdapterChoice, OpenError};
+pub use self::adapter::{AdapterChoice, OpenError, VENDOR_OF_RXE};
 use self::addresses::Addresses;
 use self::background::Background;
 use self::commands::HostCommands;

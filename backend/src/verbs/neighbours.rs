@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -29,8 +29,6 @@ pub(super) struct Neighbour {
     pub host_gid: Gid,
     device: Weak<DeviceLock>,
     id: QpId,
-    /// The neighbour that an RC QP is connected to, or 0.
-    partner: AtomicU32,
     has_short_rnr_timer: AtomicBool,
     /// The GID at which each sender last addressed a UD QP.
     addressed: Mutex<HashMap<u32, Gid>>,
@@ -43,21 +41,9 @@ impl Neighbour {
             host_gid,
             device,
             id,
-            partner: AtomicU32::new(0),
             has_short_rnr_timer: AtomicBool::new(false),
             addressed: Mutex::default(),
         })
-    }
-
-    pub fn set_partner(&self, partner: Option<&Self>) {
-        let number = partner.map_or(0, |partner| partner.qp.number);
-        self.partner.store(number, Ordering::Release);
-    }
-
-    /// The adapter cannot check this: RC packets name no source QP, and neighbours share a GID.
-    #[inline]
-    pub fn is_connected_to(&self, number: u32) -> bool {
-        self.partner.load(Ordering::Acquire) == number
     }
 
     pub fn set_rnr_timer(&self, timer: u8) {

@@ -12,8 +12,8 @@ use pvrdma_ring::abi::{Gid, QpAttributes, QpType};
 use super::Verbs;
 use crate::directory::FarEnd;
 
-/// How long a move to RTR waits for word of its peer from another daemon, and between looks.
-const NEWS_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a connection waits for word of its peer from another daemon, and between looks.
+pub(super) const NEWS_TIMEOUT: Duration = Duration::from_secs(1);
 const NEWS_POLL: Duration = Duration::from_millis(1);
 
 /// Those that would not hold on a connection, or in a PD, that uses the adapter.

@@ -8,12 +8,11 @@ use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use pvrdma_device::{Error, Objects, Qp, QpId, Result, SrqId};
+use pvrdma_device::{Destination, Error, Objects, Qp, QpId, Result, SrqId};
 use pvrdma_ring::Layout;
 use pvrdma_ring::abi::{QpAttrMask as Mask, QpAttributes, QpSizes, QpState, QpType, SendHeader};
 
 use super::Verbs;
-use super::addresses::Addresses;
 use super::datagrams::Arrivals;
 use super::host::{self, BounceBuffer, Channel, QpRequest};
 use super::neighbours::Neighbour;
@@ -94,15 +93,6 @@ pub(super) struct HostQp {
 
 /// The outcome of a change to a host QP, with the route that it was given, if any.
 struct Modified(io::Result<()>, Option<SendRoute>);
-
-impl HostQp {
-    pub fn replace_route(&mut self, addresses: &Addresses, route: SendRoute) -> SendRoute {
-        if let Some(own) = addresses.neighbour(addresses.own, self.qp.number) {
-            own.set_partner(route.neighbour.as_deref());
-        }
-        std::mem::replace(&mut self.sender.route, route)
-    }
-}
 
 /// Whether the QP's path depends on its peer. Any other with a host QP is on the adapter for life.
 pub(super) fn has_choice(qp: &Qp) -> bool {
@@ -428,9 +418,9 @@ impl Verbs {
         if let Some(own) = addresses.neighbour(addresses.own, host.qp.number) {
             own.set_rnr_timer(wanted.min_rnr_timer);
         }
+        let is_connected = planned.as_ref().is_some_and(SendRoute::leads_somewhere);
         if let Some(planned) = planned {
-            self.commands
-                .discard(host.replace_route(addresses, planned));
+            (self.commands).discard(std::mem::replace(&mut host.sender.route, planned));
         }
         (host.sender.has_failed, host.was_reset) = (false, false);
         if let Some(arrivals) = host
@@ -443,6 +433,12 @@ impl Verbs {
         host.may_hold_shared_receive |= host.srq.is_some() && wanted.qp_state == QpState::RTR;
         self.set_on_adapter(objects, id, true);
         self.forward_receives(objects, id);
+        if is_connected {
+            let (gid, mac) = (wanted.path.dgid, wanted.path.dmac);
+            let far_end = (Destination { gid, mac }, wanted.dest_qp_num);
+            let member = &self.shared.addresses.local.member;
+            member.set_partner(self.qps[id].qp.number, Some(far_end));
+        }
         Ok(())
     }
 

@@ -13,6 +13,7 @@ use super::addresses::{Addresses, Reach};
 use super::background::Background;
 use super::host::{self, Ah, AhAttributes, Target};
 use super::neighbours::{Neighbour, ReceiveFlushWait};
+use super::paths::NEWS_TIMEOUT;
 use crate::directory::Source;
 
 /// The `rnr_retry` that means "for ever".
@@ -41,7 +42,7 @@ pub(super) struct SendRoute {
     /// The destination that was found ready in this turn.
     cleared: Option<(Gid, u32)>,
     flush_wait: ReceiveFlushWait,
-    /// Until when the oldest datagram waits for word of its QP.
+    /// Until when the oldest datagram, or a connection's first send, waits for word of its QP.
     announcement_deadline: Option<Instant>,
     /// The GID that a UD QP is announced to send as.
     source: Option<Gid>,
@@ -87,6 +88,10 @@ impl SendRoute {
         Ok((planned, route))
     }
 
+    pub fn leads_somewhere(&self) -> bool {
+        self.host.is_some()
+    }
+
     #[inline]
     pub fn begin_turn(&mut self) {
         self.cleared = None;
@@ -105,23 +110,32 @@ impl SendRoute {
         }
         let (qp, attributes) = (requester.qp(), requester.qp().attributes());
         let (destination, peer) = (qp.peer(), attributes.dest_qp_num);
-        let is_welcome =
-            (self.neighbour.as_ref()).is_none_or(|peer| peer.is_connected_to(qp.number()));
-        let stall =
-            match addresses.reach(requester.gid(attributes.path.sgid_index), destination, peer) {
-                Reach::Open(host) if self.host == Some(host) && is_welcome => {
-                    let is_soon_repeated = attributes.rnr_retry == ENDLESS
-                        && (self.neighbour.as_ref()).is_some_and(|it| it.has_short_rnr_timer());
-                    if !is_soon_repeated {
-                        self.let_receives_go_first(addresses, requester, now)?;
-                    }
-                    self.cleared = Some((destination.gid, peer));
-                    return Ok(());
+        let (own_qp, is_endless) = (qp.number(), attributes.rnr_retry == ENDLESS);
+        let reach = addresses.reach(requester.gid(attributes.path.sgid_index), destination, peer);
+        // The adapter cannot check this: RC packets name no source QP, and guests share a GID.
+        let is_partner = addresses.local.member.is_partner(destination, peer, own_qp);
+        let is_welcome = is_partner.unwrap_or(addresses.is_granted);
+        match reach {
+            Reach::Open(host) if self.host == Some(host) && is_welcome => {
+                let is_soon_repeated = is_endless
+                    && (self.neighbour.as_ref()).is_some_and(|it| it.has_short_rnr_timer());
+                if !is_soon_repeated {
+                    self.let_receives_go_first(addresses, requester, now)?;
                 }
-                Reach::NoAddress => Stall::UnknownAddress,
-                _ => Stall::PeerNotConnected,
-            };
-        Err(NotNow::Answered(Reply::Unanswered(stall)))
+                self.cleared = Some((destination.gid, peer));
+                self.announcement_deadline = Some(now);
+                Ok(())
+            }
+            // The peer may be connected already, and its daemon's word still on its way.
+            Reach::Open(_) | Reach::Awaited(_)
+                if self.neighbour.is_none()
+                    && now < *self.announcement_deadline.get_or_insert(now + NEWS_TIMEOUT) =>
+            {
+                Err(NotNow::Later(Progress::Stalled(now + ANNOUNCEMENT_POLL)))
+            }
+            Reach::NoAddress => Err(NotNow::Answered(Reply::Unanswered(Stall::UnknownAddress))),
+            _ => Err(NotNow::Answered(Reply::Unanswered(Stall::PeerNotConnected))),
+        }
     }
 
     pub fn datagram(

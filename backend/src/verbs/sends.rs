@@ -151,7 +151,8 @@ impl Sender {
         let mr = (requester.named_by(key)).filter(|&mr| requester.mrs()[mr].pd() == pd);
         let mr = mr.ok_or(NotNow::Answered(Reply::Refused(Status::MEMORY_BIND)))?;
         let (windows, physical) = shared.memory.windows_and_physical(pd);
-        let physical = physical.filter(|_| !shared.addresses.adapter.ignores_window_bounds);
+        // rxe checks a window's key, and not its bounds.
+        let physical = physical.filter(|_| !shared.addresses.adapter.is_rxe());
         let registers = work.header().opcode == Opcode::FAST_REGISTER;
         let step = windows.plan(requester, (mr, registers), physical, turn.now)?;
         let step = step.ok_or(NotNow::Answered(Reply::Done))?;

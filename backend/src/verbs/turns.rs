@@ -1,4 +1,4 @@
-//! A QP's turn: receives first, then sends, then whatever the host has completed.
+//! A QP's turn: what the host has completed, then receives, then sends.
 
 use std::time::Duration;
 
@@ -44,12 +44,13 @@ impl HostQp {
             for index in 0..count {
                 let cqe = shared.completions.get(index);
                 if cqe.wr_id & RECEIVE_BIT == 0 {
-                    // A failed datagram leaves an adapter's QP in SQE, as it does the guest's. A
-                    // host QP that has gone further takes the guest's along.
+                    // A failed datagram leaves an adapter's QP in SQE, as it does the guest's. One
+                    // that has gone further flushes its receives, and so takes the guest's along.
+                    // rxe knows no SQE.
                     if cqe.status != Status::SUCCESS
                         && self.phase == Phase::Live
                         && self.qp.made_from.kind == QpType::UD
-                        && self.qp.state().ok() != Some(QpState::SQE)
+                        && shared.addresses.adapter.is_rxe()
                     {
                         objects.fail_qp(id, None);
                     }
@@ -68,7 +69,8 @@ impl HostQp {
         }
     }
 
-    /// Keeps a receive from waiting for ever on a QP that failed before it came.
+    /// Keeps a receive from waiting for ever on a QP that failed before it came, which rxe does not
+    /// report. It has no firmware, so the query is quick.
     fn check_health(&mut self, objects: &mut Objects, id: QpId) {
         if !self.receiver.is_empty()
             && std::mem::take(&mut self.may_have_failed)
@@ -127,7 +129,6 @@ impl Verbs {
         if std::mem::take(&mut host.was_stopped) {
             objects.fail_qp(id, Some(EventType::QP_FATAL));
         }
-        let state = objects.qps()[id].state();
         let mut srq = host.srq.and_then(|srq| self.srqs.get_mut(srq));
         if turn.before_sleep {
             let armed = host.cq.arm();
@@ -138,8 +139,14 @@ impl Verbs {
                 objects.await_receives(id);
             }
         }
-        host.may_have_failed |= host.receiver.is_empty();
         let is_changing = self.commands.changing == Some(id);
+        // Datagrams need no receive of the guest's, so a flood of them could use up every turn.
+        let polls_last = host.arrivals.is_some();
+        if !is_changing && !polls_last {
+            host.poll(shared, objects, id, turn);
+        }
+        let state = objects.qps()[id].state();
+        host.may_have_failed |= host.receiver.is_empty();
         let receives =
             srq.is_some() || !(is_changing || matches!(state, QpState::RESET | QpState::ERR));
         let receiver = srq.map_or(&mut host.receiver, |srq| &mut srq.receiver);
@@ -150,8 +157,10 @@ impl Verbs {
         let mut progress = Progress::Stalled(turn.now + CHANGE_POLL);
         if !is_changing {
             progress = (host.sender).forward(shared, objects, (id, &host.qp), receiver, turn);
-            host.poll(shared, objects, id, turn);
-            if turn.before_sleep && shared.addresses.adapter.fails_in_silence {
+            if polls_last {
+                host.poll(shared, objects, id, turn);
+            }
+            if turn.before_sleep && shared.addresses.adapter.is_rxe() {
                 host.check_health(objects, id);
             }
         }

@@ -16,6 +16,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::input::Input;
 use crate::stage::{MOMENT, PAGE, Stage, Watched};
 
+/// The most commands in one run.
+const STEPS: usize = 64;
 const LISTED_PAGES: u32 = 4;
 pub(crate) const GROUP: Gid = Gid([0xff; 16]);
 
@@ -158,7 +160,7 @@ pub(crate) fn request(input: &mut Input<'_>, directory: u64) -> Vec<u8> {
 
 pub fn run(bytes: &[u8]) -> Result<()> {
     let input = &mut Input(bytes);
-    let stage = Stage::new(input)?;
+    let stage = Stage::new(input, None)?;
     let mut guest = stage.world.boot()?.guest;
     let mut unlisted = Watched::new(&mut guest, 1, 1)?;
     let directory = scratch_directory(&mut guest)?;
@@ -178,21 +180,22 @@ pub fn run(bytes: &[u8]) -> Result<()> {
             ..Policy::default()
         });
     }
-    while !input.is_empty() {
-        if input.one_in(128) {
+    for _ in 0..STEPS {
+        if input.is_empty() {
+            break;
+        } else if input.one_in(128) {
             let _ = device.start(NegotiatedAbi {
                 layout: guest.device().layout,
                 version: abi::VERSION - input.below(5) as u32,
                 doorbell_frame: Some(0),
             });
         }
-        let holdings = || serde_json::to_value(device.status().objects);
-        let before = holdings()?;
+        let before = device.status().objects;
         let reply = device.execute(&request(input, directory), stage.world.now());
         let header = ResponseHeader::read_from_prefix(reply.bytes());
         ensure!(header.is_ok_and(|(header, _)| header.err == reply.errno));
         ensure!(
-            reply.errno == 0 || holdings()? == before,
+            reply.errno == 0 || device.status().objects == before,
             "a refused command had an effect"
         );
         stage.world.pass(MOMENT);

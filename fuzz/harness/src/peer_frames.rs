@@ -31,7 +31,7 @@ struct Names {
 
 pub fn run(bytes: &[u8]) -> Result<()> {
     let input = &mut Input(bytes);
-    let mut hosts = TwoHosts::new(Stage::world(input));
+    let mut hosts = TwoHosts::new(Stage::world(input, None));
     let stage = Stage::around(hosts.boot(0, "red")?, hosts.world.clone())?;
     let (mut victim, mut peer) = (hosts.boot(0, "red")?, hosts.boot(1, "red")?);
     let _stranger = hosts.boot(1, "blue")?;

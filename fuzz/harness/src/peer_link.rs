@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use pvrdma_backend::directory::{Change, Claim, Datagram, Directory, Member, Message, Route, Use};
+use pvrdma_backend::directory::{
+    Change, Claim, Datagram, Directory, Member, Message, Partner, Route, Use,
+};
 use pvrdma_backend::link::{Key, Link, Sender};
 use pvrdma_device::{Address, AddressChange, Destination};
 use pvrdma_driver::{TIMEOUT, numbered_gid};
@@ -114,6 +116,10 @@ fn message(input: &mut Input<'_>) -> Message {
         6 => Change::Unbind(gid),
         7 | 8 => Change::AddQp(number),
         9 => Change::RemoveQp(number),
+        10 if input.one_in(2) => {
+            let (mac, qp) = ([0; 6], input.below(3) as u32);
+            Change::Connect(number, Some(Partner { gid, mac, qp }))
+        }
         10 => Change::SetSource(number, gid),
         11 => Change::Leave,
         12 => {

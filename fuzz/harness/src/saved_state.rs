@@ -19,7 +19,7 @@ const MOST_QPS: usize = 4;
 
 pub fn run(bytes: &[u8]) -> Result<()> {
     let input = &mut Input(bytes);
-    let world = World::new(Layout::Stamped, Tuning::default());
+    let world = World::cheap(Layout::Stamped, Tuning::default(), None);
     let stage = Stage::around(world.boot()?, world.clone())?;
     let mut node = world.boot()?;
     let device = world.device(1);

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use pvrdma_backend::SharedDevice;
-use pvrdma_device::Tuning;
+use pvrdma_backend::verbs::VerbsFabric;
+use pvrdma_device::{ObjectCounts, Tuning};
 use pvrdma_driver::abi::{PAGE_SIZE, Status};
 use pvrdma_driver::{
     Buffer, Connection, Guest, Layout, Mr, Node, Placement, Qp, QpConfig, SendWr, pattern,
@@ -68,18 +69,22 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn new(input: &mut Input<'_>) -> Result<Self> {
-        let world = Self::world(input);
+    pub fn new(input: &mut Input<'_>, adapter: Option<Arc<VerbsFabric>>) -> Result<Self> {
+        let world = Self::world(input, adapter);
         Self::around(world.boot()?, world)
     }
 
-    pub fn world(input: &mut Input<'_>) -> Arc<World> {
+    pub fn world(input: &mut Input<'_>, adapter: Option<Arc<VerbsFabric>>) -> Arc<World> {
         let tuning = Tuning {
             empty_poll_warn: input.pick(&[4, 0]),
             linger: input.pick(&[MOMENT, Duration::ZERO]),
             pause_limit: Duration::from_secs(1),
         };
-        World::new(input.pick(&[Layout::Stamped, Layout::Stock]), tuning)
+        World::cheap(
+            input.pick(&[Layout::Stamped, Layout::Stock]),
+            tuning,
+            adapter,
+        )
     }
 
     pub fn around(mut bystander: Node, world: Arc<World>) -> Result<Self> {
@@ -122,9 +127,10 @@ impl Stage {
 }
 
 pub fn expect_empty(device: &SharedDevice) -> Result<()> {
-    let status = serde_json::to_value(device.status())?;
-    let counts = status["objects"].as_object();
-    let is_empty = counts.is_some_and(|counts| counts.values().all(|count| count == 0));
-    ensure!(is_empty, "objects outlive their guest: {status}");
+    let objects = device.status().objects;
+    ensure!(
+        objects == ObjectCounts::default(),
+        "{objects:?} outlive their guest"
+    );
     Ok(())
 }

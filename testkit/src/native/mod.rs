@@ -22,8 +22,8 @@ use pvrdma_driver::{Cq, Mr, Pd, Qp, QpConfig, RecvWr, SendWr, Srq, Transition};
 use rdma_mummy_sys::*;
 
 use self::translate::zeroed;
-use crate::end::PAGE;
-use crate::endpoint::Endpoint;
+use pvrdma_conformance::end::PAGE;
+use pvrdma_conformance::endpoint::Endpoint;
 
 /// Where rxe, like most adapters, has its first IPv4 address.
 const GID_INDEX: u8 = 1;

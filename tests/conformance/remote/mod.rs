@@ -8,10 +8,10 @@ use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use pvrdma_conformance::endpoint::Endpoint;
 use pvrdma_driver::abi::command::SrqAttributes;
 use pvrdma_driver::abi::{Access, Cqe, Event, Gid, QpAttributes, RecvHeader, SendHeader};
 use pvrdma_driver::{Cq, Mr, Pd, Qp, QpConfig, RecvWr, SendWr, Srq, TIMEOUT, Transition};
-use pvrdma_testkit::endpoint::Endpoint;
 
 use self::wire::{Bytes, OwnedPayload, Wire};
 use crate::host::{Host, Role};

@@ -6,15 +6,15 @@ use std::process::Command;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use pvrdma_conformance::end::{
+    End, PAGE, QKEY, expect_delivery, expect_health, join, pair, pair_with, usual,
+};
+use pvrdma_conformance::endpoint::{GuestEndpoint, resume_from_saved_state};
 use pvrdma_driver::abi::{EventType, Mtu, QpState, Status};
 use pvrdma_driver::link::{Link, MemoryChange, VhostUser};
 use pvrdma_driver::{
     Connection, Payload, Placement, QpConfig, RecvWr, SendWr, numbered_gid, pattern, wait_for,
 };
-use pvrdma_testkit::end::{
-    End, PAGE, QKEY, expect_delivery, expect_health, join, pair, pair_with, usual,
-};
-use pvrdma_testkit::endpoint::{GuestEndpoint, resume_from_saved_state};
 use pvrdma_testkit::{Daemon, expect_errno, verbs_args};
 use tempfile::TempDir;
 use vm_memory::{FileOffset, GuestAddress, GuestRegionMmap};
@@ -42,24 +42,30 @@ pub const CHECKS: &[(&str, Check)] = &[
 ];
 
 /// The layer's `$ADAPTER_CONTROL`.
-struct Layer(TempDir);
+pub struct Layer(TempDir);
 
 impl Layer {
-    fn new() -> Result<Self> {
+    pub fn new() -> Result<Self> {
         let layer = Self(TempDir::new()?);
         layer.hold("")?;
         layer.forget()?;
         Ok(layer)
     }
 
-    /// With two devices, the first with `options`.
-    fn launch(&self, device: &str, adapter: &str, options: &str) -> Result<Daemon> {
+    /// The daemon, over the layer.
+    pub fn command(&self, adapter: &str) -> Result<Command> {
         let mut command = Command::new(pvrdma_testkit::binary());
         command
             .env("LD_PRELOAD", std::env::var("ADAPTER_LAYER")?)
             .env("ADAPTER", adapter)
-            .env("ADAPTER_CONTROL", self.0.path())
-            .args(verbs_args(device));
+            .env("ADAPTER_CONTROL", self.0.path());
+        Ok(command)
+    }
+
+    /// With two devices, the first with `options`.
+    fn launch(&self, device: &str, adapter: &str, options: &str) -> Result<Daemon> {
+        let mut command = self.command(adapter)?;
+        command.args(verbs_args(device));
         Daemon::launch(command, &[options, ""], &[])
     }
 
@@ -74,7 +80,7 @@ impl Layer {
     }
 
     /// The held call goes on only once the next is in place.
-    fn hold(&self, call: &str) -> Result<()> {
+    pub fn hold(&self, call: &str) -> Result<()> {
         let mut options = fs::File::options();
         let file =
             (options.create(true).truncate(false).write(true)).open(self.0.path().join("hold"))?;
@@ -256,7 +262,7 @@ fn larger_mtu_connects(device: &str) -> Result<()> {
 fn srq_keeps_its_depth_with_no_last_wqe(device: &str) -> Result<()> {
     let layer = Layer::new()?;
     let (_daemon, mut a, mut b) = layer.start(device, "bnxt_re", "")?;
-    crate::cases::host_device::srq_keeps_its_depth_as_qps_come_and_go(&mut a, &mut b)
+    crate::host_cases::host_device::srq_keeps_its_depth_as_qps_come_and_go(&mut a, &mut b)
 }
 
 /// Of three receives, the adapter completes the second while the first is still being filled.

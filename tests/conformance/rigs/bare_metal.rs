@@ -6,10 +6,10 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::process::{Child, Command, Stdio};
 
 use anyhow::{Result, ensure};
+use pvrdma_conformance::end::{Area, End, usual};
 use pvrdma_driver::abi::{GRH_SIZE, GSI_QKEY, GSI_QPN, Gid, QpType, Status};
 use pvrdma_driver::{Connection, Cq, Mr, Qp, QpConfig, SendWr, wait_for};
 use pvrdma_testkit::Daemon;
-use pvrdma_testkit::end::{Area, End, usual};
 
 use super::host_limits::Check;
 use super::kernel_users::kernel;

@@ -3,19 +3,19 @@
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context as _, Result};
+use pvrdma_conformance::end::{End, PAGE, pair, usual};
+use pvrdma_conformance::endpoint::GuestEndpoint;
 use pvrdma_driver::abi::{Access, FastRegisterOperands, Gid, PAGE_SIZE, Status};
 use pvrdma_driver::link::{Link, MemoryChange, VhostUser};
 use pvrdma_driver::{
     Context, FULL_ACCESS, FastMr, Guest, Mr, Node, Placement, RecvWr, SendWr, numbered_gid,
 };
-use pvrdma_testkit::end::{End, PAGE, pair, usual};
-use pvrdma_testkit::endpoint::GuestEndpoint;
 use pvrdma_testkit::{Daemon, expect_errno};
 use vm_memory::{Bytes, MemoryRegionAddress};
 
 use super::host_limits::{Check, HUGE, START, with_huge_pages};
 use super::restarts::is_marked;
-use super::spawned::SMALL_RAM;
+use pvrdma_conformance::cases::SMALL_RAM;
 
 #[rustfmt::skip]
 pub const CHECKS: &[(&str, Check)] = &[

@@ -9,6 +9,7 @@ mod paths;
 mod restarting;
 mod restarts;
 mod restoring;
+mod selftest;
 mod spawned;
 mod stock;
 mod tcp;
@@ -19,11 +20,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use libtest_mimic::Trial;
-use pvrdma_testkit::end::End;
-use pvrdma_testkit::endpoint::Endpoint;
+use pvrdma_conformance::cases::{self, Case};
+use pvrdma_conformance::end::End;
+use pvrdma_conformance::endpoint::Endpoint;
 use pvrdma_testkit::ib_device;
 
-use crate::cases::{self, Case};
 use crate::host::Host;
 
 pub trait Rig: Send + Sync {
@@ -95,6 +96,7 @@ pub fn other_trials() -> Vec<Trial> {
         ("kernel_users", kernel_users::CHECKS),
         ("bare_metal", bare_metal::CHECKS),
         ("paths", paths::CHECKS),
+        ("selftest", selftest::CHECKS),
     ] {
         trials.extend(checks.iter().map(|&(name, check)| {
             let device = device.clone();
@@ -103,8 +105,5 @@ pub fn other_trials() -> Vec<Trial> {
             })
         }));
     }
-    trials.push(Trial::test("verbs::selftest", move || {
-        verbs::selftest(&device)
-    }));
     trials
 }

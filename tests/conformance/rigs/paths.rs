@@ -3,25 +3,31 @@
 use std::process::Command;
 
 use anyhow::{Context as _, Result};
+use pvrdma_conformance::end::{End, expect_delivery, impatient, join, pair, usual};
+use pvrdma_conformance::endpoint::GuestEndpoint;
 use pvrdma_driver::abi::extension::Features;
 use pvrdma_driver::abi::{EventType, Status};
 use pvrdma_driver::{Context, Node, Payload, Qp, RecvWr, SendWr, numbered_gid, wait_for};
-use pvrdma_testkit::end::{End, expect_delivery, join, pair, usual};
-use pvrdma_testkit::endpoint::GuestEndpoint;
 use pvrdma_testkit::linked::{Peering, await_link};
 use pvrdma_testkit::{Daemon, binary};
 
+use super::adapters::Layer;
 use super::host_limits::{Check, with_little_locked_memory};
 
 #[rustfmt::skip]
 pub const CHECKS: &[(&str, Check)] = &[
     ("each_peer_gets_the_best_with_no_setting", each_peer_gets_the_best_with_no_setting),
+    ("soft_roce_is_taken_only_by_name", soft_roce_is_taken_only_by_name),
+    ("third_guest_cannot_use_a_connection", third_guest_cannot_use_a_connection),
     ("daemons_of_different_backends_agree", daemons_of_different_backends_agree),
     ("what_the_adapter_cannot_carry_takes_tcp", what_the_adapter_cannot_carry_takes_tcp),
     ("memory_that_cannot_be_pinned_takes_tcp", memory_that_cannot_be_pinned_takes_tcp),
     ("guest_from_a_host_with_no_adapter_goes_on", guest_from_a_host_with_no_adapter_goes_on),
     ("tcp_outlives_the_adapter", tcp_outlives_the_adapter),
 ];
+
+/// The default backend, on the lab's device.
+pub const NAMED: &[&str] = &["--ib-device=rxe0"];
 
 /// A daemon's device, and its guest.
 #[derive(Clone, Copy)]
@@ -81,7 +87,11 @@ const ON_ADAPTERS: &str = "verbs: both have adapters";
 pub const FOR_THE_PEER: &str = "tcp: peer's QP is off its adapter";
 
 fn each_peer_gets_the_best_with_no_setting(_: &str) -> Result<()> {
-    let [near, far] = linked(&Peering::new()?, [&[]; 2])?;
+    let (peering, layer) = (Peering::new()?, Layer::new()?);
+    layer.hold("vendor")?;
+    let start = |host| peering.launch(layer.command("mlx5")?, host, &[""; 2], &[]);
+    let (near, far) = (start(0)?, start(1)?);
+    await_link(&near).and(await_link(&far))?;
     let places = [Place(&near, 0), Place(&near, 1), Place(&far, 0)];
     let (mut a, mut b, mut c) = (places[0].boot(0)?, places[1].boot(1)?, places[2].boot(2)?);
     let ends = ((&mut a, places[0]), (&mut c, places[2]));
@@ -97,6 +107,30 @@ fn each_peer_gets_the_best_with_no_setting(_: &str) -> Result<()> {
     expect_traffic((&mut a, close), (&mut b, neighbour))
 }
 
+fn soft_roce_is_taken_only_by_name(_: &str) -> Result<()> {
+    let daemons = linked(&Peering::new()?, [&[]; 2])?;
+    let [here, there] = daemons.each_ref().map(|daemon| Place(daemon, 0));
+    let (mut a, mut b) = (here.boot(0)?, there.boot(1)?);
+    expect_paths((&mut a, here), (&mut b, there), ["tcp: no adapter here"; 2])?;
+    here.0.await_log("is Soft-RoCE")
+}
+
+/// The intruder knows the sequence number and the key, which is all that an adapter asks.
+fn third_guest_cannot_use_a_connection(_: &str) -> Result<()> {
+    let [near, far] = linked(&Peering::new()?, [NAMED; 2])?;
+    let places = [Place(&near, 0), Place(&near, 1), Place(&far, 0)];
+    let (mut a, mut c, mut b) = (places[0].boot(0)?, places[1].boot(1)?, places[2].boot(2)?);
+    let ((qa, qb), intruder) = (pair(&mut a, &mut b)?, c.qp(usual)?);
+    let route = impatient(c.route(b.address(), qb));
+    c.connect(intruder, route)?;
+    assert_eq!(places[1].path_of(intruder)?, ON_ADAPTERS);
+    let ((from, _), into) = (c.source(8)?, b.area(8)?);
+    let write = SendWr::write(from.sge(0, 8), into.remote(0));
+    c.run(intruder, write, Status::RETRIES_EXCEEDED);
+    b.expect_untouched(into);
+    expect_traffic((&mut a, qa), (&mut b, qb))
+}
+
 fn daemons_of_different_backends_agree(_: &str) -> Result<()> {
     let without = ["tcp: peer has no adapter", "tcp: no adapter here"];
     for (backends, expected) in [
@@ -104,8 +138,12 @@ fn daemons_of_different_backends_agree(_: &str) -> Result<()> {
         (["verbs", "local"], without),
         (["verbs", "auto"], ["verbs: --backend verbs", ON_ADAPTERS]),
     ] {
-        let [first, second] = backends.map(|backend| ["--backend", backend]);
-        let daemons = linked(&Peering::new()?, [&first, &second])?;
+        let arguments = backends.map(|backend| match backend {
+            "auto" => NAMED,
+            "verbs" => &["--backend=verbs"],
+            _ => &["--backend=local"],
+        });
+        let daemons = linked(&Peering::new()?, arguments)?;
         let [here, there] = daemons.each_ref().map(|daemon| Place(daemon, 0));
         let (mut a, mut b) = (here.boot(0)?, there.boot(1)?);
         expect_paths((&mut a, here), (&mut b, there), expected)?;
@@ -114,7 +152,7 @@ fn daemons_of_different_backends_agree(_: &str) -> Result<()> {
 }
 
 fn what_the_adapter_cannot_carry_takes_tcp(_: &str) -> Result<()> {
-    let daemons = linked(&Peering::new()?, [&[]; 2])?;
+    let daemons = linked(&Peering::new()?, [NAMED; 2])?;
     let [here, there] = daemons.each_ref().map(|daemon| Place(daemon, 0));
     let (mut a, mut b) = (here.boot(0)?, there.boot(1)?);
     let pd = b.pd;
@@ -135,8 +173,8 @@ fn what_the_adapter_cannot_carry_takes_tcp(_: &str) -> Result<()> {
 
 fn memory_that_cannot_be_pinned_takes_tcp(_: &str) -> Result<()> {
     let peering = Peering::new()?;
-    let near = peering.launch(with_little_locked_memory(), 0, &[""], &[])?;
-    let far = peering.launch(Command::new(binary()), 1, &[""], &[])?;
+    let near = peering.launch(with_little_locked_memory(), 0, &[""], NAMED)?;
+    let far = peering.launch(Command::new(binary()), 1, &[""], NAMED)?;
     let (here, there) = (Place(&near, 0), Place(&far, 0));
     let (mut a, mut b) = (here.boot(0)?, there.boot(1)?);
     await_link(&near).and(await_link(&far))?;
@@ -152,7 +190,7 @@ fn memory_that_cannot_be_pinned_takes_tcp(_: &str) -> Result<()> {
 
 /// Such a guest has features that the adapter lacks.
 fn guest_from_a_host_with_no_adapter_goes_on(_: &str) -> Result<()> {
-    let [near, far] = linked(&Peering::new()?, [&["--backend=local"], &[]])?;
+    let [near, far] = linked(&Peering::new()?, [&["--backend=local"], NAMED])?;
     let (mut a, mut b) = (Place(&near, 0).boot(0)?, Place(&far, 0).boot(1)?);
     let has_windows = |end: &mut End| end.guest().device().features.contains(Features::WINDOWS);
     assert_eq!([has_windows(&mut a), has_windows(&mut b)], [true, false]);
@@ -167,7 +205,7 @@ fn guest_from_a_host_with_no_adapter_goes_on(_: &str) -> Result<()> {
 }
 
 fn tcp_outlives_the_adapter(device: &str) -> Result<()> {
-    let daemons = linked(&Peering::new()?, [&[]; 2])?;
+    let daemons = linked(&Peering::new()?, [NAMED; 2])?;
     let [here, there] = daemons.each_ref().map(|daemon| Place(daemon, 0));
     let (mut a, mut b) = (here.boot(0)?, there.boot(1)?);
     let (qa, qb) = expect_paths((&mut a, here), (&mut b, there), [ON_ADAPTERS; 2])?;

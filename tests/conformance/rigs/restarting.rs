@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use nix::sys::signal::Signal;
 use parking_lot::Mutex;
+use pvrdma_conformance::cases::{Case, DAEMON_ARGUMENT, Need};
+use pvrdma_conformance::endpoint::{Endpoint, GuestEndpoint};
 use pvrdma_driver::{Node, numbered_gid};
-use pvrdma_testkit::endpoint::{Endpoint, GuestEndpoint};
 use pvrdma_testkit::{Daemon, service_command};
 use pvrdmad::config::Transport;
 
 use super::{Rig, stock};
-use crate::cases::{Case, Need};
 
 pub struct Restarting;
 
@@ -29,13 +30,14 @@ impl Rig for Restarting {
 
     fn endpoints(&self, case: &Case) -> Result<[Box<dyn Endpoint>; 2]> {
         let [first, second] = stock::at_both_ends().device_options(case);
-        let daemon = Daemon::launch(service_command(), &[&first, &second], &["--pause-limit=1"])?;
+        let daemon = Daemon::launch(service_command(), &[&first, &second], &[DAEMON_ARGUMENT])?;
         let (daemon, has_datagrams) = (Arc::new(Mutex::new(daemon)), Default::default());
         let endpoint = |device: usize| -> Result<Box<dyn Endpoint>> {
             let guest = daemon.lock().guest_over(Transport::VfioUser, device)?;
             let mut endpoint = GuestEndpoint::new(Node::new(guest, numbered_gid(device))?, None);
             endpoint.restore_before_each_step(&has_datagrams);
-            endpoint.service = Some(daemon.clone());
+            let daemon = daemon.clone();
+            endpoint.restart = Some(Box::new(move || daemon.lock().restart(Signal::SIGTERM)));
             Ok(Box::new(endpoint))
         };
         Ok([endpoint(0)?, endpoint(1)?])

@@ -2,13 +2,14 @@
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
+use pvrdma_conformance::end::{End, PAGE, QKEY, join, pair, usual};
+use pvrdma_conformance::endpoint::resume_from_saved_state;
+use pvrdma_conformance::news::await_route;
 use pvrdma_driver::abi::command::Command;
 use pvrdma_driver::abi::{Access, EventType, GRH_SIZE, PAGE_SIZE, QpState, QpType, Status};
 use pvrdma_driver::link::VhostUser;
 use pvrdma_driver::{Memory, Payload, QpConfig, RecvWr, SendWr, datagram_transitions};
-use pvrdma_testkit::end::{End, PAGE, QKEY, join, pair, usual};
-use pvrdma_testkit::endpoint::resume_from_saved_state;
-use pvrdma_testkit::linked::{Peering, await_route};
+use pvrdma_testkit::linked::Peering;
 use pvrdma_testkit::{Daemon, expect_errno};
 
 use super::host_limits::Check;

@@ -1,11 +1,11 @@
 //! The local backend, where each device is made anew from its saved state before each step.
 
 use anyhow::Result;
-use pvrdma_testkit::endpoint::Endpoint;
+use pvrdma_conformance::cases::Case;
+use pvrdma_conformance::endpoint::Endpoint;
 
 use super::Rig;
 use super::local::over_vhost_user;
-use crate::cases::Case;
 
 pub struct Restoring;
 

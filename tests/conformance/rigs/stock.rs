@@ -1,7 +1,8 @@
 //! The local backend, with the stock driver's vfio-user at one end or both.
 
+use pvrdma_conformance::cases::{Case, Need};
+
 use super::spawned::{Spawned, Transport, VFIO_USER, VHOST_USER};
-use crate::cases::{Case, Need};
 
 pub fn at_both_ends() -> Spawned {
     rig("vfio_user_local", [VFIO_USER; 2])

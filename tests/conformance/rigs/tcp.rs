@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use pvrdma_conformance::cases::{Case, DAEMON_ARGUMENT, Need};
+use pvrdma_conformance::end::End;
+use pvrdma_conformance::endpoint::{Endpoint, GuestEndpoint};
+use pvrdma_conformance::news::await_route;
 use pvrdma_driver::{Node, numbered_gid};
 use pvrdma_testkit::RAM_SIZE;
-use pvrdma_testkit::end::End;
-use pvrdma_testkit::endpoint::{Endpoint, GuestEndpoint};
-use pvrdma_testkit::linked::{Peering, await_link, await_route};
+use pvrdma_testkit::linked::{Peering, await_link};
 
 use super::Rig;
 use super::spawned::Spawned;
-use crate::cases::{Case, Need};
 
 /// Its name, and a rig with one daemon, whose set-up it spreads over two.
 pub struct Apart(pub &'static str, pub Spawned);
@@ -28,7 +29,7 @@ impl Rig for Apart {
     fn endpoints(&self, case: &Case) -> Result<[Box<dyn Endpoint>; 2]> {
         let (peering, options) = (Peering::new()?, self.1.device_options(case));
         let args = self.1.daemon_args.iter().map(String::as_str);
-        let args = Vec::from_iter(args.chain(["--pause-limit=1"]));
+        let args = Vec::from_iter(args.chain([DAEMON_ARGUMENT]));
         let start = |host: usize| peering.start(host, &[&options[host]], &args).map(Arc::new);
         let daemons = [start(0)?, start(1)?];
         let endpoint = |host: usize| -> Result<Box<dyn Endpoint>> {

@@ -1,14 +1,15 @@
 //! The rigs whose second end is a guest on another host.
 
 use anyhow::Result;
-use pvrdma_testkit::end::End;
-use pvrdma_testkit::endpoint::Endpoint;
-use pvrdma_testkit::linked::await_route;
+use pvrdma_conformance::cases::{self, Case, Need};
+use pvrdma_conformance::end::End;
+use pvrdma_conformance::endpoint::Endpoint;
+use pvrdma_conformance::news::await_route;
 use pvrdma_testkit::native::NativeEndpoint;
 
 use super::{Rig, verbs};
-use crate::cases::{self, Case, Need, fabric, native_programs};
 use crate::host::{Host, Role};
+use crate::host_cases::{fabric, native_programs};
 use crate::remote::RemoteEndpoint;
 
 /// A guest on each host.

@@ -69,6 +69,7 @@ const PLANS: &[Plan] = &[
 
 /// The cases that keep an emulated rxe busy for long, which are left to `--slow`.
 const LONG_CASES: &[&str] = &[
+    "::every_case_passes",
     "::queues_16384_deep",
     "::sixteen_thousand_deep",
     "::long_messages",

@@ -18,7 +18,6 @@ const GID_TYPE_ROCE_V2: u32 = 2;
 /// Types 2A and 2B, among a device's capabilities.
 const TYPE_2_WINDOWS: u32 = 1 << 23 | 1 << 24;
 
-const VENDOR_OF_RXE: u32 = 0xff_ffff;
 /// Huawei, whose provider has no way to turn off what [`keep_payload_out_of_cqes`] describes.
 const VENDOR_WITH_PAYLOAD_IN_CQES: u32 = 0x19e5;
 const SCATTER_TO_CQE: &str = "MLX5_SCATTER_TO_CQE";
@@ -88,11 +87,8 @@ pub struct DeviceLimits {
     pub atomics: bool,
     /// Those of type 2, which work requests bind and invalidate.
     pub has_windows: bool,
-    /// A peer can reach all of the MR that a window is bound to.
-    pub ignores_window_bounds: bool,
+    pub vendor: u32,
     pub puts_payload_in_cqes: bool,
-    /// A responder can fail with no event, and then does not flush a receive that comes later.
-    pub fails_in_silence: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -178,8 +174,7 @@ impl Context {
             outstanding_reads: count(found.max_qp_rd_atom.min(found.max_qp_init_rd_atom)),
             atomics: found.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
             has_windows: found.device_cap_flags & TYPE_2_WINDOWS != 0,
-            ignores_window_bounds: found.vendor_id == VENDOR_OF_RXE,
-            fails_in_silence: found.vendor_id == VENDOR_OF_RXE,
+            vendor: found.vendor_id,
             puts_payload_in_cqes: found.vendor_id == VENDOR_WITH_PAYLOAD_IN_CQES,
         })
     }

@@ -4,12 +4,14 @@
 mod actor;
 mod work;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use pvrdma_backend::Pace;
 use pvrdma_device::StockDoorbell;
 use pvrdma_driver::abi::{Access, GSI_QKEY, QpState, QpType};
 use pvrdma_driver::{Connection, FULL_ACCESS, datagram_transitions, numbered_gid};
+use pvrdma_ring::CopyPlan;
 
 use self::actor::Actor;
 use crate::input::Input;
@@ -18,9 +20,24 @@ use crate::stage::{MOMENT, Stage};
 /// The most steps in one run.
 const STEPS: usize = 200;
 
+/// An inspection that never waits for a worker.
+struct Unhurried(Instant);
+
+impl Pace for Unhurried {
+    fn now(&self) -> Instant {
+        self.0
+    }
+
+    fn slice_ended(&mut self, _: Instant, _: bool) {}
+}
+
 pub fn run(bytes: &[u8]) -> Result<()> {
     let input = &mut Input(bytes);
-    let stage = Stage::new(input)?;
+    let stage = Stage::new(input, None)?;
+    play(input, stage)
+}
+
+pub(crate) fn play(input: &mut Input<'_>, stage: Stage) -> Result<()> {
     let mut first = Actor::boot(&stage, 1, input)?;
     let mut second = Actor::boot(&stage, 2, input)?;
     connect(input, &stage, &mut first, &mut second);
@@ -35,7 +52,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
         };
         first.check()?;
         second.check()?;
-        if restores && input.one_in(2) {
+        if restores && input.one_in(8) {
             first.restart(&stage)?;
             second.restart(&stage)?;
         }
@@ -50,14 +67,22 @@ pub fn run(bytes: &[u8]) -> Result<()> {
 fn step(input: &mut Input<'_>, stage: &Stage, actor: &mut Actor, peer: &mut Actor) -> Option<()> {
     let (world, guest) = (&stage.world, &mut actor.node.guest);
     let device = world.device(actor.index);
-    match input.below(55) {
+    match input.below(60) {
         // A transport runs no command while the device is frozen.
         _ if actor.is_paused && input.one_in(2) => actor.resume()?,
         0..=3 => world.pass(MOMENT),
         4 => world.pass(Duration::from_millis(input.pick(&[1, 20, 300, 1100]))),
         // Small budgets leave messages half done.
         5..=7 => drop(device.run(world.now(), input.pick(&[1, 1500, 5000]))),
+        55 | 56 => {
+            let (budget, plan) = (input.pick(&[1 << 20, 5000]), &mut CopyPlan::default());
+            device.run_and_plan(world.now(), budget, Some(input.pick(&[128, 4096])), plan);
+            plan.run();
+        }
+        57 => drop(device.inspect(&mut Default::default(), &mut Unhurried(world.now()))),
         _ if actor.is_paused => {}
+        58 => guest.set_link(!input.one_in(2)).ok()?,
+        59 => drop(device.prefault(|| false)),
         8..=17 | 44..=51 => work::post_send(input, stage, actor, peer)?,
         18..=22 | 40..=43 => work::post_receive(input, actor)?,
         23 | 24 => {
