@@ -15,7 +15,7 @@ const SIZE: usize = 64;
 const INLINE: usize = 128;
 const DEPTH: usize = 128;
 /// A round takes a millisecond or two.
-const SAMPLES: Samples = Samples {
+pub const SAMPLES: Samples = Samples {
     warm_up: 200,
     timed: 1000,
 };
@@ -137,11 +137,15 @@ pub fn beside_tcp(cores: Cores) -> Result<Figures> {
 }
 
 pub fn beside_ucx(cores: Cores) -> Result<Figures> {
+    beside(cores, 15, || of_ucx(cores))
+}
+
+pub fn of_ucx(cores: Cores) -> Result<f64> {
     let samples = Samples {
         warm_up: 2000,
         timed: 10_000,
     };
-    beside(cores, 15, || ucx::latency(cores, SIZE, samples))
+    ucx::latency(cores, SIZE, samples)
 }
 
 pub fn after_idle(cores: Cores) -> Result<Figures> {

@@ -6,6 +6,7 @@
 mod cold;
 mod comparison;
 mod flood;
+mod floors;
 mod instant_adapter;
 mod large_regions;
 mod latency;
@@ -93,6 +94,11 @@ const BENCHMARKS: &[Benchmark] = &[
     ("bandwidth_while_logging", "MiB/s", "the same with no dirty log", restoring::bandwidth_while_logging),
     ("latency_while_saving", "us", "the same with no saved state", restoring::latency_while_saving),
     ("rate_while_saving", "M/s", "the same with no saved state", restoring::rate_while_saving),
+    ("floor_latency_vs_ucx", "us", "UCX tag latency, shared memory", floors::latency_beside_ucx),
+    ("floor_behind_bulk", "us", "memcpy of 256 KiB", floors::behind_bulk),
+    ("floor_beside_flood", "us", "memcpy of 256 KiB", floors::lending_a_core),
+    ("floor_first_pass", "MiB/s", "the next pass", floors::first_pass),
+    ("floor_two_cores", "MiB/s", "the best memcpy on one core", floors::two_cores),
 ];
 
 #[derive(Parser)]
@@ -163,7 +169,8 @@ fn is_comparable(name: &str) -> bool {
     !(large_regions::ROWS.contains(&name)
         || restoring::ROWS.contains(&name)
         || name == instant_adapter::ROW
-        || name.starts_with("tcp_"))
+        || name.starts_with("tcp_")
+        || name.starts_with("floor_"))
 }
 
 fn main() -> Result<()> {

@@ -113,7 +113,9 @@ pub fn wakeups(cores: Cores) -> Result<Figures> {
     median_round(5, wakeup_counter(Subject::ours(cores))?)
 }
 
-const BEHIND_BULK: Samples = Samples {
+/// Longer than the small write's queue stays watched.
+pub const PAUSE: Duration = Duration::from_micros(300);
+pub const BEHIND_BULK: Samples = Samples {
     warm_up: 100,
     timed: 500,
 };
@@ -123,8 +125,6 @@ const BEHIND_BULK: Samples = Samples {
 pub fn behind_bulk_gauge(subject: &Subject) -> Result<Gauge> {
     const STREAMS: usize = 100;
     const BACKLOG: usize = 2;
-    /// Longer than the small write's queue stays watched.
-    const PAUSE: Duration = Duration::from_micros(300);
     let (daemon, mut pair) = subject.two_guests()?;
     let (payload, mut streams) = (pattern(1, MIB), Vec::new());
     for id in 0..STREAMS {

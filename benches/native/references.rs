@@ -15,9 +15,9 @@ use vmm_sys_util::eventfd::EventFd;
 /// Keeps a value from sharing a cache line, or a pair of lines that are prefetched together.
 #[derive(Default)]
 #[repr(align(128))]
-struct Apart<T>(T);
+pub struct Apart<T>(pub T);
 
-fn await_value(word: &AtomicU64, value: u64) -> Result<()> {
+pub fn await_value(word: &AtomicU64, value: u64) -> Result<()> {
     spin_until(|| Ok(word.load(Acquire) == value))
 }
 
