@@ -11,5 +11,6 @@ pub mod saved_state;
 pub mod sequences;
 mod served;
 mod stage;
+pub mod verbs;
 pub mod vfio_user;
 pub mod vhost_user;
