@@ -126,9 +126,11 @@ fn every_abi_version_goes_on_with_or_without_bus_mastering() -> Result<()> {
         node.guest.post_recv(qp, RecvWr::new(Payload::EMPTY))?;
         daemon.restart(SIGTERM)?;
         node.guest.post_send(qp, SendWr::send(Payload::EMPTY))?;
-        assert_eq!(node.guest.poll(node.cq)?.is_some(), is_bus_master);
-        link(&mut node).set_bus_master(true)?;
-        for _ in usize::from(is_bus_master)..2 {
+        if !is_bus_master {
+            assert_eq!(node.guest.poll(node.cq)?, None);
+            link(&mut node).set_bus_master(true)?;
+        }
+        for _ in 0..2 {
             assert_eq!(node.guest.wait_completion(node.cq)?.status, Status::SUCCESS);
         }
         assert_ne!(expect_health(&mut node)?.handle, qp.handle);
