@@ -151,6 +151,14 @@ impl World {
         )
     }
 
+    fn abi(&self) -> NegotiatedAbi {
+        NegotiatedAbi {
+            layout: self.layout,
+            version: abi::VERSION,
+            doorbell_frame: Some(0),
+        }
+    }
+
     pub fn device(&self, index: usize) -> Arc<SharedDevice> {
         self.devices.lock()[index].clone()
     }
@@ -241,11 +249,6 @@ impl Wire {
 impl link::Link for Wire {
     fn start(&mut self, ram: &GuestRam) -> Result<DeviceInfo> {
         let layout = self.world().layout;
-        let dialect = NegotiatedAbi {
-            layout,
-            version: abi::VERSION,
-            doorbell_frame: Some(0),
-        };
         if layout == Layout::Stamped {
             let features = Features::FAST_RINGS
                 | Features::SEND_BITMAP
@@ -264,7 +267,7 @@ impl link::Link for Wire {
         Ok(DeviceInfo {
             layout,
             features: Features::empty(),
-            capabilities: self.device.start(dialect).unwrap(),
+            capabilities: self.device.start(self.world().abi()).unwrap(),
             max_inline_data: 0,
             doorbell_frame: 0,
         })

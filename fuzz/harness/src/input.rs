@@ -78,10 +78,15 @@ impl<'a> Input<'a> {
 
     /// Now and then changes some words of a valid value. Wholly random ones never get far.
     pub fn spoil<T: FromBytes + IntoBytes + ?Sized>(&mut self, value: &mut T) {
-        let (words, _) = value.as_mut_bytes().as_chunks_mut::<4>();
-        while !words.is_empty() && self.one_in(5) {
-            let word = &mut words[self.below(words.len())];
-            *word = self.instead_of(u32::from_ne_bytes(*word)).to_ne_bytes();
+        while size_of_val(value) >= 4 && self.one_in(5) {
+            self.spoil_one(value.as_mut_bytes());
         }
+    }
+
+    /// `bytes` has a word at least.
+    pub fn spoil_one(&mut self, bytes: &mut [u8]) {
+        let (words, _) = bytes.as_chunks_mut::<4>();
+        let word = &mut words[self.below(words.len())];
+        *word = self.instead_of(u32::from_ne_bytes(*word)).to_ne_bytes();
     }
 }

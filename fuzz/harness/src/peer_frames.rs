@@ -13,10 +13,10 @@ use pvrdma_driver::{
     Connection, FULL_ACCESS, Mr, Node, Qp, QpConfig, RecvWr, SendWr, datagram_transitions,
     numbered_gid, transition_to,
 };
-use pvrdma_testkit::two_hosts::{TwoHosts, encode};
+use pvrdma_testkit::two_hosts::encode;
 
 use crate::input::Input;
-use crate::stage::{PAGE, Stage, Watched};
+use crate::stage::{NETWORK, PAGE, Stage, Watched};
 
 const QKEY: u32 = 7;
 
@@ -31,9 +31,9 @@ struct Names {
 
 pub fn run(bytes: &[u8]) -> Result<()> {
     let input = &mut Input(bytes);
-    let mut hosts = TwoHosts::new(Stage::world(input, None));
-    let stage = Stage::around(hosts.boot(0, "red")?, hosts.world.clone())?;
-    let (mut victim, mut peer) = (hosts.boot(0, "red")?, hosts.boot(1, "red")?);
+    let mut stage = Stage::with_two_hosts(input)?;
+    let mut hosts = stage.hosts.take().expect("it was made so").into_inner();
+    let (mut victim, mut peer) = (hosts.boot(0, NETWORK)?, hosts.boot(1, NETWORK)?);
     let _stranger = hosts.boot(1, "blue")?;
     let (qp, its_qp) = victim.pair_with(&mut peer, |config| config)?;
     let Node { guest, pd, cq, .. } = &mut victim;

@@ -1,5 +1,6 @@
 //! What the targets with devices have in common: a bystander, and memory that must not change.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,12 +12,14 @@ use pvrdma_driver::abi::{PAGE_SIZE, Status};
 use pvrdma_driver::{
     Buffer, Connection, Guest, Layout, Mr, Node, Placement, Qp, QpConfig, SendWr, pattern,
 };
+use pvrdma_testkit::two_hosts::TwoHosts;
 use pvrdma_testkit::world::World;
 
 use crate::input::Input;
 
 pub const PAGE: usize = PAGE_SIZE as usize;
 pub const MOMENT: Duration = Duration::from_micros(30);
+pub const NETWORK: &str = "red";
 
 /// A buffer, and what it held when last looked at.
 pub struct Watched {
@@ -66,12 +69,21 @@ pub struct Stage {
     pub mr: Mr,
     memory: Watched,
     pub world: Arc<World>,
+    /// If the world's guests are not all on one host.
+    pub hosts: Option<RefCell<TwoHosts>>,
 }
 
 impl Stage {
     pub fn new(input: &mut Input<'_>, adapter: Option<Arc<VerbsFabric>>) -> Result<Self> {
         let world = Self::world(input, adapter);
         Self::around(world.boot()?, world)
+    }
+
+    pub fn with_two_hosts(input: &mut Input<'_>) -> Result<Self> {
+        let hosts = TwoHosts::new(Self::world(input, None));
+        let stage = Self::around(hosts.boot(0, NETWORK)?, hosts.world.clone())?;
+        let hosts = Some(hosts.into());
+        Ok(Self { hosts, ..stage })
     }
 
     pub fn world(input: &mut Input<'_>, adapter: Option<Arc<VerbsFabric>>) -> Arc<World> {
@@ -101,7 +113,26 @@ impl Stage {
             mr,
             memory,
             world,
+            hosts: None,
         })
+    }
+
+    /// Guest `index` is on a host of its own if it is the third, and there are two.
+    pub fn boot(&self, index: usize) -> Result<Node> {
+        Ok(match &self.hosts {
+            Some(hosts) => hosts.borrow().boot(usize::from(index == 2), NETWORK)?,
+            None => self.world.boot()?,
+        })
+    }
+
+    /// Records cross between hosts only at its start, since each step of theirs is costly.
+    pub fn pass(&self, duration: Duration) {
+        for _ in 0..8 {
+            if !(self.hosts.as_ref()).is_some_and(|hosts| hosts.borrow_mut().step()) {
+                break;
+            }
+        }
+        self.world.pass(duration);
     }
 
     /// Checks that the bystander is untouched and works, and that the others leave nothing.

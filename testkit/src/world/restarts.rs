@@ -1,6 +1,11 @@
 //! Ending a world's devices, in good order or by a crash, and bringing them back from saved state.
 
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
 use pvrdma_device::Resumed;
+use pvrdma_ring::{GuestRam, Layout, PartialMapping};
+use vm_memory::MmapRegion;
 
 use super::World;
 
@@ -31,6 +36,35 @@ impl World {
 
     pub fn restart(&self, index: usize) -> Resumed {
         self.replug(index, self.unplug(index))
+    }
+
+    /// Whether its guests have the stock driver, and [`Self::hand_over`] keeps their objects.
+    pub fn can_hand_over(&self) -> bool {
+        self.layout == Layout::Stock && self.adapter.is_none()
+    }
+
+    /// The device exports its state, loses all objects, and imports what `change` makes of it.
+    pub fn hand_over(&self, index: usize, change: impl FnOnce(&mut [u8])) -> Result<()> {
+        let (device, (queues, ram)) = (self.device(index), self.guests.lock()[index].clone());
+        device.expect_export();
+        while !device.prepare_for_stop() {
+            device.run(self.now(), 1 << 20);
+        }
+        device.freeze();
+        let mut bytes = device.export().context("the device has not been started")?;
+        change(&mut bytes);
+        let state = PartialMapping {
+            address: 0,
+            mapping: Arc::new(MmapRegion::new(bytes.len())?),
+            bytes: 0..bytes.len(),
+        };
+        (GuestRam::default().with_windows([state.clone()])).write(0, &bytes[..])?;
+
+        device.disconnect();
+        device.connect(queues);
+        device.set_memory(ram);
+        device.start(self.abi())?;
+        Ok(device.import(state, self.now())?)
     }
 
     /// The daemon is to be killed after so many more stores to guest RAM. The next one starts at

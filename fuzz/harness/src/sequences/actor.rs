@@ -21,6 +21,9 @@ const WHOLE: Range<usize> = 0..PAGES * PAGE;
 /// Fast registrations take effect at an unknown time, so they have pages of their own.
 pub const FAST_ZONE: Range<usize> = 4 * PAGE..PAGES * PAGE;
 
+/// Of an MR that lists the pages of [`FAST_ZONE`] over and over, and so is cheap to watch.
+pub const LONG_MR: usize = 80 * PAGE;
+
 /// What a key is for.
 #[derive(Clone, Copy)]
 pub struct Grant {
@@ -44,6 +47,7 @@ pub struct Actor {
     pub qps: Vec<(Qp, QpType)>,
     pub grants: Vec<Grant>,
     pub fast: Option<FastMr>,
+    pub long: Option<Mr>,
     /// Each with the length of its latest binding.
     pub windows: Vec<(Window, usize)>,
     /// The names in the keys of all receives, reads and atomics that it has posted.
@@ -58,7 +62,7 @@ fn any_rights(input: &mut Input<'_>) -> Access {
 
 impl Actor {
     pub fn boot(stage: &Stage, index: usize, input: &mut Input<'_>) -> Result<Self> {
-        let mut node = stage.world.boot()?;
+        let mut node = stage.boot(index)?;
         let mut actor = Self {
             index,
             memory: Watched::new(&mut node.guest, PAGES, index as u64)?,
@@ -72,6 +76,7 @@ impl Actor {
             qps: Vec::new(),
             grants: Vec::new(),
             fast: None,
+            long: None,
             windows: Vec::new(),
             offered: HashSet::new(),
             has_scribbled: false,
@@ -94,6 +99,12 @@ impl Actor {
             104..3 * PAGE - 100,
             FULL_ACCESS | Access::MW_BIND | Access::FLUSH_GLOBAL,
         )?;
+        if input.one_in(4) {
+            let pages = self.memory.buffer.pages_of(FAST_ZONE).iter().copied();
+            let pages = Vec::from_iter(pages.cycle().take(LONG_MR / PAGE));
+            let (guest, length) = (&mut self.node.guest, LONG_MR as u64);
+            self.long = (guest.register_pages(self.pds[0], &pages, 0, length, FULL_ACCESS)).ok();
+        }
         (0..input.below(4)).try_for_each(|_| self.create(input))
     }
 
@@ -114,6 +125,7 @@ impl Actor {
         let mut ranges: Vec<_> = granted
             .map(|g| g.start..g.start + g.len)
             .chain(fast)
+            .chain(self.long.map(|_| FAST_ZONE))
             .collect();
         if self.is_paused || self.is_unplugged {
             ranges.clear();
@@ -287,13 +299,18 @@ impl Actor {
     /// Whatever a device has saved, the next one takes, with all objects and addresses.
     pub fn restart(&mut self, stage: &Stage) -> Result<()> {
         let device = stage.world.device(self.index);
-        if self.is_paused || self.was_unplugged || device.saved_root().is_none() {
+        let hands_over = stage.world.can_hand_over();
+        if self.is_paused || self.was_unplugged || !hands_over && device.saved_root().is_none() {
             return Ok(());
         }
         let describe = || (device.status().objects, device.status().gids);
         let before = describe();
-        let resumed = stage.world.restart(self.index);
-        ensure!(matches!(resumed, Resumed::Restored), "{resumed:?}");
+        if hands_over {
+            stage.world.hand_over(self.index, |_| {})?;
+        } else {
+            let resumed = stage.world.restart(self.index);
+            ensure!(matches!(resumed, Resumed::Restored), "{resumed:?}");
+        }
         ensure!(
             describe() == before,
             "{before:?} came back as {:?}",
@@ -314,7 +331,7 @@ impl Actor {
     pub fn reset(&mut self, input: &mut Input<'_>) -> Option<()> {
         self.node.guest.reset().ok()?;
         (self.srqs, self.qps, self.grants, self.fast) = Default::default();
-        (self.windows, self.offered, self.has_scribbled) = Default::default();
+        (self.long, self.windows, self.offered, self.has_scribbled) = Default::default();
         self.node.reopen().ok()?;
         self.furnish(input)
     }

@@ -1,5 +1,5 @@
 //! Two guests that create, connect, post, ring, scribble, destroy, pause and reset in any order,
-//! while their devices are restored from saved state.
+//! on one host or two, while their devices are restored from saved state.
 
 mod actor;
 mod work;
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use pvrdma_backend::Pace;
-use pvrdma_device::StockDoorbell;
+use pvrdma_device::{Policy, StockDoorbell};
 use pvrdma_driver::abi::{Access, GSI_QKEY, QpState, QpType};
 use pvrdma_driver::{Connection, FULL_ACCESS, datagram_transitions, numbered_gid};
 use pvrdma_ring::CopyPlan;
@@ -33,7 +33,10 @@ impl Pace for Unhurried {
 
 pub fn run(bytes: &[u8]) -> Result<()> {
     let input = &mut Input(bytes);
-    let stage = Stage::new(input, None)?;
+    let stage = match input.one_in(4) {
+        true => Stage::with_two_hosts(input)?,
+        false => Stage::new(input, None)?,
+    };
     play(input, stage)
 }
 
@@ -57,7 +60,7 @@ pub(crate) fn play(input: &mut Input<'_>, stage: Stage) -> Result<()> {
             second.restart(&stage)?;
         }
     }
-    stage.world.pass(MOMENT);
+    stage.pass(MOMENT);
     first.check()?;
     second.check()?;
     stage.finish(2)
@@ -67,11 +70,11 @@ pub(crate) fn play(input: &mut Input<'_>, stage: Stage) -> Result<()> {
 fn step(input: &mut Input<'_>, stage: &Stage, actor: &mut Actor, peer: &mut Actor) -> Option<()> {
     let (world, guest) = (&stage.world, &mut actor.node.guest);
     let device = world.device(actor.index);
-    match input.below(60) {
+    match input.below(62) {
         // A transport runs no command while the device is frozen.
         _ if actor.is_paused && input.one_in(2) => actor.resume()?,
-        0..=3 => world.pass(MOMENT),
-        4 => world.pass(Duration::from_millis(input.pick(&[1, 20, 300, 1100]))),
+        0..=3 => stage.pass(MOMENT),
+        4 => stage.pass(Duration::from_millis(input.pick(&[1, 20, 300, 1100]))),
         // Small budgets leave messages half done.
         5..=7 => drop(device.run(world.now(), input.pick(&[1, 1500, 5000]))),
         55 | 56 => {
@@ -80,6 +83,14 @@ fn step(input: &mut Input<'_>, stage: &Stage, actor: &mut Actor, peer: &mut Acto
             plan.run();
         }
         57 => drop(device.inspect(&mut Default::default(), &mut Unhurried(world.now()))),
+        60 => {
+            let hosts = &mut *stage.hosts.as_ref()?.borrow_mut();
+            match input.one_in(2) {
+                true => hosts.reset(),
+                false => hosts.is_deaf[input.below(2)] ^= true,
+            }
+        }
+        61 if input.one_in(4) => device.set_policy(any_policy(input)),
         _ if actor.is_paused => {}
         58 => guest.set_link(!input.one_in(2)).ok()?,
         59 => drop(device.prefault(|| false)),
@@ -90,7 +101,7 @@ fn step(input: &mut Input<'_>, stage: &Stage, actor: &mut Actor, peer: &mut Acto
             // Long enough for the watchdog, or not.
             for _ in 0..input.pick(&[1, 3]) {
                 (0..8).try_for_each(|_| guest.poll(cq).ok().map(drop))?;
-                world.pass(input.pick(&[MOMENT, Duration::from_millis(1100)]));
+                stage.pass(input.pick(&[MOMENT, Duration::from_millis(1100)]));
             }
         }
         25 => guest
@@ -140,6 +151,19 @@ fn step(input: &mut Input<'_>, stage: &Stage, actor: &mut Actor, peer: &mut Acto
         _ => {}
     }
     Some(())
+}
+
+/// An operator's, which may forbid what the guest is doing.
+fn any_policy(input: &mut Input<'_>) -> Policy {
+    let nothing = || std::iter::empty().collect();
+    let mut policy = Policy::default();
+    match input.below(4) {
+        0 => policy.reach = nothing(),
+        1 => policy.addresses = nothing(),
+        2 => policy.mac = Some([2; 6]),
+        _ => {}
+    }
+    policy
 }
 
 /// Makes a QP in each guest, or one that leads to itself or to the bystander.

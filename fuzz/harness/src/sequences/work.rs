@@ -3,14 +3,18 @@
 use pvrdma_driver::abi::{Access, FlushFlags, GSI_QKEY, MULTICAST_QPN, Opcode, Sge};
 use pvrdma_driver::{FULL_ACCESS, Payload, RecvWr, Remote, SendWr};
 
-use super::actor::{Actor, FAST_ZONE};
+use super::actor::{Actor, FAST_ZONE, LONG_MR};
 use crate::commands::GROUP;
 use crate::input::Input;
 use crate::stage::Stage;
 
+/// Around those from which copies are shared, streamed and cut into slices.
+const LONG_LENGTHS: [usize; 4] = [20_000, 64 << 10, 70_001, 300_000];
+
 /// Some bytes of one of the actor's regions, often at its end or just past it.
 fn sge(input: &mut Input<'_>, actor: &Actor, len: usize) -> Option<Sge> {
     let (mr, size) = match &actor.fast {
+        _ if len > FAST_ZONE.len() => (actor.long?, LONG_MR),
         Some(fast) if input.one_in(8) => (fast.mr, FAST_ZONE.len()),
         _ if !actor.windows.is_empty() && input.one_in(3) => {
             let (window, len) = input.pick(&actor.windows);
@@ -32,6 +36,8 @@ fn sge(input: &mut Input<'_>, actor: &Actor, len: usize) -> Option<Sge> {
 
 fn sges(input: &mut Input<'_>, actor: &Actor, lengths: &[usize]) -> Option<Vec<Sge>> {
     let count = input.pick(&[1, 1, 1, 2, 0]);
+    let is_long = actor.long.is_some() && input.one_in(2);
+    let lengths = if is_long { &LONG_LENGTHS } else { lengths };
     (0..count)
         .map(|_| {
             let len = input.pick(lengths);
