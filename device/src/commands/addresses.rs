@@ -37,7 +37,8 @@ impl Device {
         if gid == Gid::default() {
             return Err(Error::Invalid("the GID is zero"));
         }
-        if !self.policy.addresses.contains(gid) {
+        // One that was forbidden after its binding must work again if it is allowed again.
+        if !self.policy.addresses.contains(gid) && !self.objects.is_restoring {
             return Err(Error::Forbidden(gid, "addresses"));
         }
         self.objects.gids[index] = Some(GidEntry {

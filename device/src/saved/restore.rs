@@ -189,13 +189,7 @@ impl Device {
             Some(pages) => pages,
             None => &self.read_long_list(&record)?,
         };
-        match self.create_again(command, record.handle, &record.request, pages) {
-            Err(error @ Error::Forbidden(..)) => {
-                // As when the operator forbids an address of a running guest.
-                log::warn!(target: &self.objects.name, "left a GID out: {error}");
-            }
-            created => later.pages_read += created?,
-        }
+        later.pages_read += self.create_again(command, record.handle, &record.request, pages)?;
         // A ring's surplus pages count against no quota, and could keep this busy for minutes.
         let is_in_proportion = later.pages_read <= 2 * self.listed_pages + SPARE_PAGES;
         require(is_in_proportion, "rings list far more pages than they use")?;

@@ -75,7 +75,7 @@ fn state_that_has_crashed_the_daemon_twice_is_dropped() -> Result<()> {
 }
 
 #[test]
-fn addresses_and_peers_that_are_forbidden_now_do_not_come_back() -> Result<()> {
+fn addresses_and_peers_that_are_forbidden_now_do_not_work() -> Result<()> {
     let mut scene = scene()?;
     let (root, device) = (scene.world.unplug(0), scene.world.device(0));
     let elsewhere = || FromIterator::from_iter(["203.0.113.0/24".parse().unwrap()]);
@@ -89,5 +89,8 @@ fn addresses_and_peers_that_are_forbidden_now_do_not_come_back() -> Result<()> {
     assert_eq!(scene.ours.guest.query_qp(scene.qp)?.qp_state, QpState::ERR);
     let event = scene.ours.guest.next_event(Duration::ZERO)?;
     assert_eq!(event.map(|event| event.kind), Some(EventType::QP_FATAL));
+
+    device.set_policy(Policy::default());
+    assert_eq!(device.status().gids, [scene.ours.gid.ip()]);
     Ok(())
 }
