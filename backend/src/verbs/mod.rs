@@ -47,6 +47,7 @@ use pvrdma_ring::abi::{EventType, Gid, QpAttrMask, QpAttributes, QpState, QpType
 pub use self::adapter::{AdapterChoice, OpenError, VENDOR_OF_RXE};
 use self::addresses::Addresses;
 use self::background::Background;
+pub use self::cm::CmMessage;
 use self::commands::HostCommands;
 pub use self::direct::DirectPair;
 use self::ending::Drain;

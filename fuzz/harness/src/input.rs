@@ -70,7 +70,7 @@ impl<'a> Input<'a> {
     }
 
     /// For what takes several valid steps to have any effect.
-    pub fn rarely_spoil<T: FromBytes + IntoBytes>(&mut self, value: &mut T) {
+    pub fn rarely_spoil<T: FromBytes + IntoBytes + ?Sized>(&mut self, value: &mut T) {
         if self.one_in(6) {
             self.spoil(value);
         }

@@ -6,6 +6,7 @@ pub mod control;
 mod input;
 pub mod peer_frames;
 pub mod peer_link;
+mod peer_records;
 pub mod rings;
 pub mod saved_state;
 pub mod sequences;

@@ -1,5 +1,5 @@
 //! The link between daemons, over loopback TCP: bytes from a stranger, and messages from a peer
-//! that has the key.
+//! that has the key. Half of the inputs go to a connection for payloads instead.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
@@ -16,11 +16,16 @@ use pvrdma_driver::{TIMEOUT, numbered_gid};
 use socket2::SockRef;
 
 use crate::input::Input;
+use crate::peer_records;
 
 const KEY: [u8; 32] = [7; 32];
 const NETWORKS: [&str; 2] = ["shared", "other"];
 
 pub fn run(bytes: &[u8]) -> Result<()> {
+    let input = &mut Input(bytes);
+    if input.one_in(2) {
+        return peer_records::run(input);
+    }
     let directory = Arc::<Directory>::default();
     let (host, own) = (numbered_gid(9), numbered_gid(0));
     let mut guest = Member::join(&directory, "guest".into(), NETWORKS[0], host);
@@ -41,7 +46,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
     );
     std::thread::scope(|scope| {
         let server = scope.spawn(|| link.run());
-        let outcome = play_peer(&mut Input(bytes), address);
+        let outcome = play_peer(input, address);
         link.stop();
         server.join().expect("the link does not panic")?;
         outcome

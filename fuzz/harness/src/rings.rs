@@ -10,11 +10,13 @@ use vm_memory::{GuestAddress, GuestMemoryMmap};
 use crate::input::Input;
 use crate::stage::PAGE;
 
-/// Two regions that touch, and one apart.
-const REGIONS: [(GuestAddress, usize); 3] = [
+/// Two regions that touch, and others apart. Among more than four, one is found by another way.
+const REGIONS: [(GuestAddress, usize); 5] = [
     (GuestAddress(0), 4 * PAGE),
     (GuestAddress(4 * PAGE_SIZE), 2 * PAGE),
     (GuestAddress(7 * PAGE_SIZE), 2 * PAGE),
+    (GuestAddress(1 << 32), PAGE),
+    (GuestAddress(1 << 40), PAGE),
 ];
 const PAGES: usize = 10;
 
@@ -26,7 +28,8 @@ fn page(input: &mut Input<'_>) -> u64 {
 
 pub fn run(bytes: &[u8]) -> Result<()> {
     let input = &mut Input(bytes);
-    let ram = GuestRam::new(GuestMemoryMmap::from_ranges(&REGIONS)?);
+    let regions = &REGIONS[..3 + bytes.len() % 3];
+    let ram = GuestRam::new(GuestMemoryMmap::from_ranges(regions)?);
     for _ in 0..input.below(16) {
         let entry = page(input).wrapping_add(8 * input.below(4) as u64);
         let _ = ram.write(entry, &page(input));
@@ -39,6 +42,10 @@ pub fn run(bytes: &[u8]) -> Result<()> {
     ensure!(list.addresses().len() as u64 == count);
     for &address in list.addresses() {
         ensure!(address % PAGE_SIZE == 0 && ram.span(address, PAGE_SIZE).is_ok());
+    }
+    for &address in list.addresses().iter().take(4) {
+        let (mapping, offset) = ram.mapping_of(address)?;
+        ensure!(offset + PAGE_SIZE <= mapping.size() as u64);
     }
     let (offset, len) = (input.any::<u16>().into(), input.any());
     if let Ok(span) = list.span_up_to::<pvrdma_ring::Readable>(&ram, offset, len) {

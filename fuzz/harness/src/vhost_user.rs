@@ -64,6 +64,7 @@ fn play_vmm(input: &mut Input<'_>, mut socket: UnixStream) -> Result<()> {
             2 | 3 => Ok(scribble(input, link, &ram)?),
             4 if link.is_paused() => link.resume(&ram),
             4 => link.pause(),
+            5 if input.one_in(4) => link.start_dirty_log(&ram).map(drop),
             _ => {
                 let message = message(input, link, &ram, file.as_raw_fd())?;
                 match exchange(input, &socket, message) {

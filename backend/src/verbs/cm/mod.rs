@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use pvrdma_ring::abi::{Gid, QpAttributes};
 
 use self::connections::Connections;
+pub use self::messages::FromGuest as CmMessage;
 use super::host::{CmChannel, CmId, Terms};
 use crate::directory::{Datagram, Member};
 

@@ -9,7 +9,8 @@ use pvrdma_device::Resumed;
 use pvrdma_driver::abi::command::MrKind;
 use pvrdma_driver::abi::{Access, QpType};
 use pvrdma_driver::{
-    Context, Cq, FULL_ACCESS, FastMr, GuestRam, Mr, MrChange, Node, Pd, Qp, QpConfig, Srq, Window,
+    Context, Cq, FULL_ACCESS, FastMr, GuestRam, Memory, Mr, MrChange, Node, Pd, Qp, QpConfig, Srq,
+    Window,
 };
 
 use crate::commands::GROUP;
@@ -99,13 +100,30 @@ impl Actor {
             104..3 * PAGE - 100,
             FULL_ACCESS | Access::MW_BIND | Access::FLUSH_GLOBAL,
         )?;
-        if input.one_in(4) {
-            let pages = self.memory.buffer.pages_of(FAST_ZONE).iter().copied();
-            let pages = Vec::from_iter(pages.cycle().take(LONG_MR / PAGE));
-            let (guest, length) = (&mut self.node.guest, LONG_MR as u64);
-            self.long = (guest.register_pages(self.pds[0], &pages, 0, length, FULL_ACCESS)).ok();
-        }
+        self.long = self.register_long(input);
         (0..input.below(4)).try_for_each(|_| self.create(input))
+    }
+
+    /// One in huge pages has the guest's rings in it, and so can only be read.
+    fn register_long(&mut self, input: &mut Input<'_>) -> Option<Mr> {
+        let (guest, pd, length) = (&mut self.node.guest, self.pds[0], LONG_MR as u64);
+        match input.below(16) {
+            1 => {
+                let listing =
+                    guest.list_huge_pages(0, 4 << 20, |n| Memory::BOOT_REGION.0 + (n << 21));
+                guest
+                    .register_chunked(pd, &listing.ok()?, Access::REMOTE_READ)
+                    .ok()
+            }
+            2..=5 => {
+                let pages = self.memory.buffer.pages_of(FAST_ZONE).iter().copied();
+                let pages = Vec::from_iter(pages.cycle().take(LONG_MR / PAGE));
+                guest
+                    .register_pages(pd, &pages, 0, length, FULL_ACCESS)
+                    .ok()
+            }
+            _ => None,
+        }
     }
 
     pub fn check(&mut self) -> Result<()> {
@@ -232,7 +250,7 @@ impl Actor {
         let mut config = QpConfig::new(kind, input.pick_if_any(&self.cqs)?)
             .sges(2)
             .inline(32);
-        config = config.depth(input.pick(&[8, 1]));
+        config = config.depth(input.pick(&[8, 1, 8, 64]));
         config.srq = input.pick_if_any(&self.srqs).filter(|_| input.one_in(2));
         config.signal_all = input.one_in(2);
         let qp = self

@@ -4,6 +4,7 @@
 mod actor;
 mod work;
 
+use std::net::{IpAddr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -145,9 +146,16 @@ fn step(input: &mut Input<'_>, stage: &Stage, actor: &mut Actor, peer: &mut Acto
                 false => guest.bind_gid(index, gid).ok()?,
             }
         }
+        61 if input.one_in(4) => {
+            for actor in [actor, peer].into_iter().filter(|actor| !actor.is_paused) {
+                let ip = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, actor.index as u16);
+                actor.node.gid = IpAddr::V6(ip).into();
+                actor.node.guest.bind_gid(0, actor.node.gid).ok()?;
+            }
+        }
         38 if input.one_in(4) => actor.reset(input)?,
         38 => actor.pause()?,
-        _ if actor.is_unplugged || input.one_in(4) => actor.unplug_or_plug(&device),
+        39 if actor.is_unplugged || input.one_in(4) => actor.unplug_or_plug(&device),
         _ => {}
     }
     Some(())

@@ -167,5 +167,7 @@ pub fn post_send(
         offer(actor, &sges);
         actor.has_scribbled |= matches!(payload, Payload::Inline(_));
     }
-    actor.node.guest.post_send(qp, request).ok()
+    let count = if input.one_in(16) { 40 } else { 1 };
+    let requests = std::iter::repeat_n(request, count);
+    actor.node.guest.post_sends(qp, requests).ok()
 }
