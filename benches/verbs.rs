@@ -2,6 +2,8 @@
 //!
 //! One thread drives both ends through the same code. `cargo xtask bench` runs this on rxe.
 
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -18,12 +20,19 @@ use serde_json::json;
 
 const ROUNDS: usize = 15;
 const LARGE: usize = 64 << 10;
+const SAMPLES: Samples = Samples {
+    warm_up: 10,
+    timed: 100,
+};
+/// Has no daemon on either side.
+const FLOOR: &str = "floor_verbs_latency";
 
 /// The name, the unit, and how one round is measured.
 type Benchmark = (&'static str, &'static str, fn(&mut Pair) -> Result<f64>);
 
 const BENCHMARKS: &[Benchmark] = &[
     ("verbs_latency_64b", "us", Pair::latency),
+    (FLOOR, "us", Pair::latency),
     ("verbs_bandwidth_64k", "MiB/s", Pair::bandwidth),
 ];
 
@@ -64,17 +73,62 @@ impl Pair {
     /// The median time from the post of a send to the receiver's completion.
     fn latency(&mut self) -> Result<f64> {
         let [a, b] = &mut self.ends;
-        let samples = Samples {
-            warm_up: 10,
-            timed: 100,
-        };
-        samples.median(|| {
+        SAMPLES.median(|| {
             b.receive(self.qps.1, self.into, 0)?;
             let time = timed(|| {
                 a.post(self.qps.0, SendWr::send(self.from.sge(0, 64)))?;
                 complete(b)
             });
             complete(a).and(time)
+        })
+    }
+
+    /// The same for another thread, for which this one does no more than any daemon must.
+    fn relayed_latency(&mut self) -> Result<f64> {
+        const READY: u8 = 1;
+        const POSTED: u8 = 2;
+        const ARRIVED: u8 = 3;
+        const OVER: u8 = 4;
+        let ([a, b], step) = (&mut self.ends, AtomicU8::new(0));
+        let await_step = |wanted| {
+            while step.load(SeqCst) != wanted && step.load(SeqCst) != OVER {
+                std::thread::yield_now();
+            }
+            step.load(SeqCst) == wanted
+        };
+        let advance = |from, to| _ = step.compare_exchange(from, to, SeqCst, SeqCst);
+        let time_each = || {
+            let median = SAMPLES.median(|| {
+                await_step(READY);
+                let time = timed(|| {
+                    advance(READY, POSTED);
+                    ensure!(await_step(ARRIVED), "the relay has failed");
+                    Ok(())
+                });
+                advance(ARRIVED, 0);
+                time
+            });
+            step.store(OVER, SeqCst);
+            median
+        };
+        let mut relay = || {
+            while await_step(0) {
+                advance(0, READY);
+                if await_step(POSTED) {
+                    b.receive(self.qps.1, self.into, 0)?;
+                    a.post(self.qps.0, SendWr::send(self.from.sge(0, 64)))?;
+                    complete(b)?;
+                    advance(POSTED, ARRIVED);
+                    complete(a)?;
+                }
+            }
+            anyhow::Ok(())
+        };
+        std::thread::scope(|scope| {
+            let timer = scope.spawn(time_each);
+            let relayed = relay();
+            step.store(OVER, SeqCst);
+            relayed.and(timer.join().expect("it does not panic"))
         })
     }
 
@@ -126,7 +180,13 @@ fn main() -> Result<()> {
     let mut rows = Vec::new();
     for &(name, unit, measure) in BENCHMARKS {
         if names.is_empty() || names.iter().any(|wanted| wanted == name) {
-            let round = || Ok([measure(&mut ours)?, measure(&mut reference)?]);
+            let round = || {
+                let figure = match name {
+                    FLOOR => reference.relayed_latency(),
+                    _ => measure(&mut ours),
+                };
+                Ok([figure?, measure(&mut reference)?])
+            };
             let figures = median_round(ROUNDS, round)?;
             rows.push(json!({
                 "name": name,

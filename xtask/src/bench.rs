@@ -114,7 +114,11 @@ const GUEST_BENCHMARKS: &[GuestBenchmark] = &[
     },
 ];
 
-const VERBS_BENCHMARKS: [&str; 2] = ["verbs_latency_64b", "verbs_bandwidth_64k"];
+const VERBS_BENCHMARKS: [&str; 3] = [
+    "verbs_latency_64b",
+    "floor_verbs_latency",
+    "verbs_bandwidth_64k",
+];
 
 pub fn run(selection: &Selection, lab: &Lab) -> Result<()> {
     let rows = match selection.against {
