@@ -100,7 +100,10 @@ fn srq_keeps_its_receives_and_its_limit(a: &mut End, b: &mut End) -> Result<()> 
     sends(a, qa, 3..19)?;
     all_succeed(b, 3..19);
     b.expect_event(EventType::SRQ_LIMIT_REACHED, srq.handle);
-    Ok(())
+
+    b.set_srq_limit(srq, 8)?;
+    expect_errno(b.guest().resize_srq(srq, 4), EINVAL);
+    Ok(b.guest().resize_srq(srq, 8)?)
 }
 
 fn waiting_sender_outlives_a_resize(a: &mut End, b: &mut End) -> Result<()> {

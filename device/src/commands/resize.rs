@@ -9,6 +9,7 @@ use pvrdma_ring::{CqShape, Entry, Layout, PageList, Ring, SrqShape};
 
 use crate::device::Device;
 use crate::error::{Result, require};
+use crate::objects::Srq;
 
 impl Device {
     pub(super) fn resize_cq(&mut self, request: ResizeQueue, pages: &PageList) -> Result<()> {
@@ -28,7 +29,8 @@ impl Device {
         let (id, max_wr) = (self.objects.srqs.find(request.handle)?, request.entries);
         let is_possible = max_wr <= self.objects.limits.srq_depth;
         require(is_possible, "the SRQ is too deep")?;
-        let queue = &self.objects.srqs[id].queue;
+        let Srq { queue, limit, .. } = &self.objects.srqs[id];
+        require(*limit <= max_wr, "the SRQ's limit would be above its depth")?;
         let max_sge = queue.max_sge;
         let ring = SrqShape { max_wr, max_sge }.ring(Layout::Stamped, pages.addresses())?;
         let posted = queue.ring.in_flight() + queue.ring.waiting(&self.objects.ram)?;
