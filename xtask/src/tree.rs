@@ -11,7 +11,7 @@ use clap::ValueEnum;
 use nix::unistd::Uid;
 use serde::{Deserialize, Serialize};
 
-use crate::cache::Entry;
+use crate::cache::{Build, Entry};
 use crate::{host, workspace};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -94,14 +94,7 @@ impl Tree {
             entry = entry.input(fs::read(file).with_context(|| format!("cannot read {file:?}"))?);
         }
         let root = entry.get(&format!("a tree with {list}"), |build| {
-            // dpkg replaces files in /usr by renaming; elsewhere they are edited in place.
-            for top in fs::read_dir(&self.root)? {
-                let top = top?;
-                let link = (top.file_name() == "usr").then_some("--link");
-                let mut copy = Command::new("cp");
-                copy.arg("--archive").args(link);
-                build.run(copy.arg(top.path()).arg(&build.out))?;
-            }
+            self.copy(build)?;
             if let Some(release) = release {
                 add_release(&build.out, release)?;
             }
@@ -122,11 +115,35 @@ impl Tree {
                 command
             };
             build.run(apt_get().arg("update"))?;
-            let install = ["install", "--yes", "--allow-downgrades"];
+            let install = ["install", "--yes", "--allow-downgrades", "--reinstall"];
             build.run(apt_get().args(install).args(packages))?;
             build.run(apt_get().arg("clean"))
         })?;
         Ok(Self { root })
+    }
+
+    /// This tree after `change.sh` of the folder `recipe`, which must edit no file of `/usr`.
+    pub fn changed_by(&self, recipe: &Path, what: &str) -> Result<Self> {
+        let entry = self.derive("tree-changed").input_folder(recipe)?;
+        let root = entry.get(what, |build| {
+            self.copy(build)?;
+            let mut command = enter("--bind", &build.out);
+            command.arg("--ro-bind").arg(recipe).arg("/srv");
+            build.run(command.arg("/srv/change.sh"))
+        })?;
+        Ok(Self { root })
+    }
+
+    /// dpkg replaces files in /usr by renaming, so those are shared. Others are edited in place.
+    fn copy(&self, build: &Build) -> Result<()> {
+        for top in fs::read_dir(&self.root)? {
+            let top = top?;
+            let link = (top.file_name() == "usr").then_some("--link");
+            let mut copy = Command::new("cp");
+            copy.arg("--archive").args(link);
+            build.run(copy.arg(top.path()).arg(&build.out))?;
+        }
+        Ok(())
     }
 
     /// A cache entry that depends on this tree.

@@ -35,6 +35,7 @@ unloaded_module() {
 
 # The client resets under traffic. It forgets all, so the server does the comparing.
 rebooted_guest() {
+    [ -e /proc/sysrq-trigger ] || skip 'this kernel cannot reset at once'
     if [ "$BOOT" = 1 ]; then
         note_idle 2
         start_traffic

@@ -27,6 +27,7 @@ unload_while_in_use() {
 
 # libibverbs offers every device in the guest to our provider.
 beside_rxe() {
+    modprobe --quiet rdma_rxe || skip 'this kernel has no rxe'
     rdma link add other type rxe netdev lan0
     prints 'hca_id:.other' ibv_devinfo
     rdma link delete other

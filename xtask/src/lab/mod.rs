@@ -137,8 +137,6 @@ pub struct Lab {
     pub cpus: u8,
     /// Whether time passes ten to twenty times slower for the guests. Only under QEMU with KVM.
     pub slow_clock: bool,
-    /// Whether the guests' kernels check their heap, and trace who has allocated from it. Only under QEMU.
-    pub checks_memory: bool,
     /// Host folders, and where the guests see each, read-only.
     pub shares: Vec<(PathBuf, String)>,
     /// Variables for the job.
@@ -168,7 +166,6 @@ impl Default for Lab {
             memory: "1G".into(),
             cpus: 1,
             slow_clock: false,
-            checks_memory: false,
             shares: Vec::new(),
             environment: Vec::new(),
             timeout: None,

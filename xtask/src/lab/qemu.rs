@@ -14,9 +14,6 @@ use crate::tree::{Release, Tree};
 
 /// The kernel takes its TSC for one of 40 GHz, and keeps its time and timers by that.
 const SLOW_CLOCK_ARGUMENTS: &str = "no-kvmclock tsc_early_khz=40000000";
-/// All that Debian's kernels have: red zones, poison, traces and guard pages.
-const MEMORY_CHECK_ARGUMENTS: &str =
-    "slub_debug=FZPU,kmalloc-* page_poison=1 kfence.sample_interval=1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum Qemu {
@@ -159,7 +156,6 @@ fn add_board(machine: &Machine, qemu: &mut Command) -> Result<()> {
 pub fn kernel_arguments(lab: &Lab) -> String {
     let mut arguments = vec!["console=ttyS0", KERNEL_ARGUMENTS];
     arguments.extend(lab.slow_clock.then_some(SLOW_CLOCK_ARGUMENTS));
-    arguments.extend(lab.checks_memory.then_some(MEMORY_CHECK_ARGUMENTS));
     arguments.extend(lab.can_migrate().then_some("LAB_FS=ext4"));
     arguments.join(" ")
 }

@@ -1,4 +1,4 @@
-//! Our module on other kernels than Debian 13's, and on that one with its memory checks.
+//! Our module on other kernels than Debian 13's.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use crate::lab::Lab;
 const KERNELS: &[(&str, Kernel)] = &[
     ("debian12-kernel", Kernel::Debian12),
     ("backports-kernel", Kernel::Backports),
+    ("checked-kernel", Kernel::Checked),
 ];
 
 /// Between them they reach all that `guest/module/compat.h` covers.
@@ -34,7 +35,7 @@ pub fn run(selection: &Selection, base: &Lab, tally: &mut Tally) -> Result<()> {
     let checked = Lab {
         guests: 1,
         cpus: 2,
-        checks_memory: true,
+        kernel: Kernel::Checked,
         timeout: Some(Duration::from_secs(1200)),
         ..base.clone()
     };
