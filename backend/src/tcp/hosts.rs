@@ -103,6 +103,13 @@ impl Hosts {
     }
 }
 
+/// A stream that waits to be dialled and the list that it waits in would keep each other alive.
+impl Drop for Hosts {
+    fn drop(&mut self) {
+        self.jobs.iter().for_each(|jobs| jobs.discard());
+    }
+}
+
 impl Streams {
     fn open(&self) -> impl Iterator<Item = &Arc<Stream>> {
         let mut both = [&self.dialled, &self.accepted];
@@ -147,5 +154,24 @@ impl Host {
         streams.prefers_accepted = is_preferred;
         (streams.accepted.replace(stream.clone())).inspect(|old| old.close());
         stream
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_that_was_never_dialled_ends_with_its_hosts() {
+        let settings = Settings {
+            key: Key::new([0; 32]),
+            allows_plain_text: false,
+            linger: Duration::ZERO,
+        };
+        let hosts = Hosts::new(Arc::default(), settings, NonZeroUsize::MIN);
+        let host = hosts.host(hosts.directory.add_unlinked_peer());
+        let stream = Arc::downgrade(&host.stream(Lane::Bulk, Instant::now()).unwrap());
+        drop((host, hosts));
+        assert_eq!(stream.strong_count(), 0);
     }
 }

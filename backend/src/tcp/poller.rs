@@ -52,6 +52,10 @@ impl Jobs {
         self.has_any.store(true, SeqCst);
         self.wake.get().inspect(|wake| wake());
     }
+
+    pub fn discard(&self) {
+        self.list.lock().clear();
+    }
 }
 
 enum Phase {
