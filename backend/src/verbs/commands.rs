@@ -4,6 +4,7 @@
 //! again, it finds the outcome. What a command destroys is gone before the guest gets its response.
 
 use std::any::Any;
+use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -74,7 +75,10 @@ impl HostCommands {
         if self.skips == MOST_SKIPS {
             return Error::Exhausted("names that both the guest and the adapter have free");
         }
-        let (count, holders) = (1 << self.skips, self.name_holders.clone());
+        // With fixed steps, a guest that has one name at the end of each would need them all.
+        let least = 1 << self.skips;
+        let count = least + RandomState::new().hash_one(()) % least;
+        let holders = self.name_holders.clone();
         self.skips += 1;
         self.queue(move || {
             let made = (0..count).map_while(|_| Some(Box::new(make().ok()?) as Box<dyn Send>));
@@ -104,7 +108,24 @@ impl HostCommands {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+
     use super::*;
+
+    /// As a guest does that makes one object after each restart, on an adapter that gives out the
+    /// lowest free name.
+    #[test]
+    fn few_names_never_take_many_objects_to_pass() {
+        let (mut commands, mut names) = (HostCommands::default(), HashSet::new());
+        for _ in 0..40 {
+            while !names.insert(commands.name_holders.lock().len()) {
+                assert!(matches!(commands.skip_names(|| Ok(())), Error::Deferred));
+                commands.take().unwrap()();
+            }
+            commands.end_guest_command();
+        }
+        assert!(names.iter().all(|&name| name < 8192), "{names:?}");
+    }
 
     #[test]
     fn an_outcome_serves_only_the_command_that_asked_for_it() {
