@@ -43,7 +43,7 @@ pub use objects::{
 pub use policy::{Policy, Quotas};
 pub use prefault::PrefaultBatch;
 pub use queue_pair::{
-    Answer, Envelope, Halt, Lane, Op, Payload, Progress, RecvWork, Remote, Reply, Request,
+    Answer, Attempt, Envelope, Halt, Lane, Op, Payload, Progress, RecvWork, Remote, Reply, Request,
     Requester, SendExtra, SendWork, SentRequest, Service, Ticket, Turn, network_header,
 };
 pub use saved::{Resumed, blame_saved_state};

@@ -42,6 +42,8 @@ pub struct TwoHosts {
     wires: Vec<[End; 2]>,
     /// While set for a host, records leave the other and do not arrive at it.
     pub is_deaf: [bool; 2],
+    /// The same for one lane, both ways.
+    pub stalled_lane: Option<Lane>,
     pub bytes_carried: usize,
     /// Whom replies to the latest request on a wire must name.
     pub latest_requester: Option<Addressee>,
@@ -80,6 +82,7 @@ impl TwoHosts {
             hosts: [Host::new(), Host::new()],
             wires: Vec::new(),
             is_deaf: [false; 2],
+            stalled_lane: None,
             bytes_carried: 0,
             latest_requester: None,
         }
@@ -135,7 +138,8 @@ impl TwoHosts {
                     receiver,
                     arriving,
                 } = &mut wire[to];
-                if let Some(record) = arriving.pop_front_if(|_| !self.is_deaf[to]) {
+                let is_stalled = self.is_deaf[to] || self.stalled_lane == Some(stream.lane);
+                if let Some(record) = arriving.pop_front_if(|_| !is_stalled) {
                     let mut frames = &record[..];
                     (receiver.handle(&mut frames, &mut Turn::unlimited(now)))
                         .expect("its peer is honest");

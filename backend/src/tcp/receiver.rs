@@ -7,7 +7,9 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pvrdma_device::{Answer, Objects, Op, Payload, Reply, Request, SendWork, Ticket, Turn, Waker};
+use pvrdma_device::{
+    Answer, Attempt, Objects, Op, Payload, Reply, Request, SendWork, Stall, Ticket, Turn, Waker,
+};
 use pvrdma_ring::abi::{GSI_QPN, MULTICAST_QPN};
 
 use super::error::{Error, Result};
@@ -174,7 +176,14 @@ impl Receiver {
         turn: &mut Turn,
     ) {
         let (stream, mut done) = (self.stream.clone(), 0);
-        let mut outgoing = stream.outgoing();
+        let Addressee { qp, attempt } = route.requester;
+        let attempt = Attempt {
+            requester: [stream.peer.number(), qp.guest, qp.handle],
+            number: attempt,
+        };
+        let is_superseded =
+            (objects.as_ref()).is_some_and(|it| it.is_superseded(route.to, attempt, turn.now));
+        let (mut outgoing, mut has_answered) = (stream.outgoing(), false);
         let pick = |frame, payload| match frame {
             Frame::Request(slice) => Some((slice, frame.cost(), payload)),
             _ => None,
@@ -187,7 +196,12 @@ impl Receiver {
             outgoing.set_addressee(route.requester);
             let request = slice.request(route);
             let mut respond = |payload: Payload<'_>| match &mut objects {
-                Some(objects) => self.respond(objects, route, &request, payload, turn.now),
+                Some(_) if is_superseded => Reply::Unanswered(Stall::OutOfSequence),
+                Some(objects) => {
+                    let reply = self.respond(objects, route, &request, payload, turn.now);
+                    has_answered |= !matches!(reply, Reply::Unanswered(_));
+                    reply
+                }
                 None => Reply::LOST,
             };
             let answer = match slice.op {
@@ -221,6 +235,9 @@ impl Receiver {
             }
         }
         outgoing.push_done(&mut done);
+        if let Some(objects) = objects.filter(|_| has_answered) {
+            objects.note_attempt(route.to, attempt, turn.now);
+        }
     }
 
     #[inline]

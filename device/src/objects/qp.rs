@@ -13,7 +13,7 @@ use pvrdma_ring::handshake::WakeRequest;
 use super::retry::Retries;
 use super::{ContextId, CqId, Objects, Pace, PdId, QpId, RecvQueue, RecvWork, SrqId, Waker};
 use crate::address::Destination;
-use crate::queue_pair::Pipeline;
+use crate::queue_pair::{Attempt, Pipeline};
 use crate::saved::SavedQp;
 
 /// A requester has no more atomics than this under way, so any that it repeats can be answered.
@@ -104,6 +104,8 @@ pub(crate) struct ResponderState {
     pub waiting_peer: Option<Waker>,
     /// The sequence numbers and results of the latest atomics, oldest first.
     pub originals: Option<Box<Originals>>,
+    /// The last one that it has answered over a stream, and when.
+    pub latest_attempt: Option<(Attempt, Instant)>,
     /// It has had its "communication established" event.
     pub is_established: bool,
     /// It has had its "last WQE reached" event.

@@ -103,6 +103,7 @@ fn send_one(
     };
     let bytes = source.len() as u32;
     let psn = next_psn(&qp.attributes, bytes);
+    local.save_begun(id, 1);
 
     if let Some(extra) = send {
         let (wr_id, sge) = peek_plain_receive(remote, responder)?;

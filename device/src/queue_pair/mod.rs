@@ -4,6 +4,7 @@
 //! [`Objects::respond`](crate::Objects::respond) carries that out at the other end, and the
 //! requester acts on the [`Reply`].
 
+mod attempts;
 mod complete;
 mod copy;
 mod datagram;
@@ -21,6 +22,7 @@ mod write_ahead;
 
 use std::time::Instant;
 
+pub use self::attempts::Attempt;
 pub use self::copy::Payload;
 pub use self::header::network_header;
 pub(crate) use self::large_copy::LargeCopies;

@@ -340,8 +340,9 @@ impl Requester<'_> {
             registrations: 0,
             repeats: qp.requester.begun,
         });
-        if !request.is_probe() {
-            qp.requester.begun = qp.requester.begun.max(flight.ahead + 1);
+        let begins = !request.is_probe() && flight.ahead >= qp.requester.begun;
+        if begins {
+            qp.requester.begun = flight.ahead + 1;
         }
         flight.load += load_of(request);
         flight.peak_load = flight.peak_load.max(flight.load);
@@ -352,6 +353,9 @@ impl Requester<'_> {
             if let Some(results) = flight.results(request.op) {
                 *results += 1;
             }
+        }
+        if begins {
+            self.save_begun(self.id, 1);
         }
         Ok(())
     }

@@ -158,7 +158,9 @@ impl Requester<'_> {
         request.len = u64::from(request.len).min(turn.slice()) as u32;
         if qp.requester.may_be_behind && qp.requester.begun == 0 && !qp.is_on_adapter {
             return Ok(Some(request.probe()));
-        } else if !qp.kind.is_connected() {
+        } else if qp.kind.is_connected() {
+            self.save_begun(self.id, 1);
+        } else {
             let Some((to, envelope)) = self.address_datagram(qp, header) else {
                 let is_oldest = qp.requester.handed_over == 0;
                 self.counters.dropped_datagrams += u64::from(is_oldest);

@@ -58,6 +58,7 @@ pub(super) fn finish_writes(
     if local.ram.is_lost() || remote.ram.is_lost() {
         return;
     }
+    local.save_begun(id, count);
     for _ in 0..count {
         let Some((header, sge)) = plain_write(local, id, 0) else {
             break;

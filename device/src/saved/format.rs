@@ -131,9 +131,9 @@ layouts! {
         receive: u64,
         /// A QP's state and [`status`] bits, an SRQ's limit, or whether a CQ is broken.
         status: u32,
-        /// Which sends from the cursor on may have reached their responder: one of [`sending`].
-        /// The next counts only if some may have.
-        sending: u32,
+        /// Not 0 while sends from the cursor on may have reached their responder. Only then do
+        /// `finished` and `begun` count.
+        is_sending: u32,
         /// The sends before this one have succeeded, and lack only their completions.
         finished: u32,
         /// Those before this one that change the guest's own keys have done so.
@@ -142,7 +142,7 @@ layouts! {
         atomics: u32,
         /// Not 0 while an adapter has completed a receive of an SRQ before an older one.
         is_out_of_order: u32,
-        /// See [`sending::UP_TO_BEGUN`].
+        /// No send from this one on has reached its responder.
         begun: u32,
         reserved: u32,
     }
@@ -203,15 +203,6 @@ layouts! {
 pub mod completions {
     pub const SENDS: u32 = 1;
     pub const RECEIVES: u32 = 2;
-}
-
-/// The values of [`Progress::sending`].
-pub mod sending {
-    pub const NONE: u32 = 0;
-    /// All that are posted, as during a turn.
-    pub const ANY: u32 = 1;
-    /// Those before the number in [`Progress::begun`](super::Progress::begun).
-    pub const UP_TO_BEGUN: u32 = 2;
 }
 
 pub mod arming {

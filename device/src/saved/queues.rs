@@ -10,7 +10,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::format::{
     Completions, Cursor, HELD_RECEIVE_OFFSET, HeldReceive, ORIGINALS, ORIGINALS_OFFSET, Original,
-    Progress, completions, progress, sending, status,
+    Progress, completions, progress, status,
 };
 use super::journal::{store, store_double};
 use crate::objects::{CqId, Object, Objects, Qp, QpId, Receives, RecvWork, SrqId};
@@ -90,13 +90,10 @@ impl Qp {
         }
     }
 
-    /// Its [`Progress::sending`] between two turns.
+    /// Its [`Progress::is_sending`] between two turns.
     #[inline(always)]
-    fn sending(&self) -> u32 {
-        match self.requester.begun > 0 || self.requester.next_member > 0 {
-            true => sending::UP_TO_BEGUN,
-            false => sending::NONE,
-        }
+    fn is_sending(&self) -> bool {
+        self.requester.begun > 0 || self.requester.next_member > 0
     }
 
     #[inline(always)]
@@ -162,7 +159,7 @@ impl Objects {
             send: qp.send_cursor(),
             receive: qp.receive_cursor().into(),
             status: qp.status(),
-            sending: qp.sending(),
+            is_sending: qp.is_sending().into(),
             finished: qp.saved.finished,
             keys_changed: qp.saved.keys_changed,
             atomics: qp.saved.atomics,
@@ -214,10 +211,19 @@ impl Objects {
             // `keys_changed` follows `finished`.
             let ends = u64::from(finished) | u64::from(qp.saved.keys_changed) << 32;
             store_double(&self.ram, progress!(record, finished), ends);
-            match qp.requester.may_be_behind {
-                true => self.save_sending(qp, record, sending::UP_TO_BEGUN),
-                false => self.save_sending(qp, record, sending::ANY),
-            }
+            store(&self.ram, progress!(record, is_sending), 1);
+        }
+    }
+
+    /// Comes before a responder can have any of the `count` oldest sends.
+    ///
+    /// Only those are repeats after a crash. A send that is posted later must not be: in a snapshot
+    /// from before the next daemon, it could be confirmed for another that had its sequence number.
+    #[inline(always)]
+    pub(crate) fn save_begun(&self, id: QpId, count: u32) {
+        if let Some((qp, record)) = self.saved_qp(id) {
+            let end = (qp.send.position()).wrapping_add(count.max(qp.requester.begun));
+            store(&self.ram, progress!(record, begun), end);
         }
     }
 
@@ -225,16 +231,12 @@ impl Objects {
     #[inline(always)]
     pub(crate) fn save_end_of_sending(&self, id: QpId) {
         if let Some((qp, record)) = self.saved_qp(id) {
-            self.save_sending(qp, record, qp.sending());
+            let is_sending = qp.is_sending();
+            if is_sending {
+                store(&self.ram, progress!(record, begun), qp.end_of_begun());
+            }
+            store(&self.ram, progress!(record, is_sending), is_sending.into());
         }
-    }
-
-    #[inline(always)]
-    fn save_sending(&self, qp: &Qp, record: u64, value: u32) {
-        if value == sending::UP_TO_BEGUN {
-            store(&self.ram, progress!(record, begun), qp.end_of_begun());
-        }
-        store(&self.ram, progress!(record, sending), value);
     }
 
     /// The oldest send is not to be repeated: it has succeeded, or is a datagram about to leave.

@@ -11,7 +11,7 @@ use super::commands::CREATING_COMMANDS;
 use super::format::{
     ANSWER_OFFSET, Completions, Cursor, FIXED_PAGES, HELD_RECEIVE_OFFSET, HeldReceive,
     JOURNALLED_SENDS, MAGIC, MrDetail, ORIGINALS, ORIGINALS_OFFSET, Original, Record, Root,
-    SendCompletion, VERSION, arming, completions, padded, prefix, root, sending, status,
+    SendCompletion, VERSION, arming, completions, padded, prefix, root, status,
 };
 use super::journal::{replay, store, store_double};
 use super::{Key, check_page_count, random, records_in};
@@ -274,19 +274,18 @@ impl Device {
         qp.saved.start_at(send.head);
         // A registration that was run ahead stays, even if its responder has turned all else away.
         qp.saved.keys_changed = progress.keys_changed;
-        if progress.sending != sending::NONE {
+        if progress.is_sending != 0 {
             qp.saved.finished = progress.finished;
             // Only a crash can have left the head behind, and none leaves a stock driver's state.
             if qp.send.ring().layout() == Layout::Stamped {
                 let _ = qp.send.retire(ram, 0);
             }
         }
-        let in_doubt = match progress.sending {
+        let in_doubt = match progress.is_sending {
             // A UC responder follows any sequence number, and knows a snapshot's messages only as repeats.
             _ if (qp.kind, qp.state()) == (QpType::UC, QpState::RTS) => u32::MAX,
-            sending::NONE => 0,
-            sending::UP_TO_BEGUN => (progress.begun.wrapping_sub(send.head) as i32).max(0) as u32,
-            _ => u32::MAX,
+            0 => 0,
+            _ => (progress.begun.wrapping_sub(send.head) as i32).max(0) as u32,
         };
         if in_doubt > 0 {
             // A broken ring is reported by the QP's first turn.

@@ -98,6 +98,46 @@ fn messages_arrive_once_and_complete_once() -> Result<()> {
 }
 
 #[test]
+fn a_snapshot_from_before_the_daemon_was_back_confirms_only_what_had_begun() -> Result<()> {
+    at_every_store(5, |scene, arm| {
+        let Scene {
+            world,
+            ours,
+            peer,
+            qp,
+            ..
+        } = scene;
+        let (source, from) = ours.registered(8, Placement::Adjacent)?;
+        let (target, to) = peer.registered(16, Placement::Adjacent)?;
+        let write = |id, offset| SendWr::write(from.sge(0, 8), to.remote(offset)).id(id);
+        ours.guest.post_send(*qp, write(1, 0))?;
+        arm();
+        world.device(0).run(world.now(), 1 << 20);
+        if world.awaits_crash() {
+            return Ok(());
+        }
+        let roots = world.kill();
+        ours.guest.write(&source, 0, b"restored")?;
+        ours.guest.post_send(*qp, write(2, 8))?;
+        let snapshot = ours.guest.memory().snapshot()?;
+        // This stands for another message, posted after the snapshot.
+        ours.guest.write(&source, 0, b"replaced")?;
+        let _ = [0, 1].map(|index| world.replug(index, roots[index]));
+        world.pass(MOMENT);
+        assert_eq!(peer.guest.read(&target, 8, 8)?, b"replaced");
+
+        world.unplug(0);
+        ours.guest.memory().revert(&snapshot)?;
+        world.replug(0, roots[0]);
+        world.pass(Duration::from_secs(2));
+        let last = completions(ours)?.pop().expect("both have ended");
+        assert_eq!(last.wr_id, 2);
+        assert_ne!(last.status, Status::SUCCESS);
+        Ok(())
+    })
+}
+
+#[test]
 fn an_atomic_counts_once_or_fails_only_its_own_connection() -> Result<()> {
     let mut failures = 0;
     at_every_store(20, |scene, arm| {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pvrdma_device::Resumed;
+use pvrdma_device::{Lane, Resumed};
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{
     Connection, Context, FULL_ACCESS, Layout, Node, Payload, Placement, Qp, RecvWr, Result, SendWr,
@@ -39,6 +39,39 @@ fn a_snapshot_that_loses_a_reply_is_not_told_that_its_message_has_arrived() -> R
     hosts.pass(Duration::from_secs(1));
     assert_eq!(outcomes(&mut a)?, [(0, Status::RETRIES_EXCEEDED)]);
     assert_eq!(completions(&mut b)?.len(), 1);
+    Ok(())
+}
+
+#[test]
+fn what_was_sent_before_a_snapshot_came_back_cannot_pass_for_its_message() -> Result<()> {
+    const LONG: usize = 40_000;
+    let (mut hosts, mut a, mut b) = two_guests(Layout::Stamped)?;
+    let (qa, qb) = connect(&mut a, &mut b, |it| Connection { timeout: 14, ..it })?;
+    let (source, from) = a.registered(LONG, Placement::Adjacent)?;
+    let (target, to) = b.registered(LONG, Placement::Adjacent)?;
+    b.guest.post_recv(qb, RecvWr::new(to.sge(0, LONG)))?;
+    let guest = &mut a.guest;
+    guest.pause()?;
+    guest.write(&source, 0, b"restored")?;
+    guest.post_send(qa, SendWr::send(from.sge(0, LONG)))?;
+    let (snapshot, root) = (guest.memory().snapshot()?, guest.saved_pages()[0]);
+    // This stands for another message, posted after the snapshot.
+    guest.write(&source, 0, b"replaced")?;
+    guest.resume()?;
+    hosts.stalled_lane = Some(Lane::Bulk);
+    hosts.pass(MOMENT);
+    guest.pause()?;
+    guest.memory().revert(&snapshot)?;
+    hosts.world.device(0).resume(root, hosts.world.now());
+    hosts.pass(MOMENT);
+
+    (hosts.stalled_lane, hosts.is_deaf[0]) = (None, true);
+    hosts.pass(MOMENT);
+    hosts.reset();
+    hosts.is_deaf[0] = false;
+    hosts.pass(Duration::from_secs(1));
+    assert_eq!(outcomes(&mut a)?, [(0, Status::SUCCESS)]);
+    assert_eq!(b.guest.read(&target, 0, 8)?, b"restored");
     Ok(())
 }
 
