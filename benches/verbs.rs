@@ -24,16 +24,24 @@ const SAMPLES: Samples = Samples {
     warm_up: 10,
     timed: 100,
 };
-/// Has no daemon on either side.
-const FLOOR: &str = "floor_verbs_latency";
 
-/// The name, the unit, and how one round is measured.
-type Benchmark = (&'static str, &'static str, fn(&mut Pair) -> Result<f64>);
+/// The name, the unit, and how one round is measured on the guests and on the bare device.
+type Benchmark = (
+    &'static str,
+    &'static str,
+    fn(&mut Pair, &mut Pair) -> Result<[f64; 2]>,
+);
 
 const BENCHMARKS: &[Benchmark] = &[
-    ("verbs_latency_64b", "us", Pair::latency),
-    (FLOOR, "us", Pair::latency),
-    ("verbs_bandwidth_64k", "MiB/s", Pair::bandwidth),
+    ("verbs_latency_64b", "us", |ours, bare| {
+        Ok([ours.latency()?, bare.latency()?])
+    }),
+    ("floor_verbs_latency", "us", |_, bare| {
+        Ok([bare.relayed_latency()?, bare.latency()?])
+    }),
+    ("verbs_bandwidth_64k", "MiB/s", |ours, bare| {
+        Ok([ours.bandwidth()?, bare.bandwidth()?])
+    }),
 ];
 
 #[derive(Parser)]
@@ -180,14 +188,7 @@ fn main() -> Result<()> {
     let mut rows = Vec::new();
     for &(name, unit, measure) in BENCHMARKS {
         if names.is_empty() || names.iter().any(|wanted| wanted == name) {
-            let round = || {
-                let figure = match name {
-                    FLOOR => reference.relayed_latency(),
-                    _ => measure(&mut ours),
-                };
-                Ok([figure?, measure(&mut reference)?])
-            };
-            let figures = median_round(ROUNDS, round)?;
+            let figures = median_round(ROUNDS, || measure(&mut ours, &mut reference))?;
             rows.push(json!({
                 "name": name,
                 "unit": unit,

@@ -3,9 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use pvrdma_driver::abi::command::{
-    Command, CreateMr, MrKind, QueryPort, RequestHeader, ResponseHeader,
-};
+use pvrdma_driver::abi::command::{Command, CreateMr, MrKind, QueryPort, ResponseHeader};
 use pvrdma_driver::abi::extension::{Doorbell, DoorbellKind};
 use pvrdma_driver::abi::{GRH_SIZE, GSI_QKEY, GSI_QPN, PAGE_SIZE, PORT, QpType};
 use pvrdma_driver::link::{Link, VhostUser};
@@ -126,11 +124,7 @@ fn doorbells(pair: &mut Pair) -> Result<Flood> {
 }
 
 fn submit(link: &mut VhostUser, ram: &GuestRam, command: Command, body: &[u8]) -> Result<()> {
-    let header = RequestHeader {
-        command,
-        ..Default::default()
-    };
-    Ok(link.submit(ram, &[header.as_bytes(), body].concat())?)
+    Ok(link.submit(ram, &pvrdma_driver::link::with_header(command, 0, body))?)
 }
 
 /// Keeps `backlog` of a command waiting, and destroys each MR that it makes.

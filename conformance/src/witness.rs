@@ -1,6 +1,10 @@
 //! What a case can learn from an end's daemon.
 
-use anyhow::{Context, Result};
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -11,6 +15,15 @@ pub struct Objects {
     pub cqs: u64,
     pub srqs: u64,
     pub qps: u64,
+}
+
+/// [`Witness::ask`], for a daemon with this control socket.
+pub fn run_subcommand(program: impl AsRef<OsStr>, control: &Path, args: &[&str]) -> Result<String> {
+    let mut client = Command::new(program);
+    let output = client.env("PVRDMAD_CONTROL", control).args(args).output()?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "{args:?} failed: {complaint}");
+    Ok(String::from_utf8(output.stdout)?)
 }
 
 pub trait Witness {

@@ -5,9 +5,9 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::sys::signal::Signal;
-use pvrdma_conformance::witness::{Objects, Witness};
+use pvrdma_conformance::witness::{Objects, Witness, run_subcommand};
 use pvrdma_driver::abi::Status;
 use pvrdma_driver::{
     DaemonProcess, Guest, Node, Placement, RecvWr, SendWr, numbered_gid, pattern, wait_for,
@@ -223,12 +223,7 @@ impl Daemon {
 
     /// What a subcommand prints. If it fails, its complaint is the error.
     pub fn ask(&self, args: &[&str]) -> Result<String> {
-        let mut client = Command::new(binary());
-        client.env("PVRDMAD_CONTROL", self.control_socket());
-        let output = client.args(args).output()?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "{args:?} failed: {complaint}");
-        Ok(String::from_utf8(output.stdout)?)
+        run_subcommand(binary(), &self.control_socket(), args)
     }
 
     fn devices(&self) -> Result<Vec<DeviceStatus>> {

@@ -17,7 +17,7 @@ use pvrdma_device::{
 };
 use pvrdma_driver::link::{self, DeviceInfo, MemoryChange};
 use pvrdma_driver::{Crash, Error, Guest, Memory, Node, Result, numbered_gid};
-use pvrdma_ring::abi::command::{Command, RequestHeader, ResponseHeader};
+use pvrdma_ring::abi::command::{Command, ResponseHeader};
 use pvrdma_ring::abi::extension::{Doorbell, DoorbellKind, Features, Hello, HelloResponse};
 use pvrdma_ring::abi::{self, Event};
 use pvrdma_ring::{GuestRam, Layout};
@@ -286,12 +286,8 @@ impl link::Link for Wire {
         response: &mut [u8],
     ) -> Result<()> {
         self.commands_sent += 1;
-        let header = RequestHeader {
-            response: self.commands_sent,
-            command,
-            reserved: 0,
-        };
-        let (world, request) = (self.world(), [header.as_bytes(), request].concat());
+        let request = link::with_header(command, self.commands_sent, request);
+        let world = self.world();
         let reply = loop {
             let reply = self.device.execute(&request, world.now());
             if !world.recover() {

@@ -9,11 +9,12 @@ use std::any::Any;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use pvrdma_ring::abi::command::Command;
+use pvrdma_ring::abi::command::{Command, RequestHeader};
 use pvrdma_ring::abi::extension::{Doorbell, Features};
 use pvrdma_ring::abi::{Capabilities, Event};
 use pvrdma_ring::{GuestRam, Layout};
 use vm_memory::GuestRegionMmap;
+use zerocopy::IntoBytes;
 
 pub use vfio_client::VfioClient;
 pub use vfio_user::VfioUser;
@@ -21,6 +22,16 @@ pub use vhost_user::VhostUser;
 pub use virtqueue::Virtqueue;
 
 use crate::{Error, Result};
+
+/// A command as a device takes it. Its response repeats the `number`.
+pub fn with_header(command: Command, number: u64, body: &[u8]) -> Vec<u8> {
+    let header = RequestHeader {
+        response: number,
+        command,
+        reserved: 0,
+    };
+    [header.as_bytes(), body].concat()
+}
 
 /// What a driver learns when it starts the device.
 #[derive(Clone, Copy, Debug)]

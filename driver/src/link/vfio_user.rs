@@ -10,8 +10,7 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use pvrdma_ring::abi::command::{
-    Command, CreateQpResponse, LegacyCreateQpResponse, MAX_REQUEST_SIZE, RequestHeader,
-    ResponseHeader,
+    Command, CreateQpResponse, LegacyCreateQpResponse, MAX_REQUEST_SIZE, ResponseHeader,
 };
 use pvrdma_ring::abi::extension::{Doorbell, DoorbellKind};
 use pvrdma_ring::abi::pci::{self, Control, DeviceRingInfo, Register, SharedRegion, doorbell};
@@ -146,11 +145,7 @@ impl VfioUser {
 
     /// Starts a command, without looking at its outcome.
     pub fn submit(&mut self, ram: &GuestRam, command: Command, request: &[u8]) -> Result<()> {
-        let header = RequestHeader {
-            command,
-            ..Default::default()
-        };
-        let mut bytes = [header.as_bytes(), request].concat();
+        let mut bytes = super::with_header(command, 0, request);
         bytes.resize(MAX_REQUEST_SIZE, JUNK);
         self.pages.write(ram, PAGE, &bytes)?;
         self.write_register(Register::REQUEST, 0)

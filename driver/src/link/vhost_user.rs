@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use pvrdma_ring::abi::command::{Command, MAX_RESPONSE_SIZE, RequestHeader, ResponseHeader};
+use pvrdma_ring::abi::command::{Command, MAX_RESPONSE_SIZE, ResponseHeader};
 use pvrdma_ring::abi::extension::{
     CARRIER_CONFIG_OFFSET, COMMAND_QUEUE, CONFIG_MAGIC, Config, Doorbell, EVENT_QUEUE, Features,
     Hello, HelloResponse, QUEUE_COUNT, WAKE_QUEUE,
@@ -311,15 +311,11 @@ impl Link for VhostUser {
         request: &[u8],
         response: &mut [u8],
     ) -> Result<()> {
-        let header = RequestHeader {
-            response: self.commands_sent,
-            command,
-            reserved: 0,
-        };
-        let answer = self.exchange(ram, &[header.as_bytes(), request].concat())?;
+        let number = self.commands_sent;
+        let answer = self.exchange(ram, &super::with_header(command, number, request))?;
         let malformed = || Error::Protocol(format!("it answered {command:?} with {answer:02x?}"));
         let (status, body) = ResponseHeader::read_from_prefix(&answer).map_err(|_| malformed())?;
-        if status.ack != command.ack() || status.response != header.response {
+        if status.ack != command.ack() || status.response != number {
             return Err(malformed());
         }
         if status.err != 0 {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use pvrdma_device::{NegotiatedAbi, Policy, Quotas};
 use pvrdma_driver::abi::command::{
     Command, CreateBind, CreateCq, CreateMr, CreateQp, CreateSrq, MAX_REQUEST_SIZE, ModifyQp,
-    MrKind, RequestHeader, ResponseHeader, SrqAttributes,
+    MrKind, ResponseHeader, SrqAttributes,
 };
 use pvrdma_driver::abi::extension::{GroupAttachment, Reregister, ReregisterMr, ResizeQueue};
 use pvrdma_driver::abi::{self, Gid, GidType, PAGE_SIZE, QpType};
@@ -146,11 +146,8 @@ pub(crate) fn request(input: &mut Input<'_>, directory: u64) -> Vec<u8> {
         added @ 32.. => Command(Command::LOAD_MR.0 + added - 32),
         _ => Command::MODIFY_QP,
     };
-    let header = RequestHeader {
-        command,
-        ..Default::default()
-    };
-    let mut request = [header.as_bytes(), &body(input, command, directory)].concat();
+    let mut request =
+        pvrdma_driver::link::with_header(command, 0, &body(input, command, directory));
     input.spoil(&mut request[..]);
     if input.one_in(32) {
         request.truncate(input.below(MAX_REQUEST_SIZE));

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use pvrdma_driver::link::{DeviceInfo, Link, MemoryChange};
+use pvrdma_driver::link::{DeviceInfo, Link, MemoryChange, with_header};
 use pvrdma_driver::{Error, Result};
 use pvrdma_ring::abi::Event;
-use pvrdma_ring::abi::command::{Command, RequestHeader, ResponseHeader};
+use pvrdma_ring::abi::command::{Command, ResponseHeader};
 use pvrdma_ring::abi::extension::{Doorbell, Features, Hello, HelloResponse};
 use pvrdma_ring::{GuestRam, Layout};
 use zerocopy::IntoBytes;
@@ -56,12 +56,7 @@ impl Link for Transport {
     ) -> Result<()> {
         let mut cluster = self.cluster.lock();
         cluster.vms[self.vm].commands_sent += 1;
-        let header = RequestHeader {
-            response: cluster.vms[self.vm].commands_sent,
-            command,
-            reserved: 0,
-        };
-        let request = [header.as_bytes(), request].concat();
+        let request = with_header(command, cluster.vms[self.vm].commands_sent, request);
         let (reply, root) = loop {
             cluster.await_service(self.vm);
             if cluster.vms[self.vm].needs_driver {

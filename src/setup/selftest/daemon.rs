@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
-use pvrdma_conformance::witness::Witness;
+use pvrdma_conformance::witness::{Witness, run_subcommand};
 use pvrdma_driver::{DaemonProcess, Guest, Node, numbered_gid};
 use tempfile::TempDir;
 
@@ -56,12 +56,8 @@ impl OwnDaemon {
 
 impl Witness for OwnDaemon {
     fn ask(&self, args: &[&str]) -> Result<String> {
-        let mut client = Command::new(std::env::current_exe()?);
-        client.env("PVRDMAD_CONTROL", self.folder.path().join(CONTROL));
-        let output = client.args(args).output()?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "{args:?} failed: {complaint}");
-        Ok(String::from_utf8(output.stdout)?)
+        let control = self.folder.path().join(CONTROL);
+        run_subcommand(std::env::current_exe()?, &control, args)
     }
 
     fn log(&self) -> String {
