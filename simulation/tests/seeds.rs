@@ -30,10 +30,18 @@ fn a_fleet_awaits_the_guests_of_a_daemon_that_ends_before_it_is_linked() {
     }
 }
 
-/// A guest that polls late, a hostile one at a new address, and one that reboots without end.
+#[test]
+fn no_datagram_is_sent_again_after_two_crashes_in_a_row() {
+    for seed in [100_004_775, 100_012_860, 100_014_195] {
+        passing(seed);
+    }
+}
+
+/// A guest that polls late, a hostile one at a new address, one that reboots without end, and a
+/// snapshot that gets a write from a starved daemon's socket.
 #[test]
 fn the_model_raises_no_false_alarm() {
-    for seed in [10_100_243, 10_700_677, 10_800_509] {
+    for seed in [10_100_243, 10_700_677, 10_800_509, 100_013_947] {
         passing(seed);
     }
 }

@@ -93,7 +93,7 @@ impl Qp {
     /// Its [`Progress::is_sending`] between two turns.
     #[inline(always)]
     fn is_sending(&self) -> bool {
-        self.requester.begun > 0 || self.requester.next_member > 0
+        self.requester.begun > 0 || self.requester.next_member > 0 || self.has_finished_oldest()
     }
 
     #[inline(always)]

@@ -249,12 +249,13 @@ impl Model {
         // A peer that has been reverted or rebooted since may have had it, and lost it.
         let must_show = is_reliable && self.machine_of(id.other()).life == request.lives[1];
         let is_right = match request.op {
-            Op::Write(area) if !is_reliable => {
+            // A copy that is still on its way is new to a peer that has gone back.
+            Op::Write(area) if !must_show => {
                 self.closing_areas
                     .push((Instant::now() + 2 * USER_TIMEOUT, area));
                 true
             }
-            Op::Write(area) => self.close_area(area)? || !must_show,
+            Op::Write(area) => self.close_area(area)?,
             Op::Read(area) => self.close_area(area)?,
             Op::Atomic {
                 result, original, ..
