@@ -1,9 +1,11 @@
 //! The subcommands that change a running daemon's devices, and the one that checks a file.
 
-use std::ffi::OsString;
+use std::ffi::{CString, OsString};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use nix::unistd::{Uid, User, initgroups, setgid, setuid};
 use pvrdmad::config::{Mistake, Setting, split_settings};
 use pvrdmad::control::{Request, request, request_status};
 use pvrdmad::socket;
@@ -49,6 +51,20 @@ pub fn reload(daemon: &ChangeArgs) -> Result<String> {
     Ok(lines.join("\n"))
 }
 
+/// Root can read files that a running daemon cannot. Returns that one's user, if it is another.
+fn become_owner_of(control: Option<&Path>) -> Result<Option<String>> {
+    let owner = control.and_then(|path| Some(Uid::from_raw(path.metadata().ok()?.uid())));
+    let owner = owner.filter(|owner| Uid::effective().is_root() && !owner.is_root());
+    let Some(user) = owner.map(User::from_uid).transpose()?.flatten() else {
+        return Ok(None);
+    };
+    initgroups(&CString::new(user.name.as_str())?, user.gid)
+        .and_then(|()| setgid(user.gid))
+        .and_then(|()| setuid(user.uid))
+        .with_context(|| format!("cannot check as the daemon's user {:?}", user.name))?;
+    Ok(Some(user.name))
+}
+
 /// Of all that the daemon would open, this opens only the peers' key and the files for etcd.
 pub fn check(file: &Path) -> Result<String> {
     let mut flag = OsString::from("--config=");
@@ -56,9 +72,11 @@ pub fn check(file: &Path) -> Result<String> {
     let config = read_config(vec!["pvrdmad".into(), flag])?;
     config.check_sense()?;
     let wrong = |key, error: anyhow::Error| Mistake::new(key, format!("{error:#}"));
-    let key = config.peers.read_key();
-    key.map_err(|error| config.locate(wrong("peer-key", error)))?;
-    (config.peers.etcd.check_files()).map_err(|mistake| config.locate(mistake))?;
+    match become_owner_of(config.control.as_deref())? {
+        Some(user) => (config.check_files())
+            .with_context(|| format!("the daemon, which runs as {user:?}, would not start"))?,
+        None => config.check_files()?,
+    }
     let mut lines = vec!["The file is valid.".to_owned()];
     for (index, device) in config.devices.iter().enumerate() {
         let mut words = vec![device.name.to_string()];

@@ -129,6 +129,10 @@ impl Child<'_> {
     fn reread(&mut self) -> Result<Reread> {
         let new = (self.read_config)()?;
         let fixed_keys_changed = self.config.fixed_keys_changed_in(&new);
+        // Otherwise the restart that applies them would leave all guests without a daemon.
+        if new.peers != self.config.peers {
+            new.check_files()?;
+        }
         // The devices must also suit the options that stay as they are.
         let merged = Config {
             devices: new.devices,

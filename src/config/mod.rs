@@ -155,6 +155,13 @@ impl Config {
             .check(matches!(self.backend, BackendConfig::Verbs(_)))
     }
 
+    /// Finds a peer key or a file for etcd that this process cannot use.
+    pub fn check_files(&self) -> anyhow::Result<()> {
+        let key = self.peers.read_key();
+        let key = key.map_err(|error| Mistake::new("peer-key", format!("{error:#}")));
+        (key.and_then(|_| self.peers.etcd.check_files())).map_err(|mistake| self.locate(mistake))
+    }
+
     /// Each device's first setting that cannot be what was meant. The first release took these, so
     /// a file that has them must still start the daemon.
     pub fn senseless_settings(&self) -> impl Iterator<Item = Mistake> {
@@ -193,8 +200,18 @@ impl Config {
     /// The options that differ in `new`, and that a running daemon cannot change.
     pub fn fixed_keys_changed_in(&self, new: &Self) -> Vec<&'static str> {
         let (tuning, new_tuning) = (self.tuning, new.tuning);
+        // The first peer turns the default backend from the one into the other.
+        let defaults = [
+            BackendConfig::Local,
+            BackendConfig::Auto(AdapterChoice::default()),
+        ];
+        let follows_peers = self.peers.is_empty() != new.peers.is_empty()
+            && [self, new].iter().all(|it| defaults.contains(&it.backend));
         let changes = [
-            ("backend and its device", self.backend != new.backend),
+            (
+                "backend and its device",
+                self.backend != new.backend && !follows_peers,
+            ),
             ("peers", self.peers != new.peers),
             ("control", self.control != new.control),
             ("socket-folder", self.socket_folder != new.socket_folder),

@@ -1,7 +1,7 @@
 //! SIGHUP and `pvrdmad reload`.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use anyhow::Result;
 use nix::sys::signal::{Signal, kill};
@@ -171,6 +171,24 @@ fn options_change_at_once_or_are_named_as_needing_a_restart() -> Result<()> {
     daemon.await_log("reloaded")?;
     let complaint = reload(&daemon, &(text + "worker = 1")).unwrap_err();
     assert!(complaint.to_string().contains("there is no worker 1"));
+    Ok(())
+}
+
+#[test]
+fn peers_with_which_the_next_daemon_would_not_start_are_refused() -> Result<()> {
+    let daemon = Daemon::with_config(&devices(&["0"]))?;
+    let text = format!(
+        "peer = ['192.0.2.1']\npeer-key = 'key'\n{}",
+        devices(&["0"])
+    );
+    let complaint = reload(&daemon, &text).unwrap_err().to_string();
+    assert!(complaint.contains("cannot use the key file"), "{complaint}");
+    fs::write(daemon.file("key"), [7; 32])?;
+    fs::set_permissions(daemon.file("key"), fs::Permissions::from_mode(0o600))?;
+    assert_eq!(
+        reload(&daemon, &text)?,
+        "unchanged until a restart: peers\n"
+    );
     Ok(())
 }
 

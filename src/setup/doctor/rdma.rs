@@ -11,7 +11,6 @@ use super::{Finding, Level};
 
 /// Less is used up by the first large registration.
 const LEAST_USEFUL_MEMLOCK: ByteSize = ByteSize::gib(1);
-const ONLY_VERBS: &str = "only --backend verbs needs";
 
 pub fn check_device(backend: &BackendConfig) -> Finding {
     let choice = match backend {
@@ -30,8 +29,9 @@ pub fn check_device(backend: &BackendConfig) -> Finding {
             Finding::of_error(Level::Problem, "RDMA", &error.into())
         }
         (Err(_), _) => {
-            let fix = format!("{ONLY_VERBS} one; give that option here to see what to change");
-            Finding::new(Level::Note, "RDMA", "no host device is ready", &fix)
+            let fix =
+                "guests need none; to use one, give --backend verbs here to see what to change";
+            Finding::new(Level::Note, "RDMA", "no host device is ready", fix)
         }
     }
 }
@@ -53,9 +53,10 @@ pub fn check_memlock(backend: &BackendConfig, daemon: Option<i32>) -> Finding {
     let limit = limit.and_then(|limit| limit.parse().ok()).map(ByteSize::b);
     let fix = "LimitMEMLOCK=infinity in its unit, or `ulimit -l unlimited` before it starts";
     let (level, fix) = match backend {
-        BackendConfig::Local | BackendConfig::Auto(_) => {
-            (Level::Note, format!("{ONLY_VERBS} more: {fix}"))
-        }
+        BackendConfig::Local | BackendConfig::Auto(_) => (
+            Level::Note,
+            format!("only an RDMA adapter needs more: {fix}"),
+        ),
         BackendConfig::Verbs(_) if limit.is_some_and(|limit| limit < LEAST_USEFUL_MEMLOCK) => (
             Level::Problem,
             format!("all that guests register must fit; use {fix}"),

@@ -109,6 +109,21 @@ reloads() {
     [ "$(property MainPID)" = "$daemon" ] || fail 'the daemon was restarted'
 }
 
+# Root can read the key, and the service would not start with it.
+checks_the_key_as_the_daemon() {
+    installed
+    cp $CONFIG original.toml
+    (umask 077 && head -c 32 /dev/urandom >/etc/pvrdmad/peer.key)
+    sed -i 's/^#\(peer\(-key\)\? \)/\1/' $CONFIG
+    not inside pvrdmad check 2>refusal
+    grep 'runs as "pvrdmad".*Permission denied' refusal
+    not inside systemctl reload pvrdmad || fail 'the reload was accepted'
+    inside chown pvrdmad /etc/pvrdmad/peer.key
+    inside pvrdmad check
+    cp original.toml $CONFIG
+    rm /etc/pvrdmad/peer.key
+}
+
 is_replaced() { [ "$(property ActiveState)" = active ] && [ "$(property MainPID)" != "$1" ]; }
 
 # By default systemd gives up after five starts in ten seconds, which an emulated one cannot reach.
@@ -150,6 +165,7 @@ check upgrade upgrade_spares_guests
 check handover hands_over
 check added-devices keeps_added_devices
 check reload reloads
+check peer-key checks_the_key_as_the_daemon
 check crash comes_back
 check verbs reaches_the_hosts_device
 check purge purge
