@@ -25,7 +25,7 @@ fn all_holds_under_every_kind_of_fault() {
 
 #[test]
 fn a_fleet_awaits_the_guests_of_a_daemon_that_ends_before_it_is_linked() {
-    for seed in [2264, 3637] {
+    for seed in [2264, 3637, 200_002_585] {
         passing(seed);
     }
 }

@@ -222,9 +222,10 @@ impl Directory {
             .flat_map(GuestTable::claims)
             .for_each(|claim| state.clock.observe(claim));
         // The old table is freed after the lock.
-        let claimed = state
-            .peers
-            .replace(peer, |peer| std::mem::swap(&mut peer.linked, &mut table));
+        let claimed = state.peers.replace(peer, |peer| {
+            *peer.has_refused.get_mut() &= table.is_none();
+            std::mem::swap(&mut peer.linked, &mut table);
+        });
         state.log_clashes(&claimed);
     }
 

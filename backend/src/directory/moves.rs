@@ -1,6 +1,7 @@
 //! Guests that move to another device, and those that come back after their daemon has ended.
 
 use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use pvrdma_device::{Address, Destination, Token};
@@ -85,6 +86,16 @@ fn restorable(guest: &Guest, address: Address) -> Option<(String, Address)> {
 }
 
 impl Directory {
+    /// The peer's host is alive, and no daemon listens there. Where only etcd has told of its
+    /// guests, no link has hung up, so this is how they come to be awaited.
+    pub fn note_refusal(&self, id: PeerId, time: Instant) {
+        let is_news = (self.read().peers.get(&id))
+            .is_some_and(|peer| peer.linked.is_none() && !peer.has_refused.swap(true, Relaxed));
+        if is_news {
+            self.note_hang_up(id, time);
+        }
+    }
+
     pub(crate) fn note_hang_up(&self, id: PeerId, time: Instant) {
         let mut state = self.write();
         let Some(table) = state.peers.get(&id).map(|peer| peer.table()) else {

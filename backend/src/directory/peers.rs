@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use pvrdma_device::Address;
 
@@ -38,6 +38,8 @@ pub struct PeerTraffic {
 pub(super) struct Remote {
     /// From its link, which is ahead of etcd and has QP numbers too.
     pub linked: Option<GuestTable>,
+    /// It has refused a connection since its link last gave a table.
+    pub has_refused: AtomicBool,
     /// From etcd.
     pub listed: GuestTable,
     pub seniority: Seniority,

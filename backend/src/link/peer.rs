@@ -72,8 +72,6 @@ struct Received {
     /// Counts the inbound connections that have proved the key. Only the latest is believed.
     session: u64,
     last: Option<Instant>,
-    /// It has refused us, and has said nothing since.
-    has_refused: bool,
     /// When it last connected as release 0.1.0 does.
     first_release: Option<Instant>,
 }
@@ -137,7 +135,7 @@ impl Peer {
                 (self.connect_and_send(own, address)).map_err(|error| {
                     if matches!(&error, Error::Io(it) if it.kind() == ErrorKind::ConnectionRefused)
                     {
-                        self.note_refusal(Instant::now());
+                        self.directory.note_refusal(self.id, Instant::now());
                     }
                     error.to_string()
                 })
@@ -257,15 +255,6 @@ impl Peer {
         self.outbox.disconnect();
     }
 
-    /// Its host is alive, and no daemon listens there. Where only etcd has told of its guests, no
-    /// link has hung up, so this is how they come to be awaited.
-    pub fn note_refusal(&self, now: Instant) {
-        let mut received = self.received.lock();
-        if received.last.is_none() && !std::mem::replace(&mut received.has_refused, true) {
-            self.directory.note_hang_up(self.id, now);
-        }
-    }
-
     pub(super) fn accept(&self, stream: TcpStream) -> Result<Inbound, Error> {
         Ok(Inbound {
             receiver: Receiver::new(stream, &self.key)?,
@@ -306,7 +295,7 @@ impl Peer {
         if received.session != number || self.sender.is_stopped() {
             return Ok(false);
         }
-        (received.last, received.has_refused) = (Some(now), false);
+        received.last = Some(now);
         for message in messages {
             self.handle(message, &mut session.draft)?;
         }

@@ -427,6 +427,10 @@ impl<N: Network> Poller<N> {
         let Some(address) = self.hosts.directory.peer_address(peer) else {
             return;
         };
+        // The link may have got through just before, and tries again too late for a QP.
+        if matches!(cause, Error::Io(it) if it.kind() == io::ErrorKind::ConnectionRefused) {
+            self.hosts.directory.note_refusal(peer, Instant::now());
+        }
         let complaint = cause.to_string();
         if !matches!(cause, Error::Replaced) && self.complaints.get(&peer) != Some(&complaint) {
             log::warn!(

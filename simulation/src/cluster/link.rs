@@ -46,6 +46,7 @@ struct Remote {
 pub struct Link {
     interface: Interface,
     versions: Versions,
+    directory: Arc<Directory>,
     pub roster: Arc<Roster>,
     /// The peers that a guest has needed, or that have connected.
     demanded: Arc<Mutex<BTreeSet<PeerId>>>,
@@ -134,9 +135,6 @@ impl Remote {
         };
         if !channel.has_agreed {
             if let Some(error) = channel.socket.take_error()? {
-                if channel.socket.addresses().is_none() {
-                    self.peer.note_refusal(now);
-                }
                 return Err(error);
             }
             return match channel.agree(versions)? {
@@ -204,6 +202,7 @@ impl Link {
         let on_demand = move |id| _ = demands.lock().insert(id);
         Self {
             roster: Arc::new(Roster::new(directory, &configured, key, on_demand)),
+            directory: directory.clone(),
             demanded,
             remotes: Vec::new(),
             interface,
@@ -269,6 +268,9 @@ impl Link {
                 if remote.outbound.take().is_some_and(|it| it.has_agreed) {
                     let (from, to) = (self.interface.host, remote.host);
                     trace!("host {from} loses its link to host {to}: {error}");
+                }
+                if error.kind() == ErrorKind::ConnectionRefused {
+                    self.directory.note_refusal(remote.peer.id, Instant::now());
                 }
                 remote.peer.note_disconnected();
                 remote.next_dial = Instant::now() + REDIAL_INTERVAL;

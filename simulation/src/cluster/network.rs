@@ -50,6 +50,7 @@ struct End {
     is_connected: bool,
     is_at_end: bool,
     is_broken: bool,
+    is_refused: bool,
     resets_on_close: bool,
     token: Option<usize>,
 }
@@ -203,7 +204,7 @@ impl Wires {
                 self.send(id, Segment::SynAck);
             }
             (Segment::Reset, _) => {
-                end.is_broken = true;
+                (end.is_broken, end.is_refused) = (true, !end.is_connected);
                 end.sent.retain(|(_, it)| matches!(it, Segment::Reset));
             }
             _ if !end.is_open || end.is_broken => return self.abort(id),
@@ -264,6 +265,7 @@ impl Interface {
                 is_connected: false,
                 is_at_end: false,
                 is_broken: false,
+                is_refused: false,
                 resets_on_close: false,
                 token: None,
             };
@@ -319,8 +321,13 @@ impl network::Socket for Socket {
     }
 
     fn take_error(&self) -> io::Result<Option<io::Error>> {
-        let is_broken = self.wires.lock().end(self.end).is_broken;
-        Ok(is_broken.then(|| ErrorKind::ConnectionReset.into()))
+        let mut wires = self.wires.lock();
+        let end = wires.end(self.end);
+        let kind = match end.is_refused {
+            true => ErrorKind::ConnectionRefused,
+            false => ErrorKind::ConnectionReset,
+        };
+        Ok(end.is_broken.then(|| kind.into()))
     }
 
     fn reset_on_close(&self) -> io::Result<()> {
