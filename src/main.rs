@@ -12,12 +12,19 @@ use std::backtrace::{Backtrace, BacktraceStatus};
 use std::process::ExitCode;
 
 use clap::Parser;
+use pvrdma_backend::verbs::keep_payload_out_of_cqes;
 use pvrdmad::transport::Handover;
 use pvrdmad::{daemon, limits, logging};
 
 use crate::cli::{Cli, Command};
 
 fn main() -> ExitCode {
+    // Not only the daemon opens an adapter: so do `doctor` and `selftest`.
+    #[allow(unsafe_code)]
+    // SAFETY: the program has started no thread.
+    unsafe {
+        keep_payload_out_of_cqes();
+    }
     let failure = run(Cli::parse()).err().map(|error| format!("{error:#}"));
     let code = ExitCode::from(u8::from(failure.is_some()));
     logging::finish(failure);

@@ -15,7 +15,6 @@ use nix::sys::stat::{Mode, umask};
 use parking_lot::Mutex;
 use pvrdma_backend::fleet::Fleet;
 use pvrdma_backend::link::Link;
-use pvrdma_backend::verbs::keep_payload_out_of_cqes;
 
 use self::backend::Backend;
 use self::devices::Devices;
@@ -67,7 +66,6 @@ pub unsafe fn run(config: Config, read_config: ReadConfig<'_>) -> Result<()> {
         let broker = needs_broker.then(start).transpose()?;
         let resolver = needs_resolver.then(start).transpose()?;
         logging::capture_c_streams().context("cannot take over the output of libraries")?;
-        keep_payload_out_of_cqes();
         (broker, resolver)
     };
     let backend = Backend::open(&config)?;

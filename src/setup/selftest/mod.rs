@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use pvrdma_backend::verbs::{AdapterChoice, DirectPair, keep_payload_out_of_cqes};
+use pvrdma_backend::verbs::{AdapterChoice, DirectPair};
 use pvrdma_conformance::witness::Witness;
 use pvrdmad::config::BackendConfig;
 
@@ -85,11 +85,6 @@ fn describe_and_open(choice: &AdapterChoice) -> Result<DirectPair> {
         env!("CARGO_PKG_VERSION"),
         kernel.trim()
     );
-    #[allow(unsafe_code)]
-    // SAFETY: this subcommand has started no thread.
-    unsafe {
-        keep_payload_out_of_cqes();
-    }
     let direct = DirectPair::open(choice, LARGE as u32)?;
     println!("{}", direct.description);
     Ok(direct)

@@ -1,4 +1,4 @@
-//! `pvrdmad selftest` on the host's device.
+//! `pvrdmad selftest` and `doctor` on the host's device.
 
 use std::process::Command;
 
@@ -12,6 +12,7 @@ pub const CHECKS: &[(&str, Check)] = &[
     ("report_has_the_device_its_speed_and_the_cases", report_has_the_device_its_speed_and_the_cases),
     ("failed_case_is_named", failed_case_is_named),
     ("every_case_passes", every_case_passes),
+    ("doctor_finds_the_device", doctor_finds_the_device),
 ];
 
 fn expect_report(command: &mut Command, passes: bool, parts: &[&str]) -> Result<()> {
@@ -58,4 +59,14 @@ fn failed_case_is_named(device: &str) -> Result<()> {
 
 fn every_case_passes(device: &str) -> Result<()> {
     expect_report(&mut selftest(device), true, &[" 0 failed"])
+}
+
+/// Its status also depends on the host's VMMs.
+fn doctor_finds_the_device(device: &str) -> Result<()> {
+    let (mut doctor, folder) = (Command::new(binary()), tempfile::tempdir()?);
+    doctor.env("PVRDMAD_CONTROL", folder.path().join("control"));
+    let output = doctor.arg("doctor").args(verbs_args(device)).output()?;
+    let report = String::from_utf8_lossy(&output.stdout);
+    ensure!(report.contains("the host's port is active"), "{output:?}");
+    Ok(())
 }

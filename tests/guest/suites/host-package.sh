@@ -138,10 +138,10 @@ comes_back() {
     done
 }
 
-# With the example's own lines.
+# With the example's own lines, but for those about other hosts.
 reaches_the_hosts_device() {
     installed
-    sed -i 's/^#\([[a-z]\)/\1/; s/mlx5_0/rxe0/' $CONFIG
+    sed -i '/^#peer/d; /^#etcd/d; s/^#\([[a-z]\)/\1/; s/mlx5_0/rxe0/' $CONFIG
     inside systemctl restart pvrdmad
     device_is vm1 listening
     daemon=$(property MainPID)

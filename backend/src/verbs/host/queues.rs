@@ -293,7 +293,7 @@ impl Qp {
     pub fn new(request: QpRequest) -> io::Result<Arc<Self>> {
         assert!(
             is_payload_kept_out_of_cqes(),
-            "the daemon sees to it as it starts"
+            "the program sees to it as it starts"
         );
         let _claim = claim_mappings_for_queue()?;
         let sizes = request.sizes;
