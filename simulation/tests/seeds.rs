@@ -37,11 +37,18 @@ fn no_datagram_is_sent_again_after_two_crashes_in_a_row() {
     }
 }
 
-/// A guest that polls late, a hostile one at a new address, one that reboots without end, and a
-/// snapshot that gets a write from a starved daemon's socket.
+#[test]
+fn no_uc_message_arrives_again_by_a_path_that_a_guest_has_left() {
+    for seed in [300_020_257, 300_020_478] {
+        passing(seed);
+    }
+}
+
+/// A guest that polls late, a hostile one at a new address, one that reboots without end, and
+/// snapshots that get a write from a starved daemon's socket, or undo a reboot.
 #[test]
 fn the_model_raises_no_false_alarm() {
-    for seed in [10_100_243, 10_700_677, 10_800_509, 100_013_947] {
+    for seed in [10_100_243, 10_700_677, 10_800_509, 100_013_947, 300_020_709] {
         passing(seed);
     }
 }

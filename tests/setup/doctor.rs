@@ -159,7 +159,7 @@ fn the_running_daemon_is_the_one_whose_memlock_counts() -> Result<()> {
     assert_finding(
         &host.doctor_at(&control, &[]),
         "note",
-        &[fact, "only --backend"],
+        &[fact, "only an RDMA adapter"],
     );
     let verbs = host.doctor_at(&control, &["--backend=verbs"]);
     assert_finding(&verbs, "PROBLEM", &[fact, "LimitMEMLOCK="]);

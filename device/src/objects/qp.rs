@@ -106,7 +106,9 @@ pub(crate) struct ResponderState {
     pub originals: Option<Box<Originals>>,
     /// The last one that it has answered over a stream, and when.
     pub latest_attempt: Option<(Attempt, Instant)>,
-    /// It has had its "communication established" event.
+    /// When a UC QP last carried out a repeat, or was restored and may have.
+    pub last_repeat: Option<Instant>,
+    /// It has had its "communication established" event, or on UC a repeat.
     pub is_established: bool,
     /// It has had its "last WQE reached" event.
     pub has_reached_last_wqe: bool,

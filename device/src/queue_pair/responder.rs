@@ -113,13 +113,16 @@ impl Objects {
         );
         if !is_possible {
             return Err(Reply::LOST);
-        } else if self.is_duplicate(id, request, psn) {
+        } else if self.is_duplicate(id, request, psn) || self.is_late_copy(id, psn, now) {
             return Ok(Reply::Done);
         } else if request.offset == 0 {
             self.qps[id].attributes.rq_psn = psn;
         }
         self.check_ready(id, psn).map_err(Reply::Unanswered)?;
         let served = self.serve_connection(id, request, payload, next_psn, now);
+        if served.is_ok() && request.is_repeat {
+            self.note_repeat(id, now);
+        }
         served.map_err(|refusal| {
             self.qps[id].responder.offset = 0;
             match refusal {

@@ -171,7 +171,9 @@ impl Device {
         }
         let patient_until = Some(now + objects.pause_limit);
         for id in Vec::from_iter(objects.qps.ids()) {
-            objects.qps[id].requester.patient_until = patient_until;
+            let qp = &mut objects.qps[id];
+            qp.requester.patient_until = patient_until;
+            qp.responder.last_repeat = qp.responder.is_established.then_some(now);
         }
         for id in later.failed_qps {
             objects.fail_qp(id, Some(EventType::QP_FATAL));

@@ -334,7 +334,7 @@ impl Model {
             may_be_next && request.is_announced_by(cqe, &bytes)
         });
         let number = number.with_context(|| {
-            format!("{id:?} has received no message that follows request {last:?}")
+            format!("{id:?} has received no message that follows request {last:?}: {cqe:?}")
         })?;
         trace!("{id:?} has received request {number}");
         self.end(id).last_received = last.max(Some(number));

@@ -108,7 +108,7 @@ impl Model {
         // What has failed since is under way again.
         for &id in program.ends.values().flat_map(|end| &end.sends) {
             if let Op::Write(area) = self.requests[id].op
-                && !self.areas[area].is_revoked
+                && (!self.areas[area].is_revoked || self.areas[area].guest == guest)
             {
                 self.closing_areas.retain(|&(_, other)| other != area);
                 let closed = &mut self.machines[self.areas[area].guest].program.closed_areas;
