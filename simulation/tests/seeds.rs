@@ -31,6 +31,11 @@ fn a_fleet_awaits_the_guests_of_a_daemon_that_ends_before_it_is_linked() {
 }
 
 #[test]
+fn a_fleet_awaits_a_guest_that_migrates_before_its_host_is_linked() {
+    passing(400_002_958);
+}
+
+#[test]
 fn no_datagram_is_sent_again_after_two_crashes_in_a_row() {
     for seed in [100_004_775, 100_012_860, 100_014_195] {
         passing(seed);

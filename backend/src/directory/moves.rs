@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use snow::params::HashChoice;
 use snow::resolvers::{CryptoResolver, DefaultResolver};
 
+use super::GuestTable;
 use super::claim::{Claim, Use};
 use super::guests::Guest;
 use super::lookup::{Directory, Owner, State};
@@ -17,6 +18,8 @@ use super::peers::PeerId;
 /// How long hang-ups are remembered, and how many.
 const LONGEST_MEMORY: Duration = Duration::from_secs(3600);
 const MOST_HANG_UPS: usize = 256;
+/// More than the usual pause limit.
+const RECENT: Duration = Duration::from_secs(60);
 
 /// The guest that a claim is for, wherever that has been.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,7 +88,29 @@ fn restorable(guest: &Guest, address: Address) -> Option<(String, Address)> {
         .then(|| (guest.network.clone(), address))
 }
 
+fn all_restorable(table: &GuestTable) -> HashSet<(String, Address)> {
+    let addresses = table.claimed().flat_map(|address| {
+        (table.claims_on(address)).filter_map(move |(_, guest)| restorable(guest, address))
+    });
+    addresses.collect()
+}
+
 impl Directory {
+    /// `listed` is about to replace what etcd has of a peer. Only a link tells a guest that migrates
+    /// from one that is shut down, so without one, all that have gone are awaited.
+    pub(crate) fn note_unlisted_guests(&self, id: PeerId, listed: &GuestTable, time: Instant) {
+        let mut state = self.write();
+        let Some(peer) = state.peers.get(&id).filter(|peer| peer.linked.is_none()) else {
+            return;
+        };
+        let addresses = &all_restorable(&peer.listed) - &all_restorable(listed);
+        // A fleet that shuts many guests down must not push out the hang-ups that were seen.
+        let recent = (state.hang_ups.iter()).filter(|it| time < it.time + RECENT);
+        if recent.count() < MOST_HANG_UPS / 2 {
+            state.remember(HangUp { time, addresses });
+        }
+    }
+
     /// The peer's host is alive, and no daemon listens there. Where only etcd has told of its
     /// guests, no link has hung up, so this is how they come to be awaited.
     pub fn note_refusal(&self, id: PeerId, time: Instant) {
@@ -101,10 +126,7 @@ impl Directory {
         let Some(table) = state.peers.get(&id).map(|peer| peer.table()) else {
             return;
         };
-        let addresses = table.claimed().flat_map(|address| {
-            (table.claims_on(address)).filter_map(move |(_, guest)| restorable(guest, address))
-        });
-        let addresses = addresses.collect();
+        let addresses = all_restorable(table);
         state.remember(HangUp { time, addresses });
     }
 }

@@ -90,7 +90,9 @@ impl Mirror {
                 if std::mem::replace(&mut host.applied_lease, host.lease) != host.lease {
                     directory.note_hang_up(peer, Instant::now());
                 }
-                directory.replace_listed(peer, host.table(), host.seniority());
+                let table = host.table();
+                directory.note_unlisted_guests(peer, &table, Instant::now());
+                directory.replace_listed(peer, table, host.seniority());
             } else if let Some(peer) = host.peer.take() {
                 self.peers -= 1;
                 directory.replace_listed(peer, GuestTable::default(), Seniority::new());
