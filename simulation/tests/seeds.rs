@@ -36,6 +36,11 @@ fn a_fleet_awaits_a_guest_that_migrates_before_its_host_is_linked() {
 }
 
 #[test]
+fn a_write_that_is_copied_ahead_fails_on_unplugged_memory() {
+    passing(500_014_749);
+}
+
+#[test]
 fn no_datagram_is_sent_again_after_two_crashes_in_a_row() {
     for seed in [100_004_775, 100_012_860, 100_014_195] {
         passing(seed);

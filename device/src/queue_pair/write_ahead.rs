@@ -117,7 +117,13 @@ fn plan_write(
     let bulk = (bytes - TAIL_BYTES, remote.stores_for(&to[0], bytes));
     for (len, stores) in [bulk, (TAIL_BYTES, Stores::LastByteLast)] {
         let push = |from, to| plan.push(from, &to, stores);
-        for_each_piece(&mut source, &mut target, len, push).ok()?;
+        if for_each_piece(&mut source, &mut target, len, push).is_err() {
+            // Its memory is gone. A plan would spend every turn, and the write could never fail.
+            if ahead == 0 {
+                plan.clear();
+            }
+            return None;
+        }
     }
     remote.note_written(&to[0], bytes);
     Some(bytes)
