@@ -1,9 +1,11 @@
 //! What a daemon holds of its host, for the tests that it gives all back.
 
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-use pvrdma_driver::wait_for;
+use pvrdma_driver::{TIMEOUT, wait_for};
 
 use crate::Daemon;
 
@@ -20,6 +22,7 @@ pub struct Holdings {
 
 impl Holdings {
     pub fn of(daemon: &Daemon) -> io::Result<Self> {
+        await_control(daemon)?;
         let count = |folder| fs::read_dir(folder).map(Iterator::count);
         let maps = fs::read_to_string(daemon.proc_path("maps"))?;
         Ok(Self {
@@ -51,4 +54,13 @@ impl Holdings {
         });
         freed.with_context(|| format!("{self:?} became {now:?}"))
     }
+}
+
+/// A device can serve its guest before the control thread, the last to start, has opened its
+/// descriptors. Once that has hung up on a client, it has them, and none of an earlier client.
+fn await_control(daemon: &Daemon) -> io::Result<()> {
+    let mut client = UnixStream::connect(daemon.control_socket())?;
+    client.set_read_timeout(Some(TIMEOUT))?;
+    client.shutdown(Shutdown::Write)?;
+    io::copy(&mut client, &mut io::sink()).map(drop)
 }

@@ -19,6 +19,7 @@ use pvrdma_driver::abi::{PAGE_SIZE, pci};
 use pvrdma_driver::link::VfioClient;
 use pvrdma_driver::{Error, FULL_ACCESS, Node, TIMEOUT, wait_for};
 use pvrdma_testkit::Daemon;
+use pvrdma_testkit::holdings::Holdings;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{STOCK, boot, expect_health, link, node_on};
@@ -89,7 +90,7 @@ fn reachable(node: &mut Node) -> [bool; 4] {
 }
 
 fn open_fds(daemon: &Daemon) -> io::Result<usize> {
-    Ok(fs::read_dir(daemon.proc_path("fd"))?.count())
+    Ok(Holdings::of(daemon)?.descriptors)
 }
 
 #[test]
