@@ -13,6 +13,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use pvrdma_backend::verbs::keep_payload_out_of_cqes;
+use pvrdmad::config::read_config;
 use pvrdmad::transport::Handover;
 use pvrdmad::{daemon, limits, logging};
 
@@ -52,7 +53,7 @@ fn run(cli: Cli) -> anyhow::Result<()> {
 }
 
 fn serve(cli: &Cli) -> anyhow::Result<()> {
-    let read = || cli::read_config(std::env::args_os().collect());
+    let read = || read_config(std::env::args_os().collect());
     let config = read()?;
     logging::set_level(config.log_level);
     exit_on_panic();

@@ -6,12 +6,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::unistd::{Uid, User, initgroups, setgid, setuid};
-use pvrdmad::config::{Mistake, Setting, split_settings};
+use pvrdmad::config::{Mistake, Setting, read_config, split_settings};
 use pvrdmad::control::{Request, request, request_status};
 use pvrdmad::socket;
 
 use crate::arguments::ChangeArgs;
-use crate::cli::read_config;
 
 /// `words` are lists of `key=value`, of which the first may start with a bare name.
 pub fn add(daemon: &ChangeArgs, words: &[String]) -> Result<String> {

@@ -108,6 +108,10 @@ impl ConfigFile {
             return Err(Mistake::new(key, message));
         };
         let is_path = flag.get_value_hint() == ValueHint::AnyPath;
+        // One value of each earlier key shows a conflict, and keeps a long list from taking long.
+        let by_key = self.arguments.chunk_by(|a, b| a.0 == b.0);
+        let earlier = by_key.map(|values| values[0].1.clone());
+        let earlier = Vec::from_iter(std::iter::once(OsString::new()).chain(earlier));
         for text in texts(key, value, is_list(flag))? {
             let mut argument = OsString::from(format!("--{key}="));
             argument.push(if is_path {
@@ -115,16 +119,15 @@ impl ConfigFile {
             } else {
                 PathBuf::from(&text)
             });
-            self.arguments.push((key.into(), argument));
-            // Parsing after each one tells which is at fault.
-            let so_far = self.arguments.iter().map(|(_, argument)| argument.clone());
-            let command_line = std::iter::once(OsString::new()).chain(so_far);
+            // Parsing each one tells which is at fault.
+            let command_line = earlier.iter().chain([&argument]);
             if let Err(error) = self.flags.try_get_matches_from_mut(command_line) {
                 return Err(Mistake::new(
                     key,
                     format!("bad {key} {text:?}: {}", fix_for(&error)),
                 ));
             }
+            self.arguments.push((key.into(), argument));
         }
         Ok(())
     }

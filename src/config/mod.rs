@@ -1,9 +1,11 @@
 //! What the daemon is to serve, checked.
 
+mod backend;
 mod checks;
 mod device;
 mod etcd;
 mod file;
+mod flags;
 mod peers;
 mod places;
 pub mod store;
@@ -17,11 +19,12 @@ use log::LevelFilter;
 use nix::unistd::Gid;
 use pvrdma_backend::verbs::AdapterChoice;
 
+pub use self::backend::{BackendArgs, BackendConfig};
 pub use self::device::{DeviceConfig, Setting, SocketSource, Transport, split_settings, value_of};
-pub use self::file::ConfigFile;
+pub use self::flags::{ServeArgs, read_config};
 pub use self::peers::Peers;
 pub use self::places::Places;
-pub use self::values::{parse_cpus, parse_group};
+pub use self::values::parse_group;
 use pvrdma_device::Tuning;
 
 /// A wrong setting, with its key, so that the message can name the line in a file.
@@ -55,18 +58,6 @@ fn unknown_key(key: &str, known: Vec<&str>) -> String {
         Some(near) if distance(near) <= 2 => format!("unknown key {key:?}; did you mean {near}?"),
         _ => format!("unknown key {key:?}; use one of {}", known.join(", ")),
     }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, derive_more::Display)]
-pub enum BackendConfig {
-    #[default]
-    #[display("local")]
-    Local,
-    /// For a daemon with peers, which uses an adapter towards them if it finds one.
-    #[display("auto")]
-    Auto(AdapterChoice),
-    #[display("verbs")]
-    Verbs(AdapterChoice),
 }
 
 /// All paths are absolute.

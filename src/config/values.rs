@@ -84,7 +84,7 @@ pub fn parse_group(text: &str) -> anyhow::Result<Gid> {
 }
 
 /// One part of a list of CPUs as Linux writes it: `3` or `4-7`.
-pub fn parse_cpus(text: &str) -> anyhow::Result<RangeInclusive<usize>> {
+pub(super) fn parse_cpus(text: &str) -> anyhow::Result<RangeInclusive<usize>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     let cpus = match (first.trim().parse(), last.trim().parse()) {
         (Ok(first), Ok(last)) if first <= last => first..=last,

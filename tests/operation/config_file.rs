@@ -157,6 +157,18 @@ fn check_lists_the_devices_and_makes_nothing() -> Result<()> {
 }
 
 #[test]
+fn the_wrong_one_of_many_peers_is_named() -> Result<()> {
+    let peers = String::from_iter((0..4000).map(|number| format!("'host{number}',")));
+    let text = format!("socket-path = 'a'\npeer = [{peers} 'host 4000']");
+    let complaint = check(TempDir::new()?.path(), &text)?.unwrap_err();
+    assert!(
+        complaint.contains(r#"a.toml:2: bad peer "host 4000""#),
+        "{complaint}"
+    );
+    Ok(())
+}
+
+#[test]
 fn check_also_refuses_what_would_run_but_cannot_be_meant() -> Result<()> {
     let folder = TempDir::new()?;
     let same_mac = "mac = '52:54:00:00:00:01'\n[[device]]\nsocket = 'a'\nnetwork = 'red'\nmac = '52:54:00:00:00:01'";

@@ -12,9 +12,10 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::User;
+use pvrdmad::config::BackendArgs;
 use pvrdmad::control::{Status, request_status};
 
-use crate::arguments::{BackendArgs, ControlArgs};
+use crate::arguments::ControlArgs;
 
 #[derive(Args)]
 pub struct Arguments {

@@ -10,11 +10,10 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use pvrdma_backend::verbs::{AdapterChoice, DirectPair};
 use pvrdma_conformance::witness::Witness;
-use pvrdmad::config::BackendConfig;
+use pvrdmad::config::{BackendArgs, BackendConfig};
 
 use self::daemon::OwnDaemon;
 use self::pair::{LARGE, Operation, Pair};
-use crate::arguments::BackendArgs;
 
 const RAM_SIZE: u64 = 64 << 20;
 const SMALL: usize = 64;
