@@ -34,11 +34,15 @@ impl HandoverQueue {
         if inherited.is_some() || std::env::var_os("NOTIFY_SOCKET").is_none() {
             return Ok(inherited);
         }
+        Self::new().map(Some)
+    }
+
+    pub fn new() -> io::Result<Self> {
         // Unlike a datagram socket, these cannot be made to send to any other.
         let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
         let ends: [OwnedFd; 2] = socketpair(family, kind, SocketFlags::CLOEXEC, None)?.into();
         let ends = &*Box::leak(Box::new(ends));
-        Self::with_ends(ends.each_ref().map(AsFd::as_fd), true).map(Some)
+        Self::with_ends(ends.each_ref().map(AsFd::as_fd), true)
     }
 
     #[allow(unsafe_code)]

@@ -76,7 +76,7 @@ fn text(input: &mut Input<'_>) -> String {
 
 /// Mostly well-formed, or else the start of a request and then anything.
 fn request(input: &mut Input<'_>) -> Vec<u8> {
-    let request = match input.below(6) {
+    let request = match input.below(7) {
         0 => {
             let starts = [
                 "",
@@ -89,6 +89,7 @@ fn request(input: &mut Input<'_>) -> Vec<u8> {
         }
         1 => json!({"command": "remove", "name": text(input), "force": input.one_in(2)}),
         2 => json!({"command": "inspect", "device": input.one_in(2).then(|| text(input))}),
+        3 => json!({"command": "reload"}),
         _ => {
             let keys = DeviceConfig::optional_keys();
             let mut settings = vec![("socket", text(input))];
@@ -105,9 +106,24 @@ pub fn run(bytes: &[u8]) -> Result<()> {
     let path = folder.path().join("control");
     let (listener, stopper) = (UnixListener::bind(&path)?, Stopper::new()?);
     let mut ask = || -> Result<()> {
+        // More than the daemon keeps, now and then.
+        let count = if input.one_in(64) {
+            260
+        } else {
+            input.below(3)
+        };
+        let _silent =
+            Result::<Vec<_>, _>::from_iter((0..count).map(|_| UnixStream::connect(&path)))?;
         for _ in 0..=input.below(8) {
             let mut client = UnixStream::connect(&path)?;
-            client.write_all(&request(input))?;
+            let request = request(input);
+            let (first, rest) = request.split_at(input.below(request.len() + 1));
+            client.write_all(first)?;
+            if input.one_in(8) {
+                continue;
+            }
+            // A line's end in the first part has had its answer.
+            let _ = client.write_all(rest);
             client.shutdown(Shutdown::Write)?;
             let mut answer = serde_json::Deserializer::from_reader(BufReader::new(client));
             let _: Result<Value, String> = serde::Deserialize::deserialize(&mut answer)?;

@@ -83,6 +83,18 @@ impl<'a> Input<'a> {
         }
     }
 
+    /// Now and then puts other characters in the place of a few.
+    pub fn spoil_text(&mut self, text: String) -> String {
+        if !self.one_in(12) {
+            return text;
+        }
+        let mut bytes = text.into_bytes();
+        let start = self.below(bytes.len() + 1);
+        let (end, len) = (bytes.len().min(start + self.below(4)), self.below(6));
+        bytes.splice(start..end, self.bytes(len).iter().copied());
+        String::from_utf8_lossy(&bytes).into()
+    }
+
     /// `bytes` has a word at least.
     pub fn spoil_one(&mut self, bytes: &mut [u8]) {
         let (words, _) = bytes.as_chunks_mut::<4>();

@@ -3,6 +3,8 @@
 
 pub mod commands;
 pub mod control;
+pub mod etcd;
+pub mod files;
 mod input;
 pub mod peer_frames;
 pub mod peer_link;

@@ -15,11 +15,12 @@ use pvrdma_device::{Address, AddressChange, Destination};
 use pvrdma_driver::{TIMEOUT, numbered_gid};
 use socket2::SockRef;
 
+use crate::commands::GROUP;
 use crate::input::Input;
 use crate::peer_records;
 
 const KEY: [u8; 32] = [7; 32];
-const NETWORKS: [&str; 2] = ["shared", "other"];
+pub(crate) const NETWORKS: [&str; 2] = ["shared", "other"];
 
 pub fn run(bytes: &[u8]) -> Result<()> {
     let input = &mut Input(bytes);
@@ -96,9 +97,25 @@ fn frame(input: &mut Input<'_>) -> Result<Vec<u8>> {
 }
 
 fn message(input: &mut Input<'_>) -> Message {
-    let (guest, number) = (input.below(3) as u32, input.below(3) as u32);
-    let gid = numbered_gid(input.below(4));
-    let change = match input.below(16) {
+    let guest = input.below(3) as u32;
+    match input.below(16) {
+        0 => [Message::BeginTable, Message::EndTable, Message::Probe][input.below(3)].clone(),
+        1..=3 => {
+            let datagram = Datagram {
+                source: numbered_gid(input.below(4)),
+                destination: numbered_gid(input.below(3)),
+                payload: vec![0; input.pick(&[0, 256, 257])],
+                ..Default::default()
+            };
+            Message::Datagram(guest, datagram)
+        }
+        _ => Message::Change(guest, change(input)),
+    }
+}
+
+pub(crate) fn change(input: &mut Input<'_>) -> Change {
+    let (number, gid) = (input.below(3) as u32, numbered_gid(input.below(4)));
+    match input.below(16) {
         0..=2 => {
             let network = input
                 .pick(&NETWORKS)
@@ -126,20 +143,10 @@ fn message(input: &mut Input<'_>) -> Message {
             Change::Connect(number, Some(Partner { gid, mac, qp }))
         }
         10 => Change::SetSource(number, gid),
-        11 => Change::Leave,
-        12 => {
-            return [Message::BeginTable, Message::EndTable, Message::Probe][number as usize]
-                .clone();
-        }
-        _ => {
-            let datagram = Datagram {
-                source: gid,
-                destination: numbered_gid(number as usize),
-                payload: vec![0; input.pick(&[0, 256, 257])],
-                ..Default::default()
-            };
-            return Message::Datagram(guest, datagram);
-        }
-    };
-    Message::Change(guest, change)
+        11 => Change::InGroup(GROUP, number > 0),
+        12 => Change::OffAdapter(number, input.one_in(2)),
+        13 => Change::LostAdapter,
+        14 => Change::Depart,
+        _ => Change::Leave,
+    }
 }

@@ -12,8 +12,8 @@ use pvrdma_device::Tuning;
 use pvrdma_driver::abi::QpState;
 use pvrdma_driver::{Connection, Guest, Node, Payload, QpConfig, RecvWr, numbered_gid};
 use pvrdmad::config::{DeviceConfig, split_settings};
-use pvrdmad::socket::{Endpoint, Loopback, Stopper};
-use pvrdmad::transport;
+use pvrdmad::socket::{Endpoint, HandoverQueue, Loopback, Stopper};
+use pvrdmad::transport::{self, Handover, Succession};
 use pvrdmad::worker::{DeviceSlot, Worker};
 
 use crate::input::Input;
@@ -22,6 +22,11 @@ use crate::stage::expect_empty;
 /// Few enough to fit the socket's buffer, since the replies may be read at the end.
 pub const MESSAGES: usize = 64;
 pub const RAM_SIZE: u64 = 4 << 20;
+
+thread_local! {
+    /// Its descriptors are never closed, so all runs share one.
+    static QUEUE: Arc<HandoverQueue> = HandoverQueue::new().expect("sockets can be made").into();
+}
 
 pub struct Served {
     config: DeviceConfig,
@@ -46,15 +51,51 @@ impl Served {
 
     /// Serves one VMM, and checks that it leaves nothing.
     pub fn serve(&self, play_vmm: impl FnOnce(UnixStream) -> Result<()>) -> Result<()> {
+        self.run(Succession::default(), |socket, _| play_vmm(socket))?;
+        expect_empty(&self.slot.device)
+    }
+
+    /// Like [`Self::serve`], but `next` takes the connection over between two parts of the play.
+    pub fn serve_with_handover<T>(
+        &self,
+        next: &Self,
+        play_first: impl FnOnce(UnixStream) -> Result<T>,
+        play_rest: impl FnOnce(T) -> Result<()>,
+    ) -> Result<()> {
+        let queue = QUEUE.with(Arc::clone);
+        queue.start_accepting();
+        let succession = |inherited| Succession {
+            inherited,
+            queue: Some(queue.clone()),
+        };
+        let vmm = self.run(succession(None), |socket, stopper| {
+            let vmm = play_first(socket);
+            stopper.stop();
+            vmm
+        })?;
+        // There is none if the VMM has been dropped.
+        match Handover::take_all(&queue).pop() {
+            None => play_rest(vmm),
+            inherited => next.run(succession(inherited), |_, _| play_rest(vmm)),
+        }?;
+        expect_empty(&next.slot.device)
+    }
+
+    fn run<T>(
+        &self,
+        succession: Succession,
+        play_vmm: impl FnOnce(UnixStream, &Stopper) -> Result<T>,
+    ) -> Result<T> {
         let (ours, theirs) = UnixStream::pair()?;
         let endpoint = Endpoint::Connected(theirs, Loopback::new()?);
         let (config, slot, stopper) = (&self.config, &self.slot, Stopper::new()?);
         std::thread::scope(|scope| {
-            let server = scope
-                .spawn(|| transport::serve(config, &endpoint, slot, &stopper, Default::default()));
-            play_vmm(ours).and(server.join().expect("the server does not panic"))
-        })?;
-        expect_empty(&slot.device)
+            let server =
+                scope.spawn(|| transport::serve(config, &endpoint, slot, &stopper, succession));
+            let outcome = play_vmm(ours, &stopper);
+            server.join().expect("the server does not panic")?;
+            outcome
+        })
     }
 }
 

@@ -1,4 +1,5 @@
-//! The vfio-user server over a real socket: framing, descriptors, registers and doorbells.
+//! The vfio-user server over a real socket: framing, descriptors, registers and doorbells, and
+//! a handover between any two bytes.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
@@ -12,7 +13,7 @@ use pvrdma_driver::abi::vfio_user::{
     Request, SetIrqs,
 };
 use pvrdma_driver::link::VfioUser;
-use pvrdma_driver::{Guest, Memory, Placement};
+use pvrdma_driver::{Guest, Memory, Node, Placement};
 use vmm_sys_util::sock_ctrl_msg::ScmSocket;
 use zerocopy::IntoBytes;
 
@@ -22,50 +23,125 @@ use crate::served::{MESSAGES, RAM_SIZE, Served, hang_up, with_receive};
 use crate::stage::{PAGE, Watched};
 
 pub fn run(bytes: &[u8]) -> Result<()> {
-    Served::new("vfio-user")?.serve(|socket| play_vmm(&mut Input(bytes), socket))
+    let (mut input, device) = (Input(bytes), Served::new("vfio-user")?);
+    match input.below(32) {
+        1 => device.serve(|mut socket| {
+            let _ = socket.send_with_fds(&[input.0], &[]);
+            hang_up(&mut socket)
+        }),
+        2..12 => {
+            let play_first = |socket| {
+                let mut vmm = Vmm::boot(input, socket)?;
+                let count = vmm.input.below(MESSAGES / 4);
+                vmm.play(count).map(|()| vmm)
+            };
+            device.serve_with_handover(&Served::new("vfio-user")?, play_first, Vmm::finish)
+        }
+        _ => device.serve(|socket| Vmm::boot(input, socket)?.finish()),
+    }
 }
 
-fn play_vmm(input: &mut Input<'_>, mut socket: UnixStream) -> Result<()> {
-    if input.one_in(32) {
-        let _ = socket.send_with_fds(&[input.0], &[]);
-        return hang_up(&mut socket);
-    }
-    let mut memory = Memory::new(RAM_SIZE)?;
-    let link = VfioUser::new(socket.try_clone()?, &mut memory)?;
-    let slot = link.shared_region().cmd_slot_dma;
-    let mut shared: SharedRegion = link.shared_region();
-    let mut node = with_receive(input, Guest::new(memory, link)?)?;
-    let guest = &mut node.guest;
-    let directory = commands::scratch_directory(guest)?;
-    input.spoil(&mut shared);
-    let other_shared = guest.alloc(PAGE, Placement::Adjacent)?.physical(0);
-    guest.ram().write(other_shared, &shared)?;
-    // Far from every address that is only a little spoilt.
-    guest.alloc(1 << 20, Placement::Adjacent)?;
-    guest.alloc(5 * PAGE, Placement::Adjacent)?;
-    let mut unlisted = Watched::new(guest, 1, 1)?;
+struct Vmm<'a> {
+    input: Input<'a>,
+    socket: UnixStream,
+    node: Node,
+    command_slot: u64,
+    directory: u64,
+    /// A second shared region, which may be spoilt.
+    other_shared: u64,
+    unlisted: Watched,
+    file: File,
+    /// The end of the last message, which goes with the next.
+    unsent: Vec<u8>,
+    messages_left: usize,
+}
 
-    let file = tempfile::tempfile()?;
-    file.set_len(4 * PAGE_SIZE)?;
-    for _ in 0..MESSAGES {
-        if input.is_empty() {
-            break;
-        }
-        let (request, body) = match input.below(4) {
-            0 => {
-                guest
-                    .ram()
-                    .write(slot, &commands::request(input, directory)[..])?;
-                write(pci::BAR_REGISTERS, Register::REQUEST.0, 0)
-            }
-            _ => message(input, other_shared),
-        };
-        if send(input, &socket, request, body, &file).is_none() {
-            break;
-        }
+impl<'a> Vmm<'a> {
+    fn boot(mut input: Input<'a>, socket: UnixStream) -> Result<Self> {
+        let mut memory = Memory::new(RAM_SIZE)?;
+        let link = VfioUser::new(socket.try_clone()?, &mut memory)?;
+        let mut shared: SharedRegion = link.shared_region();
+        let command_slot = shared.cmd_slot_dma;
+        let mut node = with_receive(&mut input, Guest::new(memory, link)?)?;
+        let guest = &mut node.guest;
+        let directory = commands::scratch_directory(guest)?;
+        input.spoil(&mut shared);
+        let other_shared = guest.alloc(PAGE, Placement::Adjacent)?.physical(0);
+        guest.ram().write(other_shared, &shared)?;
+        // Far from every address that is only a little spoilt.
+        guest.alloc(1 << 20, Placement::Adjacent)?;
+        guest.alloc(5 * PAGE, Placement::Adjacent)?;
+        let unlisted = Watched::new(guest, 1, 1)?;
+        let file = tempfile::tempfile()?;
+        file.set_len(4 * PAGE_SIZE)?;
+        Ok(Self {
+            input,
+            socket,
+            node,
+            command_slot,
+            directory,
+            other_shared,
+            unlisted,
+            file,
+            unsent: Vec::new(),
+            messages_left: MESSAGES,
+        })
     }
-    hang_up(&mut socket)?;
-    unlisted.check(guest, |_| false)
+
+    fn play(&mut self, count: usize) -> Result<()> {
+        self.messages_left -= count;
+        for _ in 0..count {
+            let input = &mut self.input;
+            if input.is_empty() {
+                break;
+            }
+            let (request, body) = match input.below(4) {
+                0 => {
+                    let command = commands::request(input, self.directory);
+                    (self.node.guest.ram()).write(self.command_slot, &command[..])?;
+                    write(pci::BAR_REGISTERS, Register::REQUEST.0, 0)
+                }
+                _ => message(input, self.other_shared),
+            };
+            if self.send(request, body).is_none() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<()> {
+        self.play(self.messages_left)?;
+        hang_up(&mut self.socket)?;
+        self.unlisted.check(&self.node.guest, |_| false)
+    }
+
+    fn send(&mut self, request: Request, mut body: Vec<u8>) -> Option<usize> {
+        let input = &mut self.input;
+        input.spoil(&mut body[..]);
+        let size = (size_of::<Header>() + body.len()) as u32;
+        let mut header = Header {
+            request,
+            size,
+            ..Default::default()
+        };
+        if input.one_in(8) {
+            input.spoil(&mut header);
+        }
+        let count = match input.one_in(64) {
+            true => 9,
+            false => input.pick(&[1, 1, 0, 3]),
+        };
+        let mut bytes = [&self.unsent, header.as_bytes(), &body].concat();
+        let held_back = if input.one_in(8) {
+            input.below(size as usize)
+        } else {
+            0
+        };
+        self.unsent = bytes.split_off(bytes.len() - held_back);
+        let fds = vec![self.file.as_raw_fd(); count];
+        self.socket.send_with_fds(&[&bytes[..]], &fds).ok()
+    }
 }
 
 fn write(region: u32, offset: u64, value: u32) -> (Request, Vec<u8>) {
@@ -141,30 +217,4 @@ fn message(input: &mut Input<'_>, shared_region: u64) -> (Request, Vec<u8>) {
             [32, 0, small, 0, 0, 0, 0, 0].as_bytes().into(),
         ),
     }
-}
-
-fn send(
-    input: &mut Input<'_>,
-    socket: &UnixStream,
-    request: Request,
-    mut body: Vec<u8>,
-    file: &File,
-) -> Option<usize> {
-    input.spoil(&mut body[..]);
-    let size = (size_of::<Header>() + body.len()) as u32;
-    let mut header = Header {
-        request,
-        size,
-        ..Default::default()
-    };
-    if input.one_in(8) {
-        input.spoil(&mut header);
-    }
-    let count = match input.one_in(64) {
-        true => 9,
-        false => input.pick(&[1, 1, 0, 3]),
-    };
-    socket
-        .send_with_fds(&[header.as_bytes(), &body], &vec![file.as_raw_fd(); count])
-        .ok()
 }

@@ -25,4 +25,6 @@ targets! {
     peer_frames: 300,
     peer_link: 30,
     control: 100,
+    etcd: 200,
+    files: 500,
 }

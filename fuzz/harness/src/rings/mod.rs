@@ -1,5 +1,8 @@
 //! Page directories and both ends of a ring, over RAM whose words change at any time.
 
+mod chunks;
+mod copies;
+
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, ensure};
@@ -28,6 +31,11 @@ fn page(input: &mut Input<'_>) -> u64 {
 
 pub fn run(bytes: &[u8]) -> Result<()> {
     let input = &mut Input(bytes);
+    match input.below(16) {
+        1 | 2 => return chunks::run(input),
+        3 => return copies::run(input),
+        _ => {}
+    }
     let regions = &REGIONS[..3 + bytes.len() % 3];
     let ram = GuestRam::new(GuestMemoryMmap::from_ranges(regions)?);
     for _ in 0..input.below(16) {
