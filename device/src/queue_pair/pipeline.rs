@@ -94,9 +94,6 @@ pub(crate) struct Pipeline {
     allowance: u64,
     /// The last flight was, or wanted to be, too heavy for the express lane.
     is_heavy: bool,
-    /// That of a flight which was given up, and may still be on its way. A repeat must not overtake
-    /// it, since a UC responder would take both.
-    abandoned_lane: Option<Lane>,
     /// It has more to send once a reply has come.
     is_blocked: bool,
     /// The responder has turned the oldest request away, and is not asked again before this.
@@ -110,7 +107,6 @@ impl Default for Pipeline {
             flight: None,
             allowance: MAX_LOAD,
             is_heavy: false,
-            abandoned_lane: None,
             is_blocked: false,
             held_until: None,
             wait: None,
@@ -143,15 +139,13 @@ impl Objects {
         let qp = &mut self.qps[id];
         let can_send = qp.can_send();
         let pipeline = qp.requester.pipeline.as_mut()?;
-        let flight = pipeline.flight.filter(|flight| flight.ticket == ticket)?;
+        pipeline.flight.filter(|flight| flight.ticket == ticket)?;
         if self.is_frozen || !can_send {
             // The replies have nowhere to go, so the responder will be asked again.
             (pipeline.flight, pipeline.wait) = (None, None);
-            pipeline.abandoned_lane = Some(flight.lane);
             self.wake_qp(id);
             return None;
         }
-        pipeline.abandoned_lane = None;
         self.save_start_of_sending(id);
         Some(Requester { objects: self, id })
     }
@@ -220,7 +214,7 @@ impl Requester<'_> {
                     true => Lane::Express,
                     false => Lane::Bulk,
                 };
-                (request, pipeline.abandoned_lane.unwrap_or(lane))
+                (request, lane)
             }
         };
         request.len = (request.total - request.offset).min(max_len);
