@@ -10,6 +10,7 @@ use xshell::{Shell, cmd};
 use crate::{host, workspace};
 
 const PACKAGE: &str = "pvrdma-simulation";
+const PROFILE: &str = "simulation";
 
 #[derive(Args)]
 pub struct Arguments {
@@ -52,7 +53,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let options = options.into_iter().flatten();
     Ok(cmd!(
         sh,
-        "cargo run --profile simulation --package {PACKAGE} -- {options...}"
+        "cargo run --profile {PROFILE} --package {PACKAGE} -- {options...}"
     )
     .run()?)
 }
@@ -70,7 +71,7 @@ fn find_planted(sh: &Shell, arguments: &Arguments) -> Result<()> {
     copy_source(sh, &scratch.join("source"))?;
     sh.change_dir(scratch.join("source"));
     sh.set_var("CARGO_TARGET_DIR", &scratch);
-    let program = scratch.join("debug").join(PACKAGE);
+    let program = scratch.join(PROFILE).join(PACKAGE);
     let first = arguments.seed.unwrap_or(0);
     let options = [
         format!("--seed={first}"),
@@ -88,10 +89,13 @@ fn find_planted(sh: &Shell, arguments: &Arguments) -> Result<()> {
         let original = sh.read_file(file)?;
         sh.write_file(file, original.replace(old, new))?;
         // A fault may leave code unused.
-        let built = cmd!(sh, "cargo build --quiet --package {PACKAGE}")
-            .quiet()
-            .ignore_status()
-            .output()?;
+        let built = cmd!(
+            sh,
+            "cargo build --quiet --profile {PROFILE} --package {PACKAGE}"
+        )
+        .quiet()
+        .ignore_status()
+        .output()?;
         ensure!(
             built.status.success(),
             "{}",
