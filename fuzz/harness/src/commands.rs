@@ -177,10 +177,12 @@ pub fn run(bytes: &[u8]) -> Result<()> {
             ..Policy::default()
         });
     }
-    for _ in 0..STEPS {
+    // Once at most, since an old version has all QP numbers shuffled, which outweighs the rest.
+    let restart = input.below(2 * STEPS);
+    for step in 1..=STEPS {
         if input.is_empty() {
             break;
-        } else if input.one_in(128) {
+        } else if step == restart {
             let _ = device.start(NegotiatedAbi {
                 layout: guest.device().layout,
                 version: abi::VERSION - input.below(5) as u32,
