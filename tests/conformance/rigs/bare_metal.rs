@@ -19,6 +19,7 @@ use crate::host::{NIC, run};
 pub const CHECKS: &[(&str, Check)] = &[
     ("guest_calls_rping", guest_calls_rping),
     ("rping_calls_a_guest", rping_calls_a_guest),
+    ("request_is_repeated_until_the_guest_answers", request_is_repeated_until_the_guest_answers),
     ("refusals_pass_both_ways", refusals_pass_both_ways),
     ("guest_speaks_only_for_its_own_qps_and_network", guest_speaks_only_for_its_own_qps_and_network),
 ];
@@ -142,6 +143,10 @@ impl Manager {
         self.end.receive(self.qp1, self.inbox, 0)?;
         self.end.expect_on(self.cq, 0, Status::SUCCESS);
         let message = self.end.bytes(self.inbox.address + GRH_SIZE as u64, 256);
+        // The daemon repeats a request that a slow test has yet to answer.
+        if message[17] == REQUEST && kind != REQUEST {
+            return self.expect(kind);
+        }
         assert_eq!(message[17], kind, "{message:x?}");
         let expected_id = if kind == REQUEST { 0 } else { OWN_ID };
         assert_eq!(number(&message[28..32]), u64::from(expected_id));
@@ -249,6 +254,22 @@ fn rping_calls_a_guest(_: &str) -> Result<()> {
     Ok(())
 }
 
+fn request_is_repeated_until_the_guest_answers(_: &str) -> Result<()> {
+    let (daemon, _addresses) = start()?;
+    let mut guest = Manager::new(&daemon, 0)?;
+    let client = rping("-c", GRANTED[0])?;
+    let dropped = guest.expect(REQUEST)?;
+    assert_eq!(guest.expect(REQUEST)?, dropped);
+    guest.send(REJECT, &[])?;
+    expect_rejection(client)
+}
+
+fn expect_rejection(client: Child) -> Result<()> {
+    let complaint = String::from_utf8(client.wait_with_output()?.stderr)?;
+    ensure!(complaint.contains("REJECTED"), "{complaint}");
+    Ok(())
+}
+
 fn refusals_pass_both_ways(_: &str) -> Result<()> {
     const NO_SUCH_SERVICE: u64 = 8;
     let (daemon, _addresses) = start()?;
@@ -260,9 +281,7 @@ fn refusals_pass_both_ways(_: &str) -> Result<()> {
     let client = rping("-c", GRANTED[0])?;
     guest.expect(REQUEST)?;
     guest.send(REJECT, &[])?;
-    let complaint = String::from_utf8(client.wait_with_output()?.stderr)?;
-    ensure!(complaint.contains("REJECTED"), "{complaint}");
-    Ok(())
+    expect_rejection(client)
 }
 
 fn guest_speaks_only_for_its_own_qps_and_network(_: &str) -> Result<()> {

@@ -1,10 +1,11 @@
 //! One guest's connections through the host's connection manager.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use pvrdma_ring::abi::{GSI_QPN, Gid};
 
@@ -15,6 +16,8 @@ use crate::verbs::host::{CmChannel, CmEvent, CmId, Offer, Terms};
 
 /// One for each QP that a guest can have.
 const MOST_CONNECTIONS: usize = pvrdma_device::Limits::DEVICE.qps as usize;
+/// About as long as a peer waits before it repeats a request.
+const REPEAT_INTERVAL: Duration = Duration::from_secs(4);
 
 #[derive(PartialEq, Eq)]
 enum State {
@@ -51,6 +54,8 @@ pub(super) struct Connections {
     all: HashMap<u32, Connection>,
     by_token: HashMap<usize, u32>,
     by_guests_id: HashMap<u32, u32>,
+    /// Peers' requests, each with when to repeat it and our id. Some have had their answer.
+    requests: VecDeque<(Instant, u32, Datagram)>,
     /// It starts anywhere, since the guest may remember the ids of an earlier daemon.
     last_id: u32,
 }
@@ -79,6 +84,7 @@ impl Connections {
             all: HashMap::new(),
             by_token: HashMap::new(),
             by_guests_id: HashMap::new(),
+            requests: VecDeque::new(),
             last_id: RandomState::new().hash_one(()) as u32,
         }
     }
@@ -104,15 +110,37 @@ impl Connections {
         CmId::bound_to(&self.channel, address, self.grant.traffic_class)
     }
 
-    fn tell(&self, peer: Gid, ids: Ids, message: ToGuest<'_>) {
-        self.postbox.put(Datagram {
+    fn datagram(&self, peer: Gid, ids: Ids, message: ToGuest<'_>) -> Datagram {
+        Datagram {
             source: peer,
             destination: self.grant.address,
             source_qp: GSI_QPN,
             hop_limit: u8::MAX,
             payload: message.encode(ids, peer),
             ..Datagram::default()
-        });
+        }
+    }
+
+    fn tell(&self, peer: Gid, ids: Ids, message: ToGuest<'_>) {
+        self.postbox.put(self.datagram(peer, ids, message));
+    }
+
+    fn tell_request(&mut self, ours: u32, request: Datagram) {
+        self.postbox.put(request.clone());
+        (self.requests).push_back((Instant::now() + REPEAT_INTERVAL, ours, request));
+    }
+
+    /// A guest drops requests until it has its address and its connection manager. The peer's
+    /// repeats end at the host's kernel, which asks it to wait for minutes, so ours take their place.
+    /// Returns how soon the next is due.
+    pub fn repeat_requests(&mut self) -> Option<Duration> {
+        let now = Instant::now();
+        while let Some((_, ours, request)) = self.requests.pop_front_if(|(due, ..)| *due <= now) {
+            if (self.all.get(&ours)).is_some_and(|it| it.state == State::Requested) {
+                self.tell_request(ours, request);
+            }
+        }
+        self.requests.front().map(|&(due, ..)| due - now)
     }
 
     fn add(&mut self, mut connection: Connection) -> io::Result<u32> {
@@ -283,7 +311,7 @@ impl Connections {
         match self.settle_terms(ours, offer) {
             Ok(terms) => {
                 let request = ToGuest::Request(addresses, offer, terms);
-                self.tell(peer, self.all[&ours].ids, request);
+                self.tell_request(ours, self.datagram(peer, self.all[&ours].ids, request));
             }
             Err(error) => {
                 log::info!(target: self.postbox.name(), "refused a connection from {peer}: {error}");
