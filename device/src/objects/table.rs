@@ -163,7 +163,9 @@ impl<I: Id, T> Table<I, T> {
     pub fn shuffle(&mut self) {
         let free = (self.handles.clone()).filter(|&handle| self.find(handle).is_err());
         let (secret, mut handles) = (RandomState::new(), Vec::from_iter(free));
-        handles.sort_by_cached_key(|handle| secret.hash_one(handle));
+        for last in 1..handles.len() {
+            handles.swap(last, secret.hash_one(last) as usize % (last + 1));
+        }
         (self.freed, self.next_unused) = (handles.into(), self.handles.end);
     }
 
@@ -233,6 +235,19 @@ mod tests {
         assert!(matches!(table.find(1), Err(Error::NoSuch("PD", 1))));
         assert_eq!([(); 3].map(|()| table.add(()).unwrap().handle()), [4, 3, 1]);
         assert!(matches!(table.add(()), Err(Error::Exhausted("PD"))));
+    }
+
+    #[test]
+    fn a_shuffle_keeps_each_free_handle_and_has_an_order_of_its_own() {
+        let [first, mut second] = [(); 2].map(|()| {
+            let mut table = Table::<QpId, ()>::new(2..100);
+            table.add(()).unwrap();
+            table.shuffle();
+            Vec::from_iter(std::iter::from_fn(|| table.add(()).ok().map(QpId::handle)))
+        });
+        assert_ne!(first, second);
+        second.sort_unstable();
+        assert_eq!(second, Vec::from_iter(3..100));
     }
 
     #[test]
