@@ -6,16 +6,16 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use pvrdma_backend::directory::{Change, Claim, Directory, Member, Route};
+use pvrdma_backend::directory::{Change, Claim, Directory};
 use pvrdma_backend::fleet::wire::{Entry, Report};
 use pvrdma_backend::fleet::{Fleet, Incoming};
 use pvrdma_backend::link::{Key, Roster};
-use pvrdma_device::{Address, AddressChange, Destination};
+use pvrdma_device::Address;
 use pvrdma_driver::numbered_gid;
 use serde_json::{Value, json};
 
+use crate::directory::{NETWORKS, change, has_its_place, own_guest, routed};
 use crate::input::Input;
-use crate::peer_link::{NETWORKS, change};
 
 /// No connection is made to these. The first is the daemon's own.
 const HOSTS: [&str; 5] = [
@@ -29,13 +29,7 @@ const HOSTS: [&str; 5] = [
 pub fn run(bytes: &[u8]) -> Result<()> {
     let input = &mut Input(bytes);
     let directory = Arc::<Directory>::default();
-    let (host, gid) = (numbered_gid(9), numbered_gid(0));
-    let mut guest = Member::join(&directory, "guest".into(), NETWORKS[0], host);
-    guest.change_address(AddressChange::Claim {
-        address: Address::Gid(gid),
-        is_granted: false,
-    });
-    guest.add_qp(2);
+    let mut guest = own_guest(&directory);
     let configured: [SocketAddr; 0] = [];
     let roster = Arc::new(Roster::new(
         &directory,
@@ -46,7 +40,6 @@ pub fn run(bytes: &[u8]) -> Result<()> {
     let own = HOSTS[0].parse()?;
     let fleet = Fleet::with_roster(own, roster.clone(), |_| unreachable!("it does not run"));
     let incoming = &mut Incoming::default();
-    let routed = |gid| Destination { gid, mac: [9; 6] };
 
     let mut keys = Vec::new();
     while !input.is_empty() {
@@ -69,7 +62,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
     let left = (fleet.state().daemons, roster.all().len());
     ensure!(left == (0, 0), "{left:?} daemons outlive their keys");
     ensure!(
-        guest.may_send_as(gid) && guest.route(routed(gid), 2) == Route::Qp(host),
+        has_its_place(&mut guest),
         "a key that has gone keeps a guest's place"
     );
     Ok(())

@@ -3,6 +3,7 @@
 
 pub mod commands;
 pub mod control;
+mod directory;
 pub mod etcd;
 pub mod files;
 mod input;

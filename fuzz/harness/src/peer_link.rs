@@ -7,20 +7,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use pvrdma_backend::directory::{
-    Change, Claim, Datagram, Directory, Member, Message, Partner, Route, Use,
-};
+use pvrdma_backend::directory::{Datagram, Directory, Message};
 use pvrdma_backend::link::{Key, Link, Sender};
-use pvrdma_device::{Address, AddressChange, Destination};
 use pvrdma_driver::{TIMEOUT, numbered_gid};
 use socket2::SockRef;
 
-use crate::commands::GROUP;
+use crate::directory::{change, has_its_place, own_guest, routed};
 use crate::input::Input;
 use crate::peer_records;
 
 const KEY: [u8; 32] = [7; 32];
-pub(crate) const NETWORKS: [&str; 2] = ["shared", "other"];
 
 pub fn run(bytes: &[u8]) -> Result<()> {
     let input = &mut Input(bytes);
@@ -28,14 +24,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
         return peer_records::run(input);
     }
     let directory = Arc::<Directory>::default();
-    let (host, own) = (numbered_gid(9), numbered_gid(0));
-    let mut guest = Member::join(&directory, "guest".into(), NETWORKS[0], host);
-    guest.change_address(AddressChange::Claim {
-        address: Address::Gid(own),
-        is_granted: false,
-    });
-    let routed = |gid| Destination { gid, mac: [9; 6] };
-    guest.add_qp(2);
+    let (mut guest, own) = (own_guest(&directory), numbered_gid(0));
     let listen = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
     let (listener, silent_peer) = (listen()?, listen()?);
     let address = listener.local_addr()?;
@@ -53,10 +42,7 @@ pub fn run(bytes: &[u8]) -> Result<()> {
         outcome
     })?;
 
-    ensure!(
-        guest.may_send_as(own) && guest.route(routed(own), 2) == Route::Qp(host),
-        "a peer took a guest's place"
-    );
+    ensure!(has_its_place(&mut guest), "a peer took a guest's place");
     for gid in (0..4).map(numbered_gid) {
         let _ = (
             guest.route(routed(gid), 1),
@@ -110,43 +96,5 @@ fn message(input: &mut Input<'_>) -> Message {
             Message::Datagram(guest, datagram)
         }
         _ => Message::Change(guest, change(input)),
-    }
-}
-
-pub(crate) fn change(input: &mut Input<'_>) -> Change {
-    let (number, gid) = (input.below(3) as u32, numbered_gid(input.below(4)));
-    match input.below(16) {
-        0..=2 => {
-            let network = input
-                .pick(&NETWORKS)
-                .repeat(input.pick(&[1, 1, 1, 1, 1, 1, 1, 20]));
-            Change::Join { network, host: gid }
-        }
-        3 | 4 => Change::Bind(gid),
-        // It announces no MAC, grant or earlier claim, with which its guest would be in the right.
-        5 => {
-            let usage = input.pick(&[Use::Active, Use::Suspended, Use::Yielded(u64::MAX)]);
-            let claim = Claim {
-                first: u64::MAX,
-                last: input.pick(&[0, 1, u64::MAX]),
-                is_granted: false,
-                usage,
-                tenant: None,
-            };
-            Change::Claims(Address::Gid(gid), (!input.one_in(4)).then_some(claim))
-        }
-        6 => Change::Unbind(gid),
-        7 | 8 => Change::AddQp(number),
-        9 => Change::RemoveQp(number),
-        10 if input.one_in(2) => {
-            let (mac, qp) = ([0; 6], input.below(3) as u32);
-            Change::Connect(number, Some(Partner { gid, mac, qp }))
-        }
-        10 => Change::SetSource(number, gid),
-        11 => Change::InGroup(GROUP, number > 0),
-        12 => Change::OffAdapter(number, input.one_in(2)),
-        13 => Change::LostAdapter,
-        14 => Change::Depart,
-        _ => Change::Leave,
     }
 }

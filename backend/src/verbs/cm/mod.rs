@@ -77,8 +77,8 @@ impl Shared {
         loop {
             let mut both =
                 [self.alarm.as_fd(), channel.fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            // Rounded up, so that the wait does not end just too early.
             let wait = connections.repeat_requests();
+            // Rounded up, so that the wait does not end just too early.
             let timeout = PollTimeout::from(wait.map(|it| it.as_millis() as u16 + 1));
             // After any failure there is only nothing to read.
             let _ = (poll(&mut both, timeout), self.alarm.read());
