@@ -54,8 +54,15 @@ impl AtRest {
     }
 
     fn as_it_is(daemon: &Daemon) -> std::io::Result<Self> {
+        let mut holdings = Holdings::of(daemon)?;
+        // A device keeps the one thread for the adapter's commands that its first QP has started.
+        let threads = fs::read_dir(daemon.proc_path("task"))?.flatten();
+        let names = threads.flat_map(|thread| fs::read_to_string(thread.path().join("comm")));
+        let kept = names.filter(|name| name == "adapter\n").count();
+        let devices = (0..).take_while(|&device| daemon.socket(device).exists());
+        holdings.threads -= kept.min(devices.count());
         Ok(Self {
-            holdings: Holdings::of(daemon)?,
+            holdings,
             host_objects: host_objects(),
         })
     }
